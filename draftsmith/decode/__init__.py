@@ -1,0 +1,1 @@
+"""Trees, drafters and the decoding loop."""

@@ -1,0 +1,1 @@
+"""Heads in the formats of serving engines."""

@@ -1,0 +1,137 @@
+"""Atomic writes, versioned JSON and folder locks."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from draftsmith.errors import UserError, first_line
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
+
+
+def recover(path: Path) -> None:
+    """Put a folder back if its replacement was interrupted between the two renames."""
+    if not path.exists() and _aside(path).exists():
+        _aside(path).rename(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which replaces `path` only once it is whole."""
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove(scratch)
+        yield scratch
+        _flush(scratch)
+        if path.is_dir() and scratch.is_dir():
+            _remove(_aside(path))
+            path.rename(_aside(path))
+        scratch.replace(path)
+        _remove(_aside(path))
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Could not write {path}: {first_line(error)}. Earlier files are intact. "
+            "Free disk space or check permissions, then run the same command again."
+        ) from error
+    finally:
+        if scratch.exists():
+            _remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """Read a JSON object; with `version`, refuse formats newer than that."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Could not read {path}: {first_line(error)}. Check the path, or restore the file.") from error
+    if not isinstance(content, dict) or (version is not None and "format_version" not in content):
+        raise UserError(f"{path} is not a file that draftsmith wrote. Check the path.")
+    if version is not None and content["format_version"] > version:
+        raise UserError(f"{path} has format version {content['format_version']}. Upgrade draftsmith to read it.")
+    return content
+
+
+def append_line(path: Path, record: Any) -> None:
+    with path.open("a", encoding="utf-8") as log:
+        log.write(json.dumps(record) + "\n")
+
+
+def read_lines(path: Path) -> list[Any]:
+    """The records of a log written by `append_line`, less a last line that was cut off."""
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def write_lines(path: Path, records: list[Any]) -> None:
+    write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()[:16]
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    """Settings that differ between two nested mappings, in words."""
+    found = []
+    for key in sorted(old.keys() | new.keys()):
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            found += differences(was, now, f"{prefix}{key}.")
+        elif digest(was) != digest(now):
+            found.append(f"{prefix}{key} was {was}, now {now}")
+    return found
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The system releases the lock when a process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()

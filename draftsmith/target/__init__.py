@@ -1,0 +1,1 @@
+"""The frozen model: features, tree verification and the cache."""

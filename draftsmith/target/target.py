@@ -1,0 +1,94 @@
+"""The frozen model behind the fastest runtime that passes its self-check."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from draftsmith.errors import UserError
+from draftsmith.target.backend import Backend
+from draftsmith.target.generic import GenericBackend
+from draftsmith.target.loading import Checkpoint
+from draftsmith.target.native.backend import NativeBackend
+from draftsmith.target.selfcheck import find_fault
+from draftsmith.target.session import ChainSession, Session, TreeSession
+from draftsmith.target.slots import BatchedSlots, SerialSlots, Slots
+from draftsmith.target.spec import Frozen, TargetSpec, fingerprint
+from draftsmith.target.tuned import TunedBackend, why_not_tuned
+from draftsmith.terminal import log
+
+CHECK_TEXT = (
+    "The old ferry crossed the river twice a day, once in the morning and once again just before the sun went down."
+)
+
+
+class Target:
+    """`backend` is None for a model that can only verify chains."""
+
+    def __init__(self, model: Any, tokenizer: Any, runtime: str = "auto", name: str | None = None) -> None:
+        self.model, self.tokenizer = model.eval(), tokenizer
+        self.spec = TargetSpec.from_config(name or model.name_or_path or "the model", model.config, fingerprint(model))
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        with torch.no_grad():
+            self.backend = self._choose_backend(runtime)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Target":
+        settings = checkpoint.settings
+        name = f"{settings.name} + {settings.adapter}" if settings.adapter else settings.name
+        return cls(checkpoint.load_model().requires_grad_(False), checkpoint.tokenizer, settings.runtime, name)
+
+    def _choose_backend(self, runtime: str) -> Backend | None:
+        model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
+        text = self.tokenizer(CHECK_TEXT).input_ids if self.tokenizer else []
+        text = [token % self.spec.vocab_size for token in [*text, *range(3, 19)]]
+        builders: list[Callable[[Any], Backend | None]] = [GenericBackend]
+        if runtime == "auto" and (reason := why_not_tuned(model)):
+            log.info("Using the generic runtime: %s.", reason)
+        elif runtime == "auto":
+            builders = [NativeBackend.for_model, TunedBackend, *builders]
+        for build in builders:
+            try:
+                backend = build(model)
+            except NotImplementedError as error:
+                log.info("%s cannot verify trees: %s.", name, error)
+                continue
+            if backend is None:
+                continue
+            if not (fault := find_fault(model, text, functools.partial(TreeSession, backend), tree=True)):
+                return backend
+            log.warning("The %s runtime failed its check on %s, so falling back: %s.", backend.name, name, fault)
+        if fault := find_fault(model, text, functools.partial(ChainSession, model), tree=False):
+            raise UserError(f"draftsmith cannot verify drafts correctly on {name}: {fault}. Choose another model.")
+        log.warning("%s decodes chains, not trees.", name)
+        return None
+
+    @property
+    def runtime(self) -> str:
+        return self.backend.name if self.backend else "generic (chains)"
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        stops = self.model.generation_config.eos_token_id
+        return set() if stops is None else {stops} if isinstance(stops, int) else set(stops)
+
+    @functools.cached_property
+    def frozen(self) -> Frozen:
+        embed = self.model.get_input_embeddings()
+        with torch.no_grad():
+            # Calling the module applies any scaling, as Gemma's does.
+            plain = type(embed) is torch.nn.Embedding
+            table = embed.weight if plain else embed(torch.arange(self.spec.vocab_size, device=embed.weight.device))
+        output = self.model.get_output_embeddings().weight
+        return Frozen(table.detach().to(self.device), output.detach().to(self.device))
+
+    def session(self, layers: tuple[int, ...] = ()) -> Session:
+        """A sequence whose features are the entries `layers` of transformers' `hidden_states`."""
+        return TreeSession(self.backend, layers) if self.backend else ChainSession(self.model, layers)
+
+    def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
+        if self.backend:
+            return BatchedSlots(self.backend, count, capacity, layers, prefix)
+        return SerialSlots(lambda: self.session(layers))
