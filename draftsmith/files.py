@@ -29,6 +29,13 @@ def _flush(path: Path) -> None:
                 os.fsync(handle.fileno())
 
 
+def _unwritable(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"Could not write {path}: {first_line(error)}. Earlier files are intact. "
+        "Free disk space or check permissions, then run the same command again."
+    )
+
+
 def _aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
@@ -55,10 +62,7 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
         _remove(_aside(path))
     except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Could not write {path}: {first_line(error)}. Earlier files are intact. "
-            "Free disk space or check permissions, then run the same command again."
-        ) from error
+        raise _unwritable(path, error) from error
     finally:
         if scratch.exists():
             _remove(scratch)
@@ -87,8 +91,11 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
 
 
 def append_line(path: Path, record: Any) -> None:
-    with path.open("a", encoding="utf-8") as log:
-        log.write(json.dumps(record) + "\n")
+    try:
+        with path.open("a", encoding="utf-8") as log:
+            log.write(json.dumps(record) + "\n")
+    except OSError as error:
+        raise _unwritable(path, error) from error
 
 
 def read_lines(path: Path) -> list[Any]:

@@ -1,6 +1,7 @@
 """The `target.*` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from draftsmith.errors import require_choice
 
@@ -14,6 +15,7 @@ class TargetConfig:
     device_map: str | None = None
     runtime: str = "auto"
     trust_remote_code: bool = False
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("target.dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])

@@ -16,6 +16,7 @@ class PanelLinear(nn.Module):
         super().__init__()
         self.kernel, lanes = kernel, kernel.draftsmith_lanes()
         self.outputs, inputs = weight.shape
+        self.in_features = inputs
         padding = -self.outputs % (2 * lanes)
         panels = F.pad(weight.detach(), (0, 0, 0, padding)).view(-1, 2, lanes, inputs)
         narrow = torch.equal(panels.bfloat16().float(), panels.float())
@@ -39,6 +40,7 @@ class FrozenLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        self.in_features = weight.shape[1]
         packs = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
         self.packed = None
         if weight.device.type == "cpu" and packs and torch.backends.mkldnn.is_available():

@@ -11,8 +11,12 @@ from transformers.utils import cached_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
+from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.linear import cpu_has_bfloat16
+from draftsmith.target.native import binding
+from draftsmith.target.spec import TargetSpec
+from draftsmith.target.tuned import FAMILY
 
 
 def choose_device(name: str) -> torch.device:
@@ -26,15 +30,21 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"target.device={name} cannot be used here: {first_line(error)}. Try auto.") from error
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def fast_bfloat16(device: torch.device) -> bool:
+    """Without the instructions for it, bfloat16 is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type != "cpu" or cpu_has_bfloat16()
+
+
+def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
-    if device.type == "cpu":
-        # Without the instructions, bfloat16 is several times slower than float32.
-        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.bfloat16
+    if device.type != "cpu":
+        return torch.bfloat16 if fast_bfloat16(device) else torch.float16
+    # The CPU kernel reads 16-bit weights in float32 too, and is exact. It holds the model three times over.
+    small = config.model_type in FAMILY and config.hidden_size <= 2048
+    return torch.float32 if not cpu_has_bfloat16() or (small and binding.library()) else torch.bfloat16
 
 
 def _stamp(name: str, index_file: str) -> str:
@@ -84,6 +94,19 @@ class Checkpoint:
             )
         return cls(settings, config, tokenizer)
 
+    @property
+    def name(self) -> str:
+        name, adapter = str(self.settings.name), self.settings.adapter
+        return f"{name} + {adapter}" if adapter else name
+
+    @property
+    def spec(self) -> TargetSpec:
+        return TargetSpec.from_config(self.name, self.config)
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer, self.settings.template_args)
+
     def revision(self) -> str:
         stamp, adapter = _stamp(str(self.settings.name), "config.json"), self.settings.adapter
         try:
@@ -100,7 +123,7 @@ class Checkpoint:
         try:
             model, report = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(
                 settings.name,
-                dtype=choose_dtype(settings.dtype, device),
+                dtype=choose_dtype(settings.dtype, device, self.config),
                 device_map=settings.device_map or {"": device},
                 trust_remote_code=settings.trust_remote_code,
                 use_safetensors=True,

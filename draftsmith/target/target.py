@@ -8,6 +8,7 @@ import torch
 
 from draftsmith.errors import UserError
 from draftsmith.target.backend import Backend
+from draftsmith.target.chat import Chat
 from draftsmith.target.generic import GenericBackend
 from draftsmith.target.loading import Checkpoint
 from draftsmith.target.native.backend import NativeBackend
@@ -26,8 +27,8 @@ CHECK_TEXT = (
 class Target:
     """`backend` is None for a model that can only verify chains."""
 
-    def __init__(self, model: Any, tokenizer: Any, runtime: str = "auto", name: str | None = None) -> None:
-        self.model, self.tokenizer = model.eval(), tokenizer
+    def __init__(self, model: Any, chat: Chat, runtime: str = "auto", name: str | None = None) -> None:
+        self.model, self.chat = model.eval(), chat
         self.spec = TargetSpec.from_config(name or model.name_or_path or "the model", model.config, fingerprint(model))
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
@@ -36,13 +37,12 @@ class Target:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Target":
-        settings = checkpoint.settings
-        name = f"{settings.name} + {settings.adapter}" if settings.adapter else settings.name
-        return cls(checkpoint.load_model().requires_grad_(False), checkpoint.tokenizer, settings.runtime, name)
+        model = checkpoint.load_model().requires_grad_(False)
+        return cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
-        text = self.tokenizer(CHECK_TEXT).input_ids if self.tokenizer else []
+        text = self.chat.encode(CHECK_TEXT)
         text = [token % self.spec.vocab_size for token in [*text, *range(3, 19)]]
         builders: list[Callable[[Any], Backend | None]] = [GenericBackend]
         if runtime == "auto" and (reason := why_not_tuned(model)):

@@ -1,0 +1,93 @@
+"""Drafting with a trained head."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.data.document import likeliest
+from draftsmith.decode.tree import Drafter, Guesses, Node
+from draftsmith.heads.base import Carry, Head, TargetOutput
+from draftsmith.heads.context import CachedContext, Memory
+from draftsmith.target.linear import fastest_linear
+from draftsmith.target.spec import Frozen
+
+
+def for_drafting(head: Head, frozen: Frozen, exact: bool = False) -> Head:
+    """A copy on the target's device with packed weights. Rounding them can change drafts, never the output."""
+    device = frozen.embedding.device
+    dtype = torch.float32 if device.type == "cpu" else frozen.embedding.dtype
+    head.attach(frozen)
+    shared = (frozen, frozen.embedding, frozen.unembedding)
+    head = copy.deepcopy(head, {id(part): part for part in shared}).to(device, dtype).eval().requires_grad_(False)
+    head.dtype = dtype
+    read = {id(linear) for depth in range(head.depth) for linear in head.readout(depth)}
+    for name, module in list(head.named_modules()):
+        if type(module) is nn.Linear or (isinstance(module, TargetOutput) and id(module) in read):
+            weight = module.weight if exact or dtype != torch.float32 else module.weight.bfloat16()
+            head.set_submodule(name, fastest_linear(weight.to(dtype), module.bias))
+    return head
+
+
+class HeadDrafter(Drafter):
+    name = "head"
+
+    def __init__(self, head: Head) -> None:
+        """`head` comes from `for_drafting`."""
+        self.head, self.depth, self.taps = head, head.depth, tuple(sorted(set(head.taps)))
+        self.order = None if head.taps == self.taps else [self.taps.index(tap) for tap in head.taps]
+        self.device, self.vocabulary = head.vocabulary.device, head.vocabulary.tolist()
+        self.memory: Memory = {}
+        self.length = 0
+        self.tokens: list[int] = []
+        self.unread: list[Tensor] = []
+        self.summary = torch.empty(0)
+        self.carry: Carry = ()
+
+    def observe(self, tokens: list[int], features: Tensor) -> None:
+        self.tokens = tokens
+        self.unread.append(features)
+
+    def catch_up(self) -> None:
+        if not self.unread:
+            return
+        features, self.unread = torch.cat(self.unread).to(self.head.dtype), []
+        start, self.length = self.length, self.length + len(features)
+        roots = torch.tensor(self.tokens[start + 1 : self.length + 1], device=self.device)
+        context = CachedContext(self.memory, torch.arange(start, self.length, device=self.device), self.length, True)
+        self.summary = self.head.remember(features if self.order is None else features[:, self.order], roots, context)[-1:]
+
+    def rewind(self, length: int) -> None:
+        if length > self.length:
+            self.catch_up()
+        self.length, self.unread = length, []
+
+    def states(self, nodes: list[Node]) -> Tensor:
+        """Step the head at one level of nodes."""
+        self.catch_up()
+        head, depth = self.head, nodes[0].depth
+        stepped = nodes if head.path_dependent else nodes[:1]
+        tokens = torch.tensor([node.token for node in stepped], device=self.device)
+        context = CachedContext(self.memory, torch.full_like(tokens, self.length - 1), self.length, False)
+        if depth == 0:
+            self.carry = head.begin(self.summary, tokens, context)
+        elif head.path_dependent:
+            parents = [node.parent.notes[self.name] for node in nodes if node.parent]
+            if parents != list(range(len(self.carry[0]))):
+                rows = torch.tensor(parents, device=self.device)
+                self.carry = tuple(part.index_select(0, rows) for part in self.carry)
+        state, self.carry = head.step(self.carry, tokens, depth, context)
+        for row, node in enumerate(nodes):
+            node.notes[self.name] = row
+        return state
+
+    def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
+        state = self.states(nodes)
+        logprobs, ids = likeliest(self.head.logits(state, nodes[0].depth), count)
+        chances = logprobs.exp()
+        if (confidence := self.head.confidence(state)) is not None:
+            chances = chances * (confidence.sigmoid()[:, None] / chances[:, :1]).clamp(max=1).sqrt()
+        # One transfer from the device. Float32 holds every token id exactly.
+        rows, vocabulary = zip(*torch.stack([ids.float(), chances]).tolist(), strict=True), self.vocabulary
+        guesses = [[(vocabulary[int(i)], p) for i, p in zip(*row, strict=True) if p >= 0] for row in rows]
+        return guesses if self.head.path_dependent else guesses * len(nodes)

@@ -1,0 +1,88 @@
+"""The one decoding loop. Each token is the target's own choice, so it is lossless for any tree."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.pace import clock
+from draftsmith.decode.sampling import Sampler, Stop
+from draftsmith.decode.tree import Tree
+from draftsmith.target.session import Session
+
+
+@dataclass
+class Round:
+    """One pass of the target. The first pass reads the prompt, and has no drafts."""
+
+    tokens: list[int]
+    sources: list[str]
+    tree: Tree
+    path: list[int]
+    seconds: float
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+
+@dataclass
+class Generation:
+    """`tokens` are the new ids, the stop token included. `sources` names the drafter of each, or `target`."""
+
+    text: str
+    passes: list[Round] = field(repr=False)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for one in self.passes for token in one.tokens]
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for one in self.passes for source in one.sources]
+
+    @property
+    def rounds(self) -> int:
+        """Verification rounds. The first token comes from reading the prompt, which is not one."""
+        return len(self.passes[1:])
+
+    @property
+    def acceptance_length(self) -> float:
+        return (len(self.tokens) - 1) / self.rounds if self.rounds else 1.0
+
+
+def _walk(tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler, stop: Stop) -> tuple[list[int], list[str], bool]:
+    """Extend `tokens` for as long as the target's choices are in the tree. Returns the path, sources, and if it is over."""
+    choose, path, sources = sampler.chooser(tree, logits), [0], []
+    while True:
+        tokens.append(choose(path[-1], tokens))
+        child = tree.children(path[-1]).get(tokens[-1])
+        sources.append("target" if child is None else tree.sources[child])
+        if (done := stop.reached(tokens)) or child is None:
+            return path, sources, done
+        path.append(child)
+
+
+@torch.inference_mode()
+def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sampler, stop: Stop) -> Iterator[Round]:
+    start, tokens = clock(stop.device), list(prompt)
+    # The last shared token is read again: its logits are needed, and a head pairs it with the token after it.
+    session.rewind(max(0, len(os.path.commonprefix([session.tokens, prompt])) - 1))  # type: ignore[list-item, type-var]
+    drafting.rewind(len(session.tokens))
+    output, tree = session.prefill(prompt[len(session.tokens) :]), Tree([prompt[-1]], [-1], ["target"])
+    path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
+    drafting.observe(tokens, output.features)
+    drafting.catch_up()
+    yield Round(tokens[-1:], sources, tree, path, clock(stop.device) - start)
+    while not done:
+        start = clock(stop.device)
+        tree = drafting.propose(tokens[-1], stop.max_length - len(tokens) - 1, sampler)
+        drafted = clock(stop.device)
+        output = session.verify(tree.tokens, tree.parents)
+        verified = clock(stop.device)
+        path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
+        session.keep(path)
+        drafting.observe(tokens, output.features[path])
+        drafting.record(tree, len(path))
+        seconds = clock(stop.device) - start
+        yield Round(tokens[-len(path) :], sources, tree, path, seconds, drafted - start, verified - drafted)

@@ -1,0 +1,88 @@
+"""EAGLE-3: fused features, a layer that feeds on its own output, and a reduced vocabulary."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.errors import require_at_least
+from draftsmith.heads.base import Carry, Head
+from draftsmith.heads.context import Context
+from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, remember_through, step_through, typical_size
+from draftsmith.target.spec import TargetSpec
+
+
+class FirstLayer(DecoderLayer):
+    """Attention reads the token beside the state."""
+
+    def __init__(self, shape: Shape, norm_before_residual: bool) -> None:
+        super().__init__(shape, 0, inputs=2)
+        self.hidden_norm, self.norm_before_residual = shape.norm(), norm_before_residual
+
+    def split(self, state: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(state)
+        return torch.cat([self.input_layernorm(embedding), normed], dim=-1), normed if self.norm_before_residual else state
+
+
+class Eagle3(Head):
+    """The defaults are the variant that vLLM, SGLang and llama.cpp all run alike."""
+
+    input_scale: Tensor
+
+    def __init__(
+        self,
+        target: TargetSpec,
+        taps: list[int] | None = None,
+        depth: int = 8,
+        steps: int = 3,
+        vocab_size: int | None = None,
+        num_layers: int = 1,
+        norm_before_residual: bool = False,
+        norm_before_fc: bool = False,
+        fc_norm: bool = False,
+        norm_output: bool = False,
+        shape: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(target, taps or target.default_taps, depth, vocab_size)
+        require_at_least(1, {"head.steps": steps, "head.num_layers": num_layers})
+        self.trained_depth, self.norm_output = steps, norm_output
+        self.shape = sizes = Shape.like(target, shape)
+        self.rotary, fused = Rotary(sizes, target.context), len(self.taps) * target.hidden_size
+        self.input_norm = sizes.norm(len(self.taps)) if norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(sizes.norm() for _ in self.taps if fc_norm)
+        self.fc = nn.Linear(fused, target.hidden_size, bias=False)
+        later = [DecoderLayer(sizes, index) for index in range(1, num_layers)]
+        self.layers = nn.ModuleList([FirstLayer(sizes, norm_before_residual), *later])
+        self.norm, self.lm_head = sizes.norm(), self.new_output()
+        self.register_buffer("input_scale", torch.ones(fused))
+
+    def _normed(self, features: Tensor) -> Tensor:
+        fused = self.input_norm(features.flatten(1))
+        if not self.fc_norm:
+            return fused
+        return torch.cat([norm(part) for norm, part in zip(self.fc_norm, fused.chunk(len(self.taps), -1), strict=True)], -1)
+
+    def initialise(self, features: Tensor, final: Tensor) -> None:
+        super().initialise(features, final)
+        # Layers and channels differ in size by orders of magnitude. Exports fold this scale into `fc`.
+        self.input_scale.copy_(1 / typical_size(self._normed(features)))
+        self.norm.weight.copy_(typical_size(final).median() * float(os.environ.get("NW", 1)))
+        attention, width, size = self.layers[0].self_attn, self.target.hidden_size, self.shape.head_dim
+        if share := float(os.environ.get("SELF", 0)):
+            group = self.shape.num_heads // self.shape.num_kv_heads
+            n = round(self.shape.num_kv_heads * share)
+            k = torch.randn(n, 1, size, 2 * width) * (2 * width) ** -0.5
+            attention.k_proj.weight[: n * size] = k.flatten(0, 2)
+            attention.q_proj.weight[: n * size * group] = k.expand(-1, group, -1, -1).flatten(0, 2)
+            attention.v_proj.weight[: n * size, width:] = 0
+            attention.v_proj.weight[: n * size, :width] = nn.init.orthogonal_(torch.empty(n * size, width)) * 1.5
+
+    def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
+        state = self.fc(self._normed(features) * self.input_scale)[:, None].to(features.dtype)
+        return remember_through(self.layers, self.rotary, state, self.embed(roots)[:, None], context)
+
+    def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
+        state, *own = step_through(self.layers, self.rotary, carry, self.embed(tokens)[:, None], depth, context)
+        normed = self.norm(state)
+        return normed[:, 0], (normed if self.norm_output else state, *own)

@@ -1,0 +1,144 @@
+"""Build a head from its options, and save and open head folders."""
+
+import inspect
+import pkgutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from draftsmith.errors import UserError, first_line, suggest
+from draftsmith.files import atomic, read_json, recover, write_json
+from draftsmith.heads.base import Head
+from draftsmith.heads.foreign import read_foreign
+from draftsmith.target.spec import TargetSpec
+from draftsmith.terminal import log
+
+FORMAT_VERSION = 1
+LAYER_CONVENTION = "indices into transformers' hidden_states: i enters block i, and the last follows the final norm"
+
+
+def head_class(path: str) -> type[Head]:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Could not import the head {path} ({first_line(error)}). Install its module, or add it to PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Head)):
+        raise UserError(f"{path} is not a head. head._target_ must name a subclass of draftsmith.Head.")
+    return found
+
+
+def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
+    kind = head_class(options["_target_"])
+    given = {key: value for key, value in options.items() if key != "_target_"}
+    parameters = list(inspect.signature(kind).parameters.values())[1:]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for key in given.keys() - {parameter.name for parameter in parameters}:
+            known = [f"head.{parameter.name}" for parameter in parameters]
+            raise UserError(f"{kind.__name__} has no option head.{key}.{suggest(f'head.{key}', known)}")
+    try:
+        head = kind(target, **given)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(f"Could not build {kind.__name__} from {given}: {first_line(error)}. Check head.*") from error
+    # Defaults are written out, so that a stored head does not change when they do.
+    defaults = {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
+    head.options = {"_target_": options["_target_"]} | defaults | given
+    if "taps" in head.options:
+        head.options["taps"] = list(head.taps)
+    return head
+
+
+def save_head(head: Head, folder: Path, training: dict[str, Any] | None = None) -> None:
+    config = {"format_version": FORMAT_VERSION, "head": head.options, "target": asdict(head.target)}
+    config |= {"layers": head.taps, "layer_convention": LAYER_CONVENTION, "training": training}
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in head.state_dict().items()}
+        save_file(tensors, scratch / "model.safetensors")
+        write_json(scratch / "config.json", config)
+
+
+def find_head(name: str | Path) -> Path:
+    """The folder of a head, given that, a run's folder, or a hub id."""
+    folder = Path(name).expanduser()
+    for candidate in (folder, folder / "head"):
+        recover(candidate)
+        if (candidate / "config.json").exists():
+            return candidate
+    problem = f"There is no head at {name}. Give a folder with config.json, such as <output_dir>/head, or a hub id"
+    if folder.exists() or folder.is_absolute() or len(folder.parts) != 2 or folder.parent.exists():
+        raise UserError(f"{problem}.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = Path(snapshot_download(str(name), allow_patterns=["*.json", "*.safetensors"]))
+        if not any(found.glob("*.safetensors")):
+            snapshot_download(str(name), allow_patterns=["pytorch_model*.bin", "medusa_lm_head.pt"])
+    except Exception as error:  # The hub client raises many kinds.
+        raise UserError(f"{problem} ({first_line(error)}).") from error
+    kind = read_json(found / "config.json").get("head", {}).get("_target_", "draftsmith.heads.")
+    if not kind.startswith("draftsmith.heads."):
+        raise UserError(f"{name} would import {kind}. If you trust it, download the head and give its folder.")
+    return found
+
+
+def _load_strictly(head: Head, tensors: dict[str, Tensor], folder: Path) -> None:
+    expected = head.state_dict()
+    problems = [f"{name} is missing" for name in expected.keys() - tensors.keys()]
+    problems += [f"{name} is left over" for name in tensors.keys() - expected.keys()]
+    problems += [
+        f"{name} is {list(tensors[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in expected.items()
+        if name in tensors and tensors[name].shape != tensor.shape
+    ]
+    if problems:
+        raise UserError(
+            f"The tensors in {folder} do not fit its config and {head.target.name} ({head.target.shape}): "
+            f"{'; '.join(sorted(problems)[:4])}. Use a whole head that was made for this model."
+        )
+    head.load_state_dict(tensors)
+    if not 0 <= int(head.vocabulary.min()) <= int(head.vocabulary.max()) < head.target.vocab_size:
+        raise UserError(f"The draft vocabulary in {folder} has tokens that {head.target.name} lacks. Use its own target.")
+
+
+def load_head(name: str | Path, target: TargetSpec | None = None) -> Head:
+    """Open a head of ours, or, given its target, one of another tool's."""
+    folder = find_head(name)
+    config = read_json(folder / "config.json")
+    if "format_version" not in config:
+        if target is None:
+            raise UserError(f"{folder} was made by another tool and does not name its target. Add target.name=<model>.")
+        options, tensors = read_foreign(folder, config, target)
+        head = build_head(target, options)
+        # Other tools have no input scale, and leave a whole vocabulary unsaid.
+        tensors = {key: head.get_buffer(key) for key, _ in head.named_buffers()} | tensors
+    else:
+        config = read_json(folder / "config.json", FORMAT_VERSION)
+        try:
+            made_for, options = TargetSpec(**config["target"]), config["head"]
+            tensors = load_file(folder / "model.safetensors")
+        except (KeyError, TypeError, OSError, SafetensorError) as error:
+            raise UserError(f"The head in {folder} is damaged ({first_line(error)}). Restore or retrain it.") from error
+        if target and target.shape != made_for.shape:
+            raise UserError(
+                f"The head in {folder} was made for {made_for.name} ({made_for.shape}), but {target.name} has "
+                f"{target.shape}. Use that model, or train a head for this one."
+            )
+        head = build_head(made_for, options)
+    _load_strictly(head, tensors, folder)
+    return head.eval()
+
+
+def warn_if_other_weights(head: Head, target: TargetSpec) -> None:
+    if head.target.fingerprint and target.fingerprint and head.target.fingerprint != target.fingerprint:
+        log.warning(
+            "The head was trained for %s, whose weights differ from those of %s. The output stays the same, "
+            "but fewer drafts may be accepted. Adapt the head with train.init_from.",
+            head.target.name,
+            target.name,
+        )

@@ -1,0 +1,70 @@
+"""Hydra: a head for each depth, which also reads the tokens drafted before it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.errors import require_at_least
+from draftsmith.heads.base import Carry, Head
+from draftsmith.heads.context import Context
+from draftsmith.heads.layers import DecoderLayer, ResidualBlock, Rotary, Shape, remember_through, step_through, typical_size
+from draftsmith.target.spec import TargetSpec
+
+
+class NarrowingBlock(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.skip, self.linear = nn.Linear(inputs, width, bias=False), nn.Linear(inputs, width)
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.skip(x) + F.silu(self.linear(x))
+
+
+class Hydra(Head):
+    embedding_scale: Tensor
+
+    def __init__(
+        self,
+        target: TargetSpec,
+        depth: int = 4,
+        blocks: int = 2,
+        prefix_layer: bool = False,
+        vocab_size: int | None = None,
+        shared_output: bool = True,
+        shape: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(target, [target.num_layers], depth, vocab_size)
+        require_at_least(1, {"head.blocks": blocks})
+        width, self.shape = target.hidden_size, Shape.like(target, shape)
+        self.rotary = Rotary(self.shape, target.context)
+        self.prefix = nn.ModuleList([DecoderLayer(self.shape, 0)] if prefix_layer else [])
+        self.norm = self.shape.norm() if prefix_layer else nn.Identity()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(NarrowingBlock((k + 2) * width, width), *(ResidualBlock(width) for _ in range(blocks - 1)))
+            for k in range(depth)
+        )
+        self.lm_heads = nn.ModuleList(self.new_output() for _ in range(1 if shared_output else depth))
+        self.register_buffer("embedding_scale", torch.ones(width))
+
+    def initialise(self, features: Tensor, final: Tensor) -> None:
+        super().initialise(features, final)
+        # Embeddings are far smaller than final states, and would be drowned out.
+        self.embedding_scale.copy_(1 / typical_size(self.frozen.embedding[self.vocabulary]))
+
+    def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
+        return remember_through(self.prefix, self.rotary, features, None, context)
+
+    def begin(self, summary: Tensor, roots: Tensor, context: Context) -> Carry:
+        if self.prefix:
+            (summary,) = step_through(self.prefix, self.rotary, (summary,), None, 0, context)
+        return (self.norm(summary[:, 0]),)
+
+    def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
+        path = torch.cat([carry[0], self.embed(tokens) * self.embedding_scale], dim=-1)
+        return self.blocks[depth](path), (path,)
+
+    def readout(self, depth: int) -> list[Any]:
+        return [self.lm_heads[depth % len(self.lm_heads)]]

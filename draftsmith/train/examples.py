@@ -1,0 +1,62 @@
+"""Training documents with their features, read from the store or computed as they are needed."""
+
+import random
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from draftsmith.data.document import Document, annotate
+from draftsmith.data.store import Entry, Store
+from draftsmith.errors import UserError
+from draftsmith.files import digest
+from draftsmith.heads.base import Head
+from draftsmith.target.spec import Frozen
+from draftsmith.target.target import Target
+
+COUNTED_DOCUMENTS = 20_000
+
+
+class Examples:
+    """`load_target` is called only for a store without features."""
+
+    def __init__(self, store: Store, taps: tuple[int, ...], load_target: Callable[[], Target], device: torch.device) -> None:
+        self.store, self.target = store, None if store.layers else load_target()
+        self.layers = store.layers or tuple(sorted({*taps, store.spec.num_layers}))
+        if missing := set(taps) - set(self.layers):
+            raise UserError(
+                f"The head reads layers {sorted(missing)}, and {store.folder} holds only {list(self.layers)}. "
+                "Choose another data.store or output_dir, or use data.features=online."
+            )
+        self.training, self.held_out = store.split()
+        frozen = self.target.frozen if self.target else store.frozen()
+        embedding = frozen.embedding.to(device)
+        tied = frozen.unembedding.data_ptr() == frozen.embedding.data_ptr()
+        self.frozen = Frozen(embedding, embedding if tied else frozen.unembedding.to(device))
+        self.identity = digest([store.key, [(entry.row, entry.length) for entry in store.entries]])
+
+    def load(self, entry: Entry) -> Document:
+        document = self.store.read(entry)
+        return annotate(self.target, document, self.layers, self.store.key["data"]["top_k"]) if self.target else document
+
+    def places(self, taps: tuple[int, ...]) -> list[int]:
+        return [self.layers.index(tap) for tap in taps]
+
+    def tokens_by_frequency(self) -> Tensor:
+        """The whole vocabulary. Ties go to low ids, which tokenizers give to common words."""
+        counts = torch.zeros(self.store.spec.vocab_size, dtype=torch.long)
+        for entry in random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training))):
+            document = self.store.read(entry, annotated=False)
+            # A token in an answer counts four times one in a prompt.
+            counts.index_add_(0, torch.tensor(document.tokens), 1 + 3 * torch.tensor(document.written))
+        return counts.argsort(descending=True, stable=True)
+
+    @torch.no_grad()
+    def initialise(self, head: Head, ranked: Tensor) -> None:
+        """Give a new head its vocabulary and starting weights."""
+        head.vocabulary.copy_(ranked[: len(head.vocabulary)].sort().values)
+        documents = [self.load(entry) for entry in self.training[:8]]
+        # The first token's features are far larger than all others, so only answers are sampled.
+        samples = [d.annotation.features[torch.tensor(d.written[:-1])] for d in documents if d.annotation]
+        features = torch.cat(samples).to(head.vocabulary.device, torch.float32)
+        head.initialise(features[:, self.places(head.taps)], features[:, -1])
