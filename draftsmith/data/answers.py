@@ -51,7 +51,9 @@ class Answerer:
         invented = len(invention.opening) + invention.longest + len(invention.closing)
         inventing = [source.path is None for source in config.sources]
         if any(inventing) and invented + 2 > self.max_length:
-            raise UserError(f"Invented prompts need {invented + 2} tokens with this chat template. Raise data.max_length.")
+            raise UserError(
+                f"Invented prompts need {invented + 2} tokens with this chat template. Raise data.max_length."
+            )
         self.capacity = min(self.max_length, invented + self.max_new_tokens) if all(inventing) else self.max_length
 
     def _script(self, document: Document, invent: bool, chance: random.Random) -> Generator[None, Candidates, None]:
@@ -92,7 +94,9 @@ class Answerer:
         """Returns whether the row goes on."""
         live.pieces.append(piece)
         try:
-            live.script.send(list(zip(piece.teacher_ids[-1].tolist(), piece.teacher_logprobs[-1].tolist(), strict=True)))
+            live.script.send(
+                list(zip(piece.teacher_ids[-1].tolist(), piece.teacher_logprobs[-1].tolist(), strict=True))
+            )
         except StopIteration:
             return False
         return True

@@ -90,10 +90,14 @@ class Builder:
     def _answered(self, jobs: Iterator[Job], out_of_time: Callable[[], bool]) -> Iterator[Document]:
         target, config = self.target, self.config
         if config.server.url:
-            return ServerAnswerer(target.chat, target.stop_tokens, config, target.spec.name, self.seed).answer(jobs, out_of_time)
+            return ServerAnswerer(target.chat, target.stop_tokens, config, target.spec.name, self.seed).answer(
+                jobs, out_of_time
+            )
         return Answerer(target, config, self.layers, self.seed).answer(jobs, out_of_time)
 
-    def _unannotated(self, rows: Iterator[tuple[int, Row]], out_of_time: Callable[[], bool]) -> Iterator[list[Document]]:
+    def _unannotated(
+        self, rows: Iterator[tuple[int, Row]], out_of_time: Callable[[], bool]
+    ) -> Iterator[list[Document]]:
         written: list[list[Document]] = []
         jobs = self._jobs(rows, written)
         if self.config.regenerate or not all(source.path for source in self.config.sources):
@@ -144,7 +148,8 @@ class Builder:
                     waiting += documents
                     made, tokens, waiting_tokens = made + 1, tokens + length, waiting_tokens + length
                     share = max(time_share(), (len(done) + made * world) / total if total else 0)
-                    show(share, f"{len(done) + made * world:,} rows, {tokens * world / (time.monotonic() - started):,.0f} tokens/s")
+                    speed = tokens * world / (time.monotonic() - started)
+                    show(share, f"{len(done) + made * world:,} rows, {speed:,.0f} tokens/s")
                     if waiting_tokens * size > SHARD_BYTES or time.monotonic() - flushed > SHARD_SECONDS:
                         if not estimated and share > first_share:
                             needed, estimated = tokens * world * size * (1 - first_share) / (share - first_share), True

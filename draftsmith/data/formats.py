@@ -115,7 +115,9 @@ def _parts(record: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
         found = [key for key in keys if key in record and key not in mapped.values()]
         filled = [key for key in found if record[key] != ""]
         if len({str(record[key]) for key in filled}) > 1 and (part == "messages" or "messages" not in parts):
-            raise UserError(f"{' and '.join(filled)} could each be the {part}. Choose with data.columns.{part}=<column>")
+            raise UserError(
+                f"{' and '.join(filled)} could each be the {part}. Choose with data.columns.{part}=<column>"
+            )
         if found:
             parts[part] = record[(filled or found)[0]]
     return parts
@@ -153,7 +155,9 @@ def _convert(record: Any, columns: dict[str, str]) -> Conversation:
         raise Dropped("no prompt")
     else:
         raise UserError(f"no prompt was found among {', '.join(fields)}. Name it with data.columns.prompt=<column>")
-    if not (result.text or "").strip() and not any(m["role"] == "user" and m["content"].strip() for m in result.messages):
+    if not (result.text or "").strip() and not any(
+        m["role"] == "user" and m["content"].strip() for m in result.messages
+    ):
         raise Dropped("no prompt")
     if (system := _words(parts.get("system"))) and result.messages and result.messages[0]["role"] != "system":
         result.messages.insert(0, {"role": "system", "content": system})

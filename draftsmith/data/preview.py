@@ -21,7 +21,9 @@ def preview(target: Target, config: DataConfig, seed: int) -> Text:
         raise UserError(f"None of the first rows can be used: {', '.join(set(builder.dropped.values()))}.")
     text = Text()
     for document in documents:
-        for written, run in itertools.groupby(zip(document.tokens, document.written, strict=True), lambda pair: pair[1]):
+        for written, run in itertools.groupby(
+            zip(document.tokens, document.written, strict=True), lambda pair: pair[1]
+        ):
             words = printable(target.chat.decode([token for token, _ in run], special=True))
             text.append(f"⟦{words}⟧" if written else words, style="green" if written else "dim")
         text.append("\n")

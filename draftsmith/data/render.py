@@ -1,11 +1,9 @@
 """Turn conversations into tokens and masks, for any chat template."""
 
-import os
-
 from draftsmith.data.document import Document
 from draftsmith.data.formats import Conversation, Dropped
 from draftsmith.errors import UserError
-from draftsmith.target.chat import Chat
+from draftsmith.target.chat import Chat, shared_length
 
 LEAST_ANSWER = 2  # a root and a label
 TOO_LONG = "prompt fills data.max_length"
@@ -38,7 +36,7 @@ def _answer_tokens(chat: Chat, prompt: str, whole: str, content: str, stops: set
     start = len(prompt)
     if not whole.startswith(prompt):
         # The template writes a finished turn unlike an open one, as thinking modes do.
-        shared = len(os.path.commonprefix([prompt, whole]))
+        shared = shared_length(prompt, whole)
         found = whole.rfind(content.strip()) if content.strip() else -1
         start = found if found >= shared else shared
     tokens = chat.encode(whole[start:], opening=False)
@@ -47,7 +45,9 @@ def _answer_tokens(chat: Chat, prompt: str, whole: str, content: str, stops: set
     return tokens[: ends[-1] + 1] if ends else tokens
 
 
-def written_documents(chat: Chat, conversation: Conversation, row: int, max_length: int, stops: set[int]) -> list[Document]:
+def written_documents(
+    chat: Chat, conversation: Conversation, row: int, max_length: int, stops: set[int]
+) -> list[Document]:
     """Documents with the file's own answers.
 
     Each answer follows the very tokens of its generation prompt. Where a template rewrites earlier turns,

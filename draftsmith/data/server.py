@@ -49,7 +49,9 @@ class ServerAnswerer:
             "Finished rows are kept, and the same command goes on from them."
         )
 
-    def _complete(self, client: httpx.Client, prompt: list[int], limit: int, temperature: float, seed: int) -> list[int]:
+    def _complete(
+        self, client: httpx.Client, prompt: list[int], limit: int, temperature: float, seed: int
+    ) -> list[int]:
         request = {"model": self.model, "prompt": prompt, "max_tokens": limit, "temperature": temperature, "seed": seed}
         # vLLM returns the ids when asked for them, and llama.cpp inside the log-probabilities.
         response = self._post(client, request | {"return_token_ids": True, "logprobs": 1, "skip_special_tokens": False})

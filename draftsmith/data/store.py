@@ -71,7 +71,9 @@ class Store:
             with safe_open(self.folder / name, "pt") as file:
                 yield file
         except (SafetensorError, OSError) as error:
-            fix = "Delete it and run `draftsmith data` again" if "shard" in name else "Delete the store and make it again"
+            fix = (
+                "Delete it and run `draftsmith data` again" if "shard" in name else "Delete the store and make it again"
+            )
             raise UserError(f"{self.folder / name} is cut off or damaged ({first_line(error)}). {fix}.") from error
 
     @property
@@ -92,6 +94,11 @@ class Store:
     def mark(self, finished: dict[str, Any] | None) -> None:
         self.manifest["finished"] = finished
         write_json(self.folder / "manifest.json", self.manifest)
+
+    def discard(self) -> None:
+        """Remove a store that holds no document, so that other settings can be tried in its place."""
+        for path in [*self.folder.glob("shard-*.safetensors"), self.folder / "manifest.json"]:
+            path.unlink()
 
     def frozen(self) -> Frozen:
         with self._open("frozen.safetensors") as file:

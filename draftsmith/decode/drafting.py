@@ -11,7 +11,9 @@ from draftsmith.decode.tree import Drafter, Tree
 
 
 class Drafting:
-    def __init__(self, drafters: list[Drafter], tree: TreeConfig, costs: Costs | None = None, chains: bool = False) -> None:
+    def __init__(
+        self, drafters: list[Drafter], tree: TreeConfig, costs: Costs | None = None, chains: bool = False
+    ) -> None:
         """With `costs`, the size of each tree is paced by them. `chains` is for targets that can verify no more."""
         self.drafters, self.config, self.costs = drafters, tree, costs
         self.taps = next((drafter.taps for drafter in drafters if drafter.taps), ())

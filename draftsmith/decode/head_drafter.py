@@ -55,7 +55,9 @@ class HeadDrafter(Drafter):
         start, self.length = self.length, self.length + len(features)
         roots = torch.tensor(self.tokens[start + 1 : self.length + 1], device=self.device)
         context = CachedContext(self.memory, torch.arange(start, self.length, device=self.device), self.length, True)
-        self.summary = self.head.remember(features if self.order is None else features[:, self.order], roots, context)[-1:]
+        self.summary = self.head.remember(features if self.order is None else features[:, self.order], roots, context)[
+            -1:
+        ]
 
     def rewind(self, length: int) -> None:
         if length > self.length:

@@ -41,7 +41,9 @@ class LookupDrafter(Drafter):
         tokens = self.tokens
         tail = [*node.parent.notes[self.name][0][1 - LONGEST :], node.token] if node.parent else tokens[-LONGEST:]
         matches = {}
-        for place in self.places.get(tuple(tail[-3:]), ())[-MAX_MATCHES:] or self.places.get((node.token,), ())[-MAX_MATCHES:]:
+        for place in (
+            self.places.get(tuple(tail[-3:]), ())[-MAX_MATCHES:] or self.places.get((node.token,), ())[-MAX_MATCHES:]
+        ):
             length, most = 1, min(len(tail), place)
             while length < most and tokens[place - 1 - length] == tail[-1 - length]:
                 length += 1
@@ -57,7 +59,9 @@ class LookupDrafter(Drafter):
                 # Longer matches count far more, and later ones a little more.
                 votes[self.tokens[place]] = votes.get(self.tokens[place], 0.0) + 3.0**length * 1.1**order
             total = sum(votes.values())
-            guesses.append(sorted(((token, vote / total) for token, vote in votes.items()), key=lambda g: -g[1])[:count])
+            guesses.append(
+                sorted(((token, vote / total) for token, vote in votes.items()), key=lambda g: -g[1])[:count]
+            )
         return guesses
 
     def trust(self, node: Node) -> float:

@@ -1,7 +1,6 @@
 """The one decoding loop. Each token is the target's own choice, so it is lossless for any tree."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +9,7 @@ from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.pace import clock
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.tree import Tree
+from draftsmith.target.chat import shared_length
 from draftsmith.target.session import Session
 
 
@@ -24,6 +24,10 @@ class Round:
     seconds: float
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+
+
+def sourced_tokens(rounds: Iterable[Round]) -> Iterator[tuple[int, str]]:
+    return (pair for one in rounds for pair in zip(one.tokens, one.sources, strict=True))
 
 
 @dataclass
@@ -51,8 +55,10 @@ class Generation:
         return (len(self.tokens) - 1) / self.rounds if self.rounds else 1.0
 
 
-def _walk(tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler, stop: Stop) -> tuple[list[int], list[str], bool]:
-    """Extend `tokens` for as long as the target's choices are in the tree. Returns the path, sources, and if it is over."""
+def _walk(
+    tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler, stop: Stop
+) -> tuple[list[int], list[str], bool]:
+    """Extend `tokens` while the target's choices are in the tree. Returns the path, sources, and if it is over."""
     choose, path, sources = sampler.chooser(tree, logits), [0], []
     while True:
         tokens.append(choose(path[-1], tokens))
@@ -67,7 +73,7 @@ def _walk(tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler,
 def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sampler, stop: Stop) -> Iterator[Round]:
     start, tokens = clock(stop.device), list(prompt)
     # The last shared token is read again: its logits are needed, and a head pairs it with the token after it.
-    session.rewind(max(0, len(os.path.commonprefix([session.tokens, prompt])) - 1))  # type: ignore[list-item, type-var]
+    session.rewind(max(0, shared_length(session.tokens, prompt) - 1))
     drafting.rewind(len(session.tokens))
     output, tree = session.prefill(prompt[len(session.tokens) :]), Tree([prompt[-1]], [-1], ["target"])
     path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)

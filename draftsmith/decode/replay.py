@@ -44,4 +44,6 @@ def replay(drafting: Drafting, document: Document, features: Tensor, max_new_tok
     """The verification rounds of the document's first answer. `features` hold the drafters' taps."""
     start = document.written.index(True)
     end = min([*document.written, False].index(False, start), start + max_new_tokens)
-    return list(decode(_Recording(document.tokens, features), drafting, document.tokens[:start], Sampler(), Stop(end)))[1:]
+    return list(decode(_Recording(document.tokens, features), drafting, document.tokens[:start], Sampler(), Stop(end)))[
+        1:
+    ]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from draftsmith.errors import UserError, require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
-from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, typical_size
+from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, modest_gain, typical_size
 from draftsmith.target.spec import TargetSpec
 
 
@@ -42,7 +42,7 @@ class DFlash(Head):
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         self.input_scale.copy_(1 / typical_size(features.flatten(1)))
-        self.norm.weight.copy_(typical_size(final).median())
+        self.norm.weight.fill_(modest_gain(self.frozen.unembedding[:4096]))
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
         fused = self.hidden_norm(self.fc(features.flatten(1) * self.input_scale).to(features.dtype))[:, None]

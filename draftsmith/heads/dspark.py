@@ -29,9 +29,14 @@ class DSpark(DFlash):
     ) -> None:
         super().__init__(target, taps, block_size, num_layers, mask_token_id, shape)
         require_at_least(1, {"head.markov_rank": markov_rank})
-        table, back = nn.Embedding(target.vocab_size, markov_rank), nn.Linear(markov_rank, target.vocab_size, bias=False)
+        table, back = (
+            nn.Embedding(target.vocab_size, markov_rank),
+            nn.Linear(markov_rank, target.vocab_size, bias=False),
+        )
         self.markov_head = nn.ModuleDict({"markov_w1": table, "markov_w2": back})
-        self.confidence_head = nn.ModuleDict({"proj": nn.Linear(target.hidden_size + markov_rank, 1)} if confidence else {})
+        self.confidence_head = nn.ModuleDict(
+            {"proj": nn.Linear(target.hidden_size + markov_rank, 1)} if confidence else {}
+        )
         nn.init.zeros_(back.weight)
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:

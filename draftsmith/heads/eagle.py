@@ -16,7 +16,12 @@ class Eagle(Head):
     input_scale: Tensor
 
     def __init__(
-        self, target: TargetSpec, depth: int = 6, steps: int = 1, bias: bool = False, shape: dict[str, Any] | None = None
+        self,
+        target: TargetSpec,
+        depth: int = 6,
+        steps: int = 1,
+        bias: bool = False,
+        shape: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(target, [target.num_layers], depth)
         require_at_least(1, {"head.steps": steps})

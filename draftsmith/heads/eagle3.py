@@ -1,6 +1,5 @@
 """EAGLE-3: fused features, a layer that feeds on its own output, and a reduced vocabulary."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,7 +8,15 @@ from torch import Tensor, nn
 from draftsmith.errors import require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
-from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, remember_through, step_through, typical_size
+from draftsmith.heads.layers import (
+    DecoderLayer,
+    Rotary,
+    Shape,
+    modest_gain,
+    remember_through,
+    step_through,
+    typical_size,
+)
 from draftsmith.target.spec import TargetSpec
 
 
@@ -22,7 +29,23 @@ class FirstLayer(DecoderLayer):
 
     def split(self, state: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         normed = self.hidden_norm(state)
-        return torch.cat([self.input_layernorm(embedding), normed], dim=-1), normed if self.norm_before_residual else state
+        return torch.cat(
+            [self.input_layernorm(embedding), normed], dim=-1
+        ), normed if self.norm_before_residual else state
+
+
+def _attend_to_own_token(attention: Any, shape: Shape) -> None:
+    """The token reaches the state only through attention, so most heads start out copying it from their own row.
+
+    A query that equals its key scores highest on itself.
+    """
+    count, size, width = round(shape.num_kv_heads * 2 / 3), shape.head_dim, shape.hidden_size
+    keys = torch.randn(count, 1, size, 2 * width) * (2 * width) ** -0.5
+    queries = keys.expand(-1, shape.num_heads // shape.num_kv_heads, -1, -1).flatten(0, 2)
+    attention.q_proj.weight[: len(queries)] = queries
+    attention.k_proj.weight[: count * size] = keys.flatten(0, 2)
+    attention.v_proj.weight[: count * size] = 0
+    attention.v_proj.weight[: count * size, :width] = nn.init.orthogonal_(torch.empty(count * size, width), gain=1.5)
 
 
 class Eagle3(Head):
@@ -61,22 +84,16 @@ class Eagle3(Head):
         fused = self.input_norm(features.flatten(1))
         if not self.fc_norm:
             return fused
-        return torch.cat([norm(part) for norm, part in zip(self.fc_norm, fused.chunk(len(self.taps), -1), strict=True)], -1)
+        return torch.cat(
+            [norm(part) for norm, part in zip(self.fc_norm, fused.chunk(len(self.taps), -1), strict=True)], -1
+        )
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         super().initialise(features, final)
         # Layers and channels differ in size by orders of magnitude. Exports fold this scale into `fc`.
         self.input_scale.copy_(1 / typical_size(self._normed(features)))
-        self.norm.weight.copy_(typical_size(final).median() * float(os.environ.get("NW", 1)))
-        attention, width, size = self.layers[0].self_attn, self.target.hidden_size, self.shape.head_dim
-        if share := float(os.environ.get("SELF", 0)):
-            group = self.shape.num_heads // self.shape.num_kv_heads
-            n = round(self.shape.num_kv_heads * share)
-            k = torch.randn(n, 1, size, 2 * width) * (2 * width) ** -0.5
-            attention.k_proj.weight[: n * size] = k.flatten(0, 2)
-            attention.q_proj.weight[: n * size * group] = k.expand(-1, group, -1, -1).flatten(0, 2)
-            attention.v_proj.weight[: n * size, width:] = 0
-            attention.v_proj.weight[: n * size, :width] = nn.init.orthogonal_(torch.empty(n * size, width)) * 1.5
+        self.norm.weight.fill_(modest_gain(self.lm_head.weight))
+        _attend_to_own_token(self.layers[0].self_attn, self.shape)
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
         state = self.fc(self._normed(features) * self.input_scale)[:, None].to(features.dtype)

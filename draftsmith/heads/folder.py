@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftsmith.errors import UserError, first_line, suggest
-from draftsmith.files import atomic, read_json, recover, write_json
+from draftsmith.files import atomic, digest, file_digest, read_json, recover, write_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.foreign import read_foreign
 from draftsmith.target.spec import TargetSpec
@@ -46,7 +46,9 @@ def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
     except (TypeError, RuntimeError) as error:
         raise UserError(f"Could not build {kind.__name__} from {given}: {first_line(error)}. Check head.*") from error
     # Defaults are written out, so that a stored head does not change when they do.
-    defaults = {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
+    defaults = {
+        parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+    }
     head.options = {"_target_": options["_target_"]} | defaults | given
     if "taps" in head.options:
         head.options["taps"] = list(head.taps)
@@ -87,6 +89,12 @@ def find_head(name: str | Path) -> Path:
     return found
 
 
+def weights_digest(folder: Path) -> str:
+    return digest(
+        [file_digest(file) for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin", ".pt")]
+    )
+
+
 def _load_strictly(head: Head, tensors: dict[str, Tensor], folder: Path) -> None:
     expected = head.state_dict()
     problems = [f"{name} is missing" for name in expected.keys() - tensors.keys()]
@@ -103,7 +111,9 @@ def _load_strictly(head: Head, tensors: dict[str, Tensor], folder: Path) -> None
         )
     head.load_state_dict(tensors)
     if not 0 <= int(head.vocabulary.min()) <= int(head.vocabulary.max()) < head.target.vocab_size:
-        raise UserError(f"The draft vocabulary in {folder} has tokens that {head.target.name} lacks. Use its own target.")
+        raise UserError(
+            f"The draft vocabulary in {folder} has tokens that {head.target.name} lacks. Use its own target."
+        )
 
 
 def load_head(name: str | Path, target: TargetSpec | None = None) -> Head:

@@ -31,7 +31,10 @@ def _renamed(name: str, renames: dict[str, str]) -> str:
 
 
 def _read_tensors(folder: Path) -> Tensors:
-    files = sorted(folder.glob("*.safetensors")) or [*folder.glob("pytorch_model*.bin"), *folder.glob("medusa_lm_head.pt")]
+    files = sorted(folder.glob("*.safetensors")) or [
+        *folder.glob("pytorch_model*.bin"),
+        *folder.glob("medusa_lm_head.pt"),
+    ]
     if not files:
         raise UserError(f"{folder} has no weights. A head needs model.safetensors or pytorch_model.bin.")
     tensors: Tensors = {}
@@ -76,7 +79,9 @@ def _shape(config: dict[str, Any], default_theta: float) -> dict[str, Any]:
 def _eagle3(config: dict[str, Any], tensors: Tensors, target: TargetSpec) -> Found:
     nested, depth = config.get("eagle_config") or {}, target.num_layers
     outputs = nested.get("eagle_aux_hidden_state_layer_ids")
-    taps = config.get("eagle_aux_hidden_state_layer_ids") or [i + 1 for i in outputs or []] or [2, depth // 2, depth - 3]
+    taps = (
+        config.get("eagle_aux_hidden_state_layer_ids") or [i + 1 for i in outputs or []] or [2, depth // 2, depth - 3]
+    )
     norms = {name: bool(config.get(name, nested.get(name, False))) for name in EAGLE3_NORMS}
     if "transformer_layer_config" in config:
         norms["norm_before_residual"] = config.get("norm_before_residual", True)
@@ -103,7 +108,10 @@ def _block_head(config: dict[str, Any], tensors: Tensors, folder: Path, target: 
         raise _unsupported(f"sample_from_anchor={not markov}")
     if settings.get("markov_head_type", "vanilla") != "vanilla":
         raise _unsupported(f"a {settings['markov_head_type']} Markov head")
-    if len(tensors.pop("lm_head.weight", range(target.vocab_size))) != target.vocab_size or tensors.pop("d2t", torch.zeros(1)).any():
+    if (
+        len(tensors.pop("lm_head.weight", range(target.vocab_size))) != target.vocab_size
+        or tensors.pop("d2t", torch.zeros(1)).any()
+    ):
         raise _unsupported("a reduced vocabulary in a block head")
     options = {
         "_target_": "draftsmith.heads.dspark.DSpark" if markov else "draftsmith.heads.dflash.DFlash",
@@ -135,7 +143,11 @@ def _medusa(tensors: Tensors) -> Found:
     options = {"depth": _count(tensors, r"blocks\.(\d+)\."), "blocks": _count(tensors, r"blocks\.0\.(\d+)\.")}
     if outputs:
         options |= {"vocab_size": len(tensors["lm_heads.0.weight"])}
-    return {"_target_": "draftsmith.heads.medusa.Medusa", "output": ("target", "shared", "separate")[min(outputs, 2)], **options}, tensors
+    return {
+        "_target_": "draftsmith.heads.medusa.Medusa",
+        "output": ("target", "shared", "separate")[min(outputs, 2)],
+        **options,
+    }, tensors
 
 
 def read_foreign(folder: Path, config: dict[str, Any], target: TargetSpec) -> Found:

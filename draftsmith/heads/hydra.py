@@ -9,7 +9,15 @@ from torch import Tensor, nn
 from draftsmith.errors import require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
-from draftsmith.heads.layers import DecoderLayer, ResidualBlock, Rotary, Shape, remember_through, step_through, typical_size
+from draftsmith.heads.layers import (
+    DecoderLayer,
+    ResidualBlock,
+    Rotary,
+    Shape,
+    remember_through,
+    step_through,
+    typical_size,
+)
 from draftsmith.target.spec import TargetSpec
 
 

@@ -1,6 +1,5 @@
 """Layers that heads share. Their tensors carry the names that serving engines expect."""
 
-import os
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -62,7 +61,9 @@ class Rotary:
     def __call__(self, positions: Tensor) -> Turn:
         self.frequencies = self.frequencies.to(positions.device)
         angles = positions[..., None, None] * self.frequencies
-        return (angles.cos(), angles.sin()) if self.scale == 1 else (angles.cos() * self.scale, angles.sin() * self.scale)
+        return (
+            (angles.cos(), angles.sin()) if self.scale == 1 else (angles.cos() * self.scale, angles.sin() * self.scale)
+        )
 
 
 def _rotate(x: Tensor, turn: Turn) -> Tensor:
@@ -101,7 +102,9 @@ class Mlp(nn.Module):
 class DecoderLayer(nn.Module):
     """A Llama layer on states `[rows, slots, width]`."""
 
-    def __init__(self, shape: Shape, index: int, input_norm: bool = True, head_norms: bool = False, inputs: int = 1) -> None:
+    def __init__(
+        self, shape: Shape, index: int, input_norm: bool = True, head_norms: bool = False, inputs: int = 1
+    ) -> None:
         super().__init__()
         self.index = index
         self.input_layernorm = shape.norm() if input_norm else nn.Identity()
@@ -119,7 +122,7 @@ class DecoderLayer(nn.Module):
 
 
 def remember_through(layers: Any, rotary: Rotary, state: Tensor, embedding: Tensor | None, context: Context) -> Tensor:
-    """Store causal layers' keys and values. Returns the input of the last layer, which only drafting rows need to run."""
+    """Store causal layers' keys and values. Returns the last layer's input, as only drafting rows need to run it."""
     turn = rotary(context.positions[:, None])
     for layer in layers:
         x, residual = layer.split(state, embedding)
@@ -129,7 +132,9 @@ def remember_through(layers: Any, rotary: Rotary, state: Tensor, embedding: Tens
     return state
 
 
-def step_through(layers: Any, rotary: Rotary, carry: Carry, embedding: Tensor | None, depth: int, context: Context) -> Carry:
+def step_through(
+    layers: Any, rotary: Rotary, carry: Carry, embedding: Tensor | None, depth: int, context: Context
+) -> Carry:
     """One position further. The carry is the state, then each layer's keys and values along the draft."""
     (state, *earlier), turn = carry, rotary(context.positions[:, None] + depth)
     if depth == 0:
@@ -158,3 +163,8 @@ class ResidualBlock(nn.Module):
 def typical_size(samples: Tensor) -> Tensor:
     """Each channel's root mean square."""
     return samples.float().square().mean(0).sqrt().clamp_min(1e-4)
+
+
+def modest_gain(output: Tensor) -> float:
+    """A weight for the last norm that starts the logits small. Confident nonsense is slow to unlearn."""
+    return 1.5 / float(output.float().norm(dim=1).mean())

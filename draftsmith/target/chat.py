@@ -9,6 +9,12 @@ Message = dict[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How far two texts, or two lists of tokens, start alike."""
+    unlike = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(unlike, min(len(first), len(second)))
+
+
 class Chat:
     """A tokenizer with its chat template's arguments. A base model sees the turns as plain text."""
 

@@ -61,6 +61,27 @@ def _stamp(name: str, index_file: str) -> str:
     return digest(samples)
 
 
+def _unopened(name: str, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(f"{name} needs its own code. If you trust it, add target.trust_remote_code=true.")
+    return UserError(
+        f"Could not open the model {name!r}. Give a hub id or a folder with config.json and a tokenizer; "
+        f"log in for gated models. ({first_line(error)})"
+    )
+
+
+def read_config(settings: TargetConfig) -> Any:
+    if not (name := settings.name):
+        raise UserError("No model was named. Add target.name=<hub id or folder>.")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:  # The hub client and JSON each raise their own kinds.
+        raise _unopened(name, error) from error
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError(f"{name} ({config.model_type}) is an encoder-decoder model. Choose a causal language model.")
+    return config
+
+
 @dataclass
 class Checkpoint:
     """A model whose config and tokenizer are read, which is quick, and whose weights are not."""
@@ -71,27 +92,16 @@ class Checkpoint:
 
     @classmethod
     def find(cls, settings: TargetConfig) -> "Checkpoint":
-        name, remote = settings.name, settings.trust_remote_code
-        if not name:
-            raise UserError("No model was named. Add target.name=<hub id or folder>.")
+        config = read_config(settings)
+        # An adapter that was trained with its own chat template ships its own tokenizer.
+        adapted = settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists()
         try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=remote)
-            # An adapter that was trained with its own chat template ships its own tokenizer.
-            adapted = settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists()
-            tokenizer = AutoTokenizer.from_pretrained(settings.adapter if adapted else name, trust_remote_code=remote)
-        except Exception as error:  # The hub client, JSON and tokenizers each raise their own kinds.
-            if "trust_remote_code" in str(error):
-                raise UserError(
-                    f"{name} needs its own code. If you trust it, add target.trust_remote_code=true."
-                ) from error
-            raise UserError(
-                f"Could not open the model {name!r}. Give a hub id or a folder with config.json and a tokenizer; "
-                f"log in for gated models. ({first_line(error)})"
-            ) from error
-        if getattr(config, "is_encoder_decoder", False):
-            raise UserError(
-                f"{name} ({config.model_type}) is an encoder-decoder model. Choose a causal language model."
-            )
+            source = settings.adapter if adapted else settings.name
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+        except Exception as error:
+            raise _unopened(str(source), error) from error
+        if len(tokenizer) < 3:
+            raise _unopened(str(source), FileNotFoundError("it has no tokenizer files"))
         return cls(settings, config, tokenizer)
 
     @property

@@ -63,7 +63,7 @@ class TunedLayer(nn.Module):
         self.query_norm, self.key_norm = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, mask: Tensor) -> Tensor:
-        """`cache` is `[2, sequences, key heads, capacity, head size]`; `mask` repeats for each query head of a group."""
+        """`cache` is `[2, sequences, key heads, capacity, head size]`; `mask` repeats for a group's query heads."""
         sequences, rows, _ = x.shape
         heads = self.qkv(self.attention_norm(x)).view(sequences, rows, self.heads + 2 * self.kv_heads, -1)
         turned, values = heads.transpose(1, 2).split([self.heads + self.kv_heads, self.kv_heads], dim=1)

@@ -105,4 +105,6 @@ class Packer:
             whole.teacher_logprobs,
         ]
         positions, roots, features, final, ids, logprobs = (tensor.to(self.device) for tensor in tensors)
-        return Batch(lengths, positions, roots, features.float(), final, ids, logprobs.float(), self._levels(reaches, weight))
+        return Batch(
+            lengths, positions, roots, features.float(), final, ids, logprobs.float(), self._levels(reaches, weight)
+        )

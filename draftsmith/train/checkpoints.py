@@ -39,7 +39,12 @@ def gather(module: nn.Module, optimizers: list[torch.optim.Optimizer]) -> dict[s
 
 def restore_optimizers(module: nn.Module, optimizers: list[torch.optim.Optimizer], tensors: dict[str, Tensor]) -> None:
     parameters = dict(module.named_parameters())
-    owners = {parameter: optimizer for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]}
+    owners = {
+        parameter: optimizer
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
     for key, tensor in tensors.items():
         name, _, kind = key.partition(":")
         if kind:
@@ -76,7 +81,9 @@ class Checkpoints:
                 read_json(path / "state.json")
                 tensors = load_file(path / "tensors.safetensors")
             except (UserError, SafetensorError, OSError) as error:
-                log.warning("The checkpoint %s is cut off or damaged, and is passed over (%s).", path, first_line(error))
+                log.warning(
+                    "The checkpoint %s is cut off or damaged, and is passed over (%s).", path, first_line(error)
+                )
                 continue
             state = read_json(path / "state.json", FORMAT_VERSION)
             if state["data"] != data:

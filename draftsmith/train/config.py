@@ -45,7 +45,6 @@ class TrainConfig:
     accumulation: int = 1
     optimizer: str = "muon"
     lr: float | None = None
-    adam_lr_scale: float = 1.0
     weight_decay: float = 0.1
     warmup: float = 0.02
     clip: float = 1.0
@@ -63,7 +62,9 @@ class TrainConfig:
         counts = ("max_steps", "save_every", "evaluations", "batch_tokens", "accumulation", "softmax_size", "lora_rank")
         require_at_least(1, {f"train.{name}": getattr(self, name) for name in counts})
         require_at_least(0, {f"train.{name}": getattr(self, name) for name in ("lr", "weight_decay", "warmup")})
-        require_at_least(0.001, {f"train.{n}": getattr(self, n) for n in ("max_epochs", "clip", "anchor_share", "depth_keep")})
+        require_at_least(
+            0.001, {f"train.{n}": getattr(self, n) for n in ("max_epochs", "clip", "anchor_share", "depth_keep")}
+        )
         require_choice("train.optimizer", self.optimizer, ["muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16"])
         if self.lora_rank and not self.init_from:
@@ -75,7 +76,7 @@ class TrainConfig:
         lr = (4e-3 if self.optimizer == "muon" else 1.5e-3) * min(1.0, 576 / width)
         return replace(
             self,
-            batch_tokens=self.batch_tokens or (1024 if small else 8192),
+            batch_tokens=self.batch_tokens or (512 if small else 8192),
             softmax_size=self.softmax_size or (4096 if small else 32_000),
             lr=self.lr if self.lr is not None else lr / 4 if self.init_from and not self.lora_rank else lr,
         )

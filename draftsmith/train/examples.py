@@ -20,7 +20,9 @@ COUNTED_DOCUMENTS = 20_000
 class Examples:
     """`load_target` is called only for a store without features."""
 
-    def __init__(self, store: Store, taps: tuple[int, ...], load_target: Callable[[], Target], device: torch.device) -> None:
+    def __init__(
+        self, store: Store, taps: tuple[int, ...], load_target: Callable[[], Target], device: torch.device
+    ) -> None:
         self.store, self.target = store, None if store.layers else load_target()
         self.layers = store.layers or tuple(sorted({*taps, store.spec.num_layers}))
         if missing := set(taps) - set(self.layers):
@@ -37,7 +39,9 @@ class Examples:
 
     def load(self, entry: Entry) -> Document:
         document = self.store.read(entry)
-        return annotate(self.target, document, self.layers, self.store.key["data"]["top_k"]) if self.target else document
+        return (
+            annotate(self.target, document, self.layers, self.store.key["data"]["top_k"]) if self.target else document
+        )
 
     def places(self, taps: tuple[int, ...]) -> list[int]:
         return [self.layers.index(tap) for tap in taps]

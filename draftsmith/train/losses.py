@@ -65,7 +65,9 @@ class _PiecewiseLoss(torch.autograd.Function):
             hits.append((draft[:, 0] >= log_q.amax(-1)) & (part.columns[:, 0] >= 0))
             if learn:
                 # The floor keeps subnormal numbers, which are very slow on CPUs, out of the products.
-                gradient = log_q.clamp_min_(-40).exp_().mul_(-slope.sum(-1, keepdim=True)).scatter_add_(1, columns, slope)
+                gradient = (
+                    log_q.clamp_min_(-40).exp_().mul_(-slope.sum(-1, keepdim=True)).scatter_add_(1, columns, slope)
+                )
                 states_gradient[piece] = gradient @ matrix
                 if matrix_gradient is not None:
                     matrix_gradient += gradient.T @ states[piece]
@@ -80,5 +82,5 @@ class _PiecewiseLoss(torch.autograd.Function):
 
 
 def output_loss(states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss of `states @ matrix.T`, each row's overlap with the teacher, and whether their first choices agree."""
+    """The summed loss of the logits, each row's overlap with the teacher, and if their first choices agree."""
     return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, torch.is_grad_enabled())

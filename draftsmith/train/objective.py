@@ -18,7 +18,9 @@ def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
     """Each level with its states."""
     memory: Memory = {}
     carry: Carry = ()
-    summary = head.remember(batch.features, batch.roots, PackedContext(memory, batch.positions, batch.lengths, batch.lengths))
+    summary = head.remember(
+        batch.features, batch.roots, PackedContext(memory, batch.positions, batch.lengths, batch.lengths)
+    )
     for depth, level in enumerate(batch.levels):
         context = PackedContext(memory, batch.positions[level.rows], batch.lengths, level.counts)
         tokens = batch.roots[(level.rows + depth).clamp_max(len(batch.roots) - 1)]
@@ -54,7 +56,9 @@ class Objective(nn.Module):
         total, tallies = batch.features.new_zeros(()), []
         for depth, (level, state) in enumerate(unroll(head, batch)):
             if (readout := tuple(head.readout(depth))) not in matrices:
-                parts = [linear.weight if tokens is None else linear.weight.index_select(0, tokens) for linear in readout]
+                parts = [
+                    linear.weight if tokens is None else linear.weight.index_select(0, tokens) for linear in readout
+                ]
                 matrices[readout] = torch.cat([part.float() for part in parts], dim=1) if parts[1:] else parts[0]
             at = (level.rows + depth + 1).clamp_max(len(batch.roots) - 1)
             columns = column[torch.cat([batch.teacher_ids[at], batch.roots[at, None]], dim=1)]
@@ -63,7 +67,9 @@ class Objective(nn.Module):
             if config.features:
                 final = batch.final[at].float()
                 if state.shape[1] < final.shape[1]:
-                    raise UserError("train.loss.features needs a head whose state is as wide as the target's. Set it to 0.")
+                    raise UserError(
+                        "train.loss.features needs a head whose state is as wide as the target's. Set it to 0."
+                    )
                 distance = F.smooth_l1_loss(state[:, : final.shape[1]].float(), final, reduction="none")
                 loss = loss + config.features * distance.mean(-1).sum()
             if (confidence := head.confidence(state)) is not None:

@@ -1,6 +1,5 @@
 """Muon for hidden matrices, AdamW for the rest, and the schedule."""
 
-import os
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from draftsmith.heads.base import Head
 from draftsmith.train.config import TrainConfig
 
-NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5
-if os.environ.get("NS") == "3":
-    NEWTON_SCHULZ = ((8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.2, -2.4, 0.51))
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+ITERATIONS = 3
+MOMENTUM = 0.9
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -28,12 +27,16 @@ def placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bring all singular values near 1."""
+    """Bring the larger singular values near 1."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-12)
-    x = x.to(dtype)
-    for a, b, c in NEWTON_SCHULZ:
+    x, (a, b, c) = x.to(dtype), NEWTON_SCHULZ
+    for iteration in range(ITERATIONS):
         gram = x @ x.T
+        if iteration == 0:
+            # This is a tighter bound on the largest singular value, so fewer iterations will do.
+            bound = gram.norm().clamp_min(1e-12)
+            x, gram = x / bound.sqrt(), gram / bound
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if tall else x).to(matrix.dtype)
 
@@ -47,12 +50,11 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        beta = float(os.environ.get("MOM", 0.9))
         for group in self.param_groups:
             for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
                 momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
-                momentum.lerp_(parameter.grad, 1 - beta)
-                update = orthogonalise(whole(parameter.grad.lerp(momentum, beta)), self.dtype)
+                momentum.lerp_(parameter.grad, 1 - MOMENTUM)
+                update = orthogonalise(whole(parameter.grad.lerp(momentum, MOMENTUM)), self.dtype)
                 # The scale gives the update the size of AdamW's, so one learning rate suits both.
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.sub_(placed_like(update, parameter), alpha=group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
@@ -68,9 +70,8 @@ def build_optimizers(head: Head, config: TrainConfig, dtype: torch.dtype) -> lis
         {"params": [p for p in others if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    adam = torch.optim.AdamW(groups, config.lr * config.adam_lr_scale, betas=(0.9, 0.95), fused=not config.fsdp)
-    optimizers = [adam, *([Muon(matrices, config.lr, config.weight_decay, dtype)] if matrices else [])]
-    return optimizers
+    adam = torch.optim.AdamW(groups, config.lr, betas=(0.9, 0.95), fused=not config.fsdp)
+    return [adam, *([Muon(matrices, config.lr, config.weight_decay, dtype)] if matrices else [])]
 
 
 def set_learning_rates(optimizers: list[torch.optim.Optimizer], progress: float, step: int, warmup: float) -> float:

@@ -27,7 +27,9 @@ def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any])
     try:
         tracker.start()
     except Exception as error:  # wandb raises its own kinds for logins and networks.
-        raise UserError(f"wandb did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline.") from error
+        raise UserError(
+            f"wandb did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
     tracker.run.config.update(settings, allow_val_change=True)
     # Steps after the last checkpoint are logged again on resuming, which wandb's own counter would drop.
     tracker.run.define_metric("*", step_metric="step")
@@ -46,7 +48,9 @@ class Tracker:
     def log(self, line: dict[str, Any]) -> None:
         append_line(self.path, line)
         flat = {key: value for key, value in line.items() if not isinstance(value, list)}
-        flat |= {f"{key}/{i}": v for key, value in line.items() if isinstance(value, list) for i, v in enumerate(value, 1)}
+        flat |= {
+            f"{key}/{i}": v for key, value in line.items() if isinstance(value, list) for i, v in enumerate(value, 1)
+        }
         if self.wandb:
             self.wandb.log(flat)
         if self.board:

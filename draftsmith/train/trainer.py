@@ -63,7 +63,9 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 def _copy(head: Head) -> Head:
-    return copy.deepcopy(head, {id(part): part for part in (head.frozen, head.frozen.embedding, head.frozen.unembedding)})
+    return copy.deepcopy(
+        head, {id(part): part for part in (head.frozen, head.frozen.embedding, head.frozen.unembedding)}
+    )
 
 
 class Trainer:
@@ -97,8 +99,6 @@ class Trainer:
     def _distribute(self, objective: Objective) -> Any:
         if not self.config.fsdp:
             return self.accelerator.prepare_model(objective)
-        if self.accelerator.num_processes == 1:
-            raise UserError("train.fsdp needs several processes. Start with torchrun or accelerate launch.")
         # accelerate's own FSDP set-up runs on GPUs only; this one is the same everywhere.
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -143,7 +143,13 @@ class Trainer:
             optimizer.step()
             optimizer.zero_grad()
         accuracy = (hits / rows.clamp_min(1)).tolist()
-        return {"step": step + 1, "loss": float(total[0]) / weight, "accuracy": accuracy, "lr": rate, "gradient_norm": norm}
+        return {
+            "step": step + 1,
+            "loss": float(total[0]) / weight,
+            "accuracy": accuracy,
+            "lr": rate,
+            "gradient_norm": norm,
+        }
 
     def _evaluate(self) -> dict[str, Any]:
         """Validate, and write the head if it is the best so far."""
@@ -211,7 +217,11 @@ class Trainer:
                     if tracker:
                         tracker.log(line)
                     on_time = state.seconds - saved > max(SAVE_SECONDS, state.seconds / 20)
-                    if stop or state.share >= 1 or (state.step % config.save_every == 0 if config.save_every else on_time):
+                    if (
+                        stop
+                        or state.share >= 1
+                        or (state.step % config.save_every == 0 if config.save_every else on_time)
+                    ):
                         self._save()
                         saved = state.seconds
                     show(state.share, f"step {state.step}, loss {line['loss']:.3f}{note}")

@@ -30,7 +30,9 @@ def acceptance_length(head: Head, examples: Examples, documents: list[Document],
 
 
 @torch.no_grad()
-def validate(head: Head, examples: Examples, config: LossConfig, count: int, tokens: torch.Tensor | None) -> dict[str, Any]:
+def validate(
+    head: Head, examples: Examples, config: LossConfig, count: int, tokens: torch.Tensor | None
+) -> dict[str, Any]:
     documents = [examples.load(entry) for entry in examples.held_out[:count]]
     packer = Packer(examples.places(head.taps), head.trained_depth, head.vocabulary.device, anchor_share=0.5)
     objective = Objective(head, config)

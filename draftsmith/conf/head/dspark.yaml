@@ -1,0 +1,9 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.dspark.DSpark
+  shape: auto
+train:
+  anchor_share: 0.5
+  loss:
+    soft: 0.0
+    lk_hybrid: 1.0

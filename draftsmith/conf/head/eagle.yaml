@@ -1,0 +1,8 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.eagle.Eagle
+train:
+  feature_noise: 0.1
+  loss:
+    features: 1.0
+    soft: 0.1

@@ -1,0 +1,5 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.eagle3.Eagle3
+  vocab_size: auto
+  shape: auto

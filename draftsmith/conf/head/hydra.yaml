@@ -1,0 +1,4 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.hydra.Hydra
+  vocab_size: auto

@@ -1,0 +1,4 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.medusa.Medusa
+  vocab_size: auto

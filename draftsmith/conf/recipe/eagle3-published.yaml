@@ -1,0 +1,11 @@
+# @package _global_
+# The published EAGLE-3 recipe, for comparison. Its learning rate needs tuning for each budget.
+head:
+  steps: 7
+  vocab_size: 32000
+  shape: null
+train:
+  optimizer: adamw
+  depth_keep: 1.0
+  loss:
+    temperature: 1.0

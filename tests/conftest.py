@@ -1,0 +1,63 @@
+import logging
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny import make_target, save_model
+
+from draftsmith.cli.main import main
+from draftsmith.terminal import log
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+SMALL_DATA = ["data.rows=40", "data.max_new_tokens=16", "data.max_length=96", "target.device=cpu"]
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.INFO)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def target():
+    return make_target()
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, and check its exit status."""
+
+    def call(*words, status=0):
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def trained(model_dir, tmp_path_factory):
+    """The output folder of a short run. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("runs") / "trained"
+    steps = ["train.max_steps=80", "train.batch_tokens=256", "train.lr=0.02"]
+    assert main(["train", f"target.name={model_dir}", f"output_dir={folder}", *SMALL_DATA, *steps]) == 0
+    return folder
+
+
+@pytest.fixture
+def on_store(model_dir, trained):
+    """The words for training on that run's data."""
+    return [f"target.name={model_dir}", f"data.store={trained / 'data'}", "target.device=cpu", "train.batch_tokens=64"]

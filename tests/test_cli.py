@@ -1,0 +1,122 @@
+import json
+from pathlib import Path
+
+import pytest
+from tiny import reference, save_model, write_rows
+
+import draftsmith
+from draftsmith.cli.config import Config, _leaves, load_config, to_yaml
+from draftsmith.cli.main import COMMANDS, main
+from draftsmith.target.loading import Checkpoint
+
+AWKWARD = "a=b, 'c' \"d\" ${e} \\${f} [g] {h: 1} é"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples_that_parse(command, capsys):
+    import shlex
+
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"draftsmith {command} {COMMANDS[command].examples[0]}" in capsys.readouterr().out
+    for example in COMMANDS[command].examples:
+        load_config([word for word in shlex.split(example) if "=" in word])
+
+
+def test_prompts_and_paths_arrive_as_typed(tmp_path):
+    config = load_config([f"prompt={AWKWARD}", f"data.path={AWKWARD}", "output_dir=007"]).config
+    assert (config.prompt, config.data.path, config.output_dir) == (AWKWARD, AWKWARD, "007")
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert load_config([], str(tmp_path / "saved.yaml")).config == config
+
+
+@pytest.mark.parametrize("choice", ["head: hydra", "defaults:\n  - override /head: hydra"])
+def test_the_command_line_wins_over_a_file(choice, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"{choice}\nbudget: 2h\nseed: 3\ntrain:\n  lr: 1e-3\n")
+    config = load_config(["seed=4", "head.depth=2"], str(tmp_path / "mine.yaml")).config
+    assert (config.seconds, config.seed, config.train.lr, config.head["depth"]) == (7200, 4, 1e-3, 2)
+    assert config.head["_target_"].endswith("Hydra")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("run buget=1m", "Did you mean budget?"),
+        ("run max_steps=3", "Did you mean train.max_steps?"),
+        ("run head=egle3", "Did you mean eagle3?"),
+        ("run head.stepz=3", "Did you mean head.steps?"),
+        ("run budget=ten", "with a unit"),
+        ("run train.max_steps=many", "Bad value for train.max_steps"),
+        ("run tree.nodes=0", "tree.nodes must be"),
+        ("run --config absent.yaml", "Could not read --config"),
+        ("run target.name=/no/such/model", "Could not open the model"),
+        ("run target.device=cuda:99", "cannot be used here"),
+        ("run data.path=absent.jsonl", "No data file was found at absent.jsonl"),
+        ("run eval.path=absent.jsonl", "No data file was found at absent.jsonl"),
+        ("run eval.path=long.jsonl", "Row 1 of long.jsonl has 9"),
+        ("eval drafter.head=absent", "There is no head at absent"),
+        ("eval drafter.head=TRAINED target.name=wide", "was made for"),
+        ("generate prompt=" + "a" * 600, "the context of"),
+        ("export drafter.head=TRAINED", "Choose a format"),
+        ("report long.jsonl", "not a file that draftsmith wrote"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_get_a_short_error_before_any_long_work(
+    words, message, model_dir, trained, tmp_path, cli, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "long.jsonl", [{"prompt": "a" * 900}])
+    save_model(tmp_path / "wide", hidden_size=64)
+    monkeypatch.setattr(Checkpoint, "load_model", None)
+    command, *rest = words.replace("TRAINED", str(trained)).split()
+    said = cli(command, f"target.name={model_dir}", *rest, status=2).err
+    assert message in said and len(said.split("Error:")[1]) < 600
+
+
+def test_generate_streams_what_the_model_would_say(trained, target, cli):
+    said = cli(
+        "generate", f"drafter.head={trained}", f"prompt={AWKWARD}", "generate.max_new_tokens=20", "target.dtype=float32"
+    )
+    assert said.out == target.chat.decode(reference(target.model, target.chat.prompt_tokens(AWKWARD), 20)) + "\n"
+    assert "acceptance length" in said.err
+
+
+def test_tuning_is_stored_and_used(model_dir, tmp_path, cli):
+    words = [f"target.name={model_dir}", f"output_dir={tmp_path}"]
+    cli("tune", *words)
+    tuning = json.loads((tmp_path / "tuning.json").read_text())
+    assert tuning["nodes"] == max(tuning["trials"], key=lambda trial: trial["speedup"])["nodes"]
+    (tmp_path / "tuning.json").write_text(json.dumps(tuning | {"nodes": 7}))
+    cli("eval", *words, "eval.limit=1", "eval.max_new_tokens=4")
+    assert json.loads((tmp_path / "results.json").read_text())["results"][0]["nodes"] == 7
+
+
+def test_every_setting_is_in_the_docs():
+    from dataclasses import asdict
+
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert [key for key, _ in _leaves(asdict(Config())) if f"`{key}`" not in page] == []
+
+
+def test_a_short_run_on_a_real_model(tmp_path, cli):
+    name, words = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ["data.rows=24", "data.max_new_tokens=48", "train.max_steps=16", "train.batch_tokens=256"],
+    )
+    said = cli(
+        "run",
+        f"target.name={name}",
+        "target.dtype=float32",
+        f"output_dir={tmp_path}",
+        *words,
+        "eval.limit=2",
+        "eval.max_new_tokens=32",
+    )
+    (entry,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert entry["identical_outputs"] == entry["identical_to_generate"] == entry["prompts"] == 2
+    assert "vs generate" in said.out and said.out.endswith(f"Head: {tmp_path / 'head'}\n")
+    decoder = draftsmith.load(name, tmp_path / "head", nodes=16, dtype="float32")
+    output = decoder.generate([{"role": "user", "content": "What is the sea made of?"}], max_new_tokens=48)
+    assert any(source == "head" for source in output.sources) and "sea" in output.text

@@ -1,0 +1,181 @@
+import json
+import pickle
+import shlex
+from types import SimpleNamespace
+
+import gguf
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from test_heads import document_of, training_logits
+from tiny import make_head, reference
+from transformers import AutoModel
+from transformers.generation import candidate_generator
+
+import draftsmith
+from draftsmith.export import exporter, vllm
+from draftsmith.export.portability import SERVED
+from draftsmith.heads.folder import load_head, save_head
+
+PAIRS = [(engine, method) for engine, methods in SERVED.items() for method in methods]
+PAIRS += [("vllm", "eagle3-deep"), ("vllm", "medusa-separate"), ("speculators", "eagle3.1")]
+
+
+@pytest.fixture
+def export(target, model_dir, tmp_path, cli):
+    def call(name, engine, *more, status=0, **options):
+        save_head(head := make_head(target, name, **options), tmp_path / "head")
+        said = cli(
+            "export",
+            f"target.name={model_dir}",
+            f"output_dir={tmp_path}",
+            f"export.format={engine}",
+            *more,
+            status=status,
+        )
+        return head, tmp_path / "export" / engine, said
+
+    return call
+
+
+@pytest.mark.parametrize(("engine", "name"), PAIRS)
+def test_exports_compute_what_their_source_does(engine, name, export, target):
+    head, folder, said = export(name, engine)
+    assert str(folder) in said.out.split("Serve it with")[1] and "## Recipe" in (folder / "README.md").read_text()
+    if engine == "gguf":
+        reader = gguf.GGUFReader(folder / "head.gguf")
+        architecture = reader.fields["general.architecture"].contents()
+        assert reader.fields[f"{architecture}.target_layers"].contents() == list(head.taps)
+        return
+    imported, documents = load_head(folder, target.spec), [document_of(target, 16)]
+    imported.attach(target.frozen)
+    torch.testing.assert_close(
+        training_logits(imported, documents), training_logits(head, documents), atol=2e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("engine", ["vllm", "gguf"])
+def test_half_precision_halves_the_file(engine, export):
+    sizes = [
+        max(f.stat().st_size for f in export("eagle3", engine, f"export.dtype={dtype}")[1].iterdir())
+        for dtype in ("float32", "bfloat16")
+    ]
+    assert sizes[1] < 0.6 * sizes[0]
+
+
+def test_the_eagle3_layout_is_the_one_that_engines_read(export):
+    head, folder, said = export("eagle3", "vllm")
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    assert config["eagle_aux_hidden_state_layer_ids"] == [1, 2, 3]
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 1, 2]
+    assert (config["rope_theta"], config["draft_vocab_size"], config["tie_word_embeddings"]) == (1e6, 200, False)
+    assert torch.equal(tensors["d2t"] + torch.arange(200), head.vocabulary)
+    assert torch.equal(tensors["t2d"].nonzero()[:, 0], head.vocabulary) and "midlayer.hidden_norm.weight" in tensors
+    assert json.loads(shlex.split(said.out.splitlines()[-1])[-1])["method"] == "eagle3"
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "options", "reason"),
+    [
+        ("eagle3", "gguf", {"norm_output": True}, "head.norm_output"),
+        ("eagle3", "sglang", {"norm_before_residual": True}, "head.norm_before_residual"),
+        ("eagle3", "vllm", {"taps": [1, 2, 4]}, "head.taps"),
+        ("eagle3", "gguf", {"num_layers": 2}, "head.num_layers"),
+        ("eagle", "vllm", {"bias": True}, "head.bias"),
+        ("hydra", "vllm", {}, "serves only"),
+    ],
+)
+def test_what_an_engine_would_run_differently_is_refused(name, engine, options, reason, export):
+    _, folder, said = export(name, engine, status=2, **options)
+    assert reason in said.err and not folder.exists()
+
+
+def test_train_warns_of_it_first(on_store, tmp_path, cli):
+    said = cli("train", *on_store, f"output_dir={tmp_path}", "head.norm_output=true", "train.max_steps=1").err
+    assert said.index("will not export to gguf: it ignores head.norm_output") < said.index("Training")
+
+
+def test_a_faulty_export_is_discarded(export, monkeypatch):
+    monkeypatch.setattr(vllm, "plain_tensors", lambda head: {k: v for k, v in head.state_dict().items() if "." in k})
+    _, folder, said = export("eagle3", "vllm", status=2)
+    assert "does not compute what its source does" in said.err and not folder.exists()
+
+
+def test_an_export_never_replaces_other_files(export, tmp_path):
+    assert "not an earlier export" in export("eagle3", "vllm", f"export.path={tmp_path / 'head'}", status=2)[2].err
+
+
+def test_transformers_drafts_the_same_tokens(on_store, model_dir, tmp_path, cli, monkeypatch):
+    cli("train", *on_store, "head=dflash", f"output_dir={tmp_path}", "train.max_steps=30")
+    cli("export", f"output_dir={tmp_path}", "export.format=transformers")
+    decoder = draftsmith.load(model_dir, tmp_path / "head", nodes=5, tree="chain", dtype="float32", device="cpu")
+    assistant, theirs = AutoModel.from_pretrained(tmp_path / "export/transformers"), {}
+    kind = next(kind for name, kind in vars(candidate_generator).items() if name.startswith("DFlash"))
+
+    def recorded(self, input_ids, *arguments, real=kind.get_candidates, **options):
+        candidates = real(self, input_ids, *arguments, **options)
+        theirs[input_ids.shape[1]] = candidates[0][0, input_ids.shape[1] :].tolist()
+        return candidates
+
+    monkeypatch.setattr(kind, "get_candidates", recorded)
+    agreements = []
+    for seed in range(20):
+        prompt = torch.randint(256, (9,), generator=torch.Generator().manual_seed(seed)).tolist()
+        output, length = decoder.generate(prompt, 16), len(prompt) + 1
+        theirs.clear()
+        assert (
+            reference(decoder.model, prompt, 16, assistant_model=assistant, speculation_type="dflash") == output.tokens
+        )
+        for one in output.passes[1:]:
+            agreements += [a == b for a, b in zip(one.tree.tokens[1:], theirs.get(length, [None]), strict=False)]
+            length += len(one.tokens)
+    assert len(agreements) > 500 and sum(agreements) >= 0.95 * len(agreements)
+
+
+def test_original_checkpoints_are_imported_strictly(export, target, tmp_path):
+    _, folder, _ = export("eagle", "vllm")
+    tensors = load_file(folder / "model.safetensors") | {
+        "embed_tokens.weight": target.frozen.embedding,
+        "fc.bias": torch.ones(32),
+    }
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, folder / "pytorch_model.bin")
+    assert load_head(folder, target.spec).fc.bias.sum() == 32
+    torch.save(
+        {"extra": torch.ones(1)} | {k: v for k, v in tensors.items() if "up_proj" not in k},
+        folder / "pytorch_model.bin",
+    )
+    with pytest.raises(draftsmith.UserError, match=r"extra is left over; layers.0.mlp.up_proj.weight is missing"):
+        load_head(folder, target.spec)
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(SimpleNamespace(), protocol=2))
+    with pytest.raises(draftsmith.UserError, match="more than plain tensors"):
+        load_head(folder, target.spec)
+
+
+def test_an_original_medusa_head_decodes_and_warm_starts(on_store, target, tmp_path, cli):
+    shapes = {"0.linear.weight": (32, 32), "0.linear.bias": (32,), "1.weight": (259, 32)}
+    tensors = {f"{k}.{name}": torch.randn(shape) for k in range(3) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "medusa_lm_head.safetensors")
+    (tmp_path / "config.json").write_text('{"medusa_num_heads": 3, "medusa_num_layers": 1}')
+    head, state = load_head(tmp_path, target.spec), torch.randn(1, 32)
+    block = state + torch.nn.functional.silu(state @ tensors["2.0.linear.weight"].T + tensors["2.0.linear.bias"])
+    torch.testing.assert_close(head.logits(head.step((state,), None, 2, None)[0], 2), block @ tensors["2.1.weight"].T)
+    cli("train", *on_store, f"train.init_from={tmp_path}", f"output_dir={tmp_path / 'out'}", "train.max_steps=1")
+    assert load_head(tmp_path / "out").depth == 3
+
+
+def test_the_hub_is_used_only_when_asked(export, target, monkeypatch):
+    calls = []
+    api = SimpleNamespace(
+        create_repo=lambda name, **options: calls.append(options["private"]) or SimpleNamespace(repo_id=name),
+        upload_folder=lambda repo_id, folder_path, allow_patterns: calls.append(
+            (repo_id, folder_path, set(allow_patterns))
+        ),
+    )
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
+    export("eagle3", "vllm")
+    _, folder, _ = export("eagle3", "vllm", "export.push_to=someone/head")
+    assert calls == [True, ("someone/head", folder, exporter.OWN_FILES)]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: folder)
+    assert load_head("someone/head", target.spec).taps == (1, 2, 3)

@@ -1,0 +1,107 @@
+"""The contract that every head keeps."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import HEADS, make_head, make_target, reference
+
+import draftsmith
+from draftsmith.data.document import Document, annotate
+from draftsmith.decode.head_drafter import HeadDrafter, for_drafting
+from draftsmith.decode.tree import Node
+from draftsmith.heads import context
+from draftsmith.heads.folder import load_head, save_head
+from draftsmith.train.batches import Packer
+from draftsmith.train.objective import unroll
+
+every_head = pytest.mark.parametrize("name", [*HEADS, "gated_head.GatedHead"])
+LAYERS = (0, 1, 2, 3, 4)
+
+
+def document_of(target, length, seed=0):
+    tokens = torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return annotate(target, Document(seed, tokens, [False] * 3 + [True] * (length - 3)), LAYERS, 8)
+
+
+@torch.no_grad()
+def training_logits(head, documents):
+    """By (row in the pack, depth)."""
+    batch = Packer(list(head.taps), head.depth, torch.device("cpu")).pack(documents)
+    return {
+        (row, depth): logits
+        for depth, (level, state) in enumerate(unroll(head, batch))
+        for row, logits in zip(level.rows.tolist(), head.logits(state, depth), strict=True)
+    }
+
+
+@every_head
+@torch.no_grad()
+def test_training_logits_equal_stepping_logits(target, name):
+    head, document = make_head(target, name), document_of(target, 20)
+    trained, tokens = training_logits(head, [document]), document.tokens
+    drafter, start = HeadDrafter(for_drafting(head, target.frozen, exact=True)), 0
+    for row in (4, 5, 8):
+        drafter.observe(tokens[: row + 2], document.annotation.features[start : row + 1, list(drafter.taps)])
+        start, level = row + 1, [Node(tokens[row + 1])]
+        for depth in range(head.depth):
+            logits = drafter.head.logits(drafter.states(level), depth)[-1]
+            torch.testing.assert_close(logits, trained[row, depth], atol=2e-4, rtol=1e-3)
+            # The true path runs behind a wrong sibling.
+            parent, ranks = level[-1], (0,) * (depth + 1)
+            level = [Node(1, level[0], ranks=ranks), Node(tokens[row + depth + 2], parent, ranks=ranks)]
+
+
+@every_head
+def test_future_features_change_nothing(target, name):
+    head, document = make_head(target, name), document_of(target, 20)
+    features = document.annotation.features.clone()
+    features[7:] = torch.randn_like(features[7:])
+    changed = replace(document, annotation=document.annotation._replace(features=features))
+    before, after = training_logits(head, [document]), training_logits(head, [changed])
+    for depth in range(head.depth):
+        torch.testing.assert_close(before[6, depth], after[6, depth])
+    assert not torch.allclose(before[7, 0], after[7, 0])
+
+
+@every_head
+def test_packing_and_chunking_change_nothing(target, name, monkeypatch):
+    head, first, second = make_head(target, name), document_of(target, 14, 1), document_of(target, 20, 2)
+    alone = training_logits(head, [second])
+    monkeypatch.setattr(context, "PIECE_SCORES", 200)
+    packed = training_logits(head, [first, second])
+    for (row, depth), logits in alone.items():
+        torch.testing.assert_close(packed[row + 13, depth], logits, atol=1e-4, rtol=1e-4)
+
+
+@every_head
+def test_a_saved_head_is_unchanged_and_lossless(target, name, tmp_path):
+    head, document = make_head(target, name), document_of(target, 20)
+    save_head(head, tmp_path / "head")
+    loaded = load_head(tmp_path / "head")
+    loaded.attach(target.frozen)
+    torch.testing.assert_close(training_logits(loaded, [document]), training_logits(head, [document]), atol=0, rtol=0)
+    assert not any(torch.equal(t, target.frozen.embedding) for t in loaded.state_dict().values())
+    decoder = draftsmith.load(target.model, tmp_path / "head", nodes=24, tokenizer=target.chat.tokenizer)
+    assert decoder.generate(document.tokens, 24).tokens == reference(target.model, document.tokens, 24)
+
+
+def test_a_head_for_other_shapes_is_refused_and_other_weights_warn(target, tmp_path, caplog):
+    save_head(make_head(target, "eagle3"), tmp_path / "head")
+    with pytest.raises(draftsmith.UserError, match=r"made for llama .width 32.* has width 64"):
+        load_head(tmp_path / "head", make_target(hidden_size=64).spec)
+    other = make_target("mistral", seed=5)
+    draftsmith.load(other.model, tmp_path / "head", nodes=4, tokenizer=other.chat.tokenizer)
+    assert "trained for llama, whose weights differ" in caplog.text
+
+
+def test_damaged_and_newer_heads_are_refused(target, tmp_path):
+    save_head(make_head(target, "medusa"), tmp_path / "head")
+    weights, config = tmp_path / "head/model.safetensors", tmp_path / "head/config.json"
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(draftsmith.UserError, match="damaged"):
+        load_head(tmp_path / "head")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
+    with pytest.raises(draftsmith.UserError, match="Upgrade"):
+        load_head(tmp_path / "head")

@@ -1,0 +1,42 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from draftsmith.train import losses
+from draftsmith.train.config import LossConfig
+
+
+def by_the_book(term, logits, teacher, kept, labels):
+    """Each loss from its definition, over whole distributions. The draft knows the first `kept` tokens."""
+    q, true = logits.softmax(-1), teacher[:, :kept]
+    p, overlap = true / true.sum(-1, keepdim=True), torch.minimum(true, logits.softmax(-1)).sum(-1)
+    share = torch.exp(-3 * overlap.detach())
+    return {
+        "soft": F.cross_entropy(logits, p, reduction="none"),
+        "hard": F.cross_entropy(logits, labels, reduction="none"),
+        "tv": 0.5 * (F.pad(q, (0, teacher.shape[1] - kept)) - teacher).abs().sum(-1),
+        "lk_log": -overlap.log(),
+        "lk_hybrid": share * (p * (p / q).log()).sum(-1) + (1 - share) * (1 - overlap),
+    }[term][teacher.argmax(-1) < kept].sum()
+
+
+@pytest.mark.parametrize("term", ["soft", "hard", "tv", "lk_log", "lk_hybrid"])
+def test_values_and_gradients_match_the_definitions(term, monkeypatch):
+    monkeypatch.setitem(losses.PIECE_LOGITS, "cpu", 1)
+    states, matrix = torch.randn(150, 6, requires_grad=True), torch.randn(9, 6, requires_grad=True)
+    teacher, labels = torch.randn(150, 12).softmax(-1), torch.randint(9, (150,))
+    chances, ids = teacher.sort(descending=True)
+    sparse = losses.Teacher(torch.cat([ids.where(ids < 9, -1), labels[:, None]], 1), chances)
+    ours, _, hits = losses.output_loss(states, matrix, sparse, LossConfig(**{"soft": 0, term: 1}))
+    theirs = by_the_book(term, states @ matrix.T, teacher, 9, labels)
+    torch.testing.assert_close(ours, theirs)
+    gradients = [torch.autograd.grad(2 * loss, [states, matrix]) for loss in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert torch.equal(hits, (states @ matrix.T).argmax(-1) == teacher.argmax(-1))
+
+
+def test_no_overlap_at_all_stays_finite():
+    states = torch.tensor([[500.0, 0.0]], requires_grad=True)
+    teacher = losses.Teacher(torch.tensor([[1, -1, -1]]), torch.tensor([[1.0, 0.0]]))
+    loss, _, _ = losses.output_loss(states, torch.eye(2), teacher, LossConfig(hard=1, tv=1, lk_log=1, lk_hybrid=1))
+    assert loss.isfinite() and torch.autograd.grad(loss, states)[0].isfinite().all()

@@ -1,0 +1,96 @@
+import os
+import socket
+
+import pytest
+import torch
+from conftest import SMALL_DATA
+from safetensors.torch import load_file
+from tiny import save_model, spawn, write_rows
+
+from draftsmith.cli.config import CONF, load_config
+from draftsmith.files import read_lines
+
+TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.precision=float32", "train.save_every=3"]
+
+
+def assert_close_runs(first, second):
+    lines = [[line["loss"] for line in read_lines(folder / "metrics.jsonl")] for folder in (first, second)]
+    assert lines[0] == pytest.approx(lines[1], rel=1e-3)
+    tensors = [load_file(folder / "checkpoints/step-000000006/tensors.safetensors") for folder in (first, second)]
+    torch.testing.assert_close(
+        *({k: t for k, t in side.items() if ":" not in k} for side in tensors), atol=3e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_processes_give_the_weights_of_one(fsdp, model_dir, tmp_path, cli):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    words = ["train", f"target.name={model_dir}", *TRAINING]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    with spawn(
+        *words,
+        f"output_dir={tmp_path / 'two'}",
+        f"train.fsdp={fsdp}",
+        "train.accumulation=2",
+        launcher=launcher,
+        env=environment,
+    ) as process:
+        said = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, said
+    cli(*words, f"output_dir={tmp_path / 'one'}")
+    assert len(list(tmp_path.glob("two/data/shard-*"))) == 2
+    assert_close_runs(tmp_path / "one", tmp_path / "two")
+
+
+def test_accumulation_changes_nothing(model_dir, tmp_path, cli):
+    for turns in (1, 4):
+        cli(
+            "train",
+            f"target.name={model_dir}",
+            *TRAINING,
+            "head=dspark",
+            f"train.accumulation={turns}",
+            f"output_dir={tmp_path / str(turns)}",
+        )
+    assert_close_runs(tmp_path / "1", tmp_path / "4")
+
+
+def test_a_long_row_and_a_large_vocabulary_never_meet_in_one_tensor(tmp_path, cli):
+    """scripts/scaling.py measures the memory of this at full size."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    model = save_model(tmp_path / "model", vocab_size=20_000, max_position_embeddings=4096)
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "answer": "xyz" * 1000}])
+    words = [
+        f"target.name={model}",
+        f"output_dir={tmp_path}",
+        f"data.path={path}",
+        "data.regenerate=false",
+        "data.max_length=4096",
+        "target.device=cpu",
+    ]
+    cli("data", *words)
+    with Largest() as largest:
+        cli("train", *words, "train.max_steps=1", "head.steps=2", "head.vocab_size=null", "train.depth_keep=1")
+    assert 10**6 < largest.size < 3000 * 3000
+
+
+@pytest.mark.parametrize("recipe", [path.stem for path in (CONF / "recipe").glob("*.yaml")])
+def test_recipes_pass_a_dry_run(recipe, model_dir, tmp_path, cli):
+    (tmp_path / "config.json").write_text((model_dir / "config.json").read_text())
+    said = cli(
+        "train", f"recipe={recipe}", f"target.name={tmp_path}", "dry_run=true", f"output_dir={tmp_path / 'out'}"
+    ).out
+    assert all(word in said for word in ("parameters", "Memory", "Disk")) and not (tmp_path / "out").exists()
+    assert load_config([f"recipe={recipe}"]).config != load_config([]).config

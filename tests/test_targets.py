@@ -1,0 +1,126 @@
+import itertools
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import ARCHITECTURES, make_config, make_head, make_model, make_target, make_tokenizer, reference, save_model
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+
+import draftsmith
+from draftsmith.heads.folder import save_head
+from draftsmith.target import tuned
+from draftsmith.target.generic import GenericBackend
+from draftsmith.target.native import binding
+from draftsmith.target.native.backend import NativeBackend
+from draftsmith.target.session import TreeSession
+
+PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
+BACKENDS = {
+    "generic": GenericBackend,
+    "tuned": tuned.TunedBackend,
+    "kernel": lambda model: NativeBackend.for_model(model) or pytest.skip("no compiler"),
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_architecture_decodes_as_generate_does(kind, tmp_path):
+    target = make_target(kind)
+    save_head(make_head(target, "eagle3"), tmp_path / "head")
+    # The model drafts for itself, so paths are really accepted and the cache is really rearranged.
+    twin = None if kind == "qwen3_5_text" else save_model(tmp_path / "twin", kind)
+    tokenizer = target.chat.tokenizer
+    decoder = draftsmith.load(target.model, tmp_path / "head", twin, lookup=True, nodes=12, tokenizer=tokenizer)
+    output = decoder.generate(PROMPT, max_new_tokens=30)
+    assert output.tokens == reference(target.model, PROMPT, 30)
+    assert (target.backend is None) == (twin is None)
+    assert twin is None or output.acceptance_length > 1.2
+    assert target.runtime.startswith("tuned") == (kind in tuned.FAMILY)
+
+
+@pytest.mark.parametrize(("kind", "backend"), list(itertools.product(tuned.FAMILY, BACKENDS)))
+@torch.inference_mode()
+def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
+    model, text = make_model(kind), torch.randint(256, (300,)).tolist()
+    expected = model(torch.tensor([text]), output_hidden_states=True)
+    session = TreeSession(BACKENDS[backend](model), (1, 4))
+    session.prefill(text[:254])
+    verified = session.verify([text[254], 7, text[255], 8, text[256]], [-1, 0, 0, 1, 2])
+    session.keep([0, 2, 4])
+    rest = session.prefill(text[257:], every_logit=True)
+    logits, features = (torch.cat([first[[0, 2, 4]], second]) for first, second in zip(verified, rest, strict=True))
+    torch.testing.assert_close(logits, expected.logits[0, 254:], atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(features[:, 1], expected.hidden_states[4][0, 254:], atol=2e-4, rtol=1e-3)
+
+
+@torch.inference_mode()
+def test_the_tuned_layer_compiles_to_one_graph_for_any_position():
+    backend, graphs = tuned.TunedBackend(make_model()), []
+    backend.layers[0] = torch.compile(
+        backend.layers[0], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    session = TreeSession(backend, ())
+    for token in range(6):
+        session.verify([token, 1, 2], [-1, 0, 0])
+        session.keep([0, 2])
+    assert len(graphs) == 1
+
+
+def test_a_wrong_tuned_runtime_falls_back_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(binding, "library", lambda: None)
+    monkeypatch.setattr(tuned, "rotate", lambda x, cos, sin: x)
+    assert make_target().runtime == "generic"
+    assert "tuned runtime failed its check" in caplog.text
+
+
+def test_alibi_decodes_chains():
+    target = make_target("mpt", head_dim=None, num_key_value_heads=None, intermediate_size=None)
+    decoder = draftsmith.load(target.model, lookup=True, nodes=8, tokenizer=target.chat.tokenizer)
+    assert target.backend is None
+    assert decoder.generate(PROMPT, 20).tokens == reference(target.model, PROMPT, 20)
+
+
+def test_a_model_that_looks_ahead_is_refused_by_name():
+    model = make_model("gpt2")
+    model.transformer.wte.register_forward_hook(lambda module, inputs, output: output + output.mean(1, keepdim=True))
+    with pytest.raises(draftsmith.UserError, match=r"cannot verify drafts correctly on .*gpt2"):
+        draftsmith.load(model, tokenizer=make_tokenizer())
+
+
+def test_the_text_side_of_a_multimodal_checkpoint(tmp_path):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    config = Gemma3Config(text_config=make_config("gemma3_text"), vision_config=vision, mm_tokens_per_image=4)
+    Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    decoder = draftsmith.load(tmp_path, lookup=True, nodes=8, dtype="float32", device="cpu")
+    assert decoder.generate(PROMPT, 20).tokens == reference(decoder.model, PROMPT, 20)
+
+
+def test_a_lora_adapter_is_part_of_the_target(model_dir, tmp_path, cli):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), LoraConfig(r=4, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    words = [f"target.name={model_dir}", f"target.adapter={tmp_path / 'adapter'}", f"output_dir={tmp_path}"]
+    cli("train", *words, "train.max_steps=2", "data.rows=4", "data.max_new_tokens=12")
+    options = {"nodes": 4, "dtype": "float32", "device": "cpu"}
+    tokens = (
+        draftsmith.load(model_dir, tmp_path / "head", adapter=tmp_path / "adapter", **options)
+        .generate(PROMPT, 20)
+        .tokens
+    )
+    assert tokens == reference(adapted.merge_and_unload(), PROMPT, 20)
+    assert tokens != draftsmith.load(model_dir, **options).generate(PROMPT, 20).tokens
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("head", ["eagle3", "dspark"])
+def test_training_and_decoding_on_a_gpu(head, model_dir, tmp_path, cli):
+    words = [f"target.name={model_dir}", "target.device=cuda", f"head={head}", f"output_dir={tmp_path}"]
+    cli("run", *words, "train.max_steps=4", "data.rows=8", "data.max_new_tokens=16", "eval.limit=1")
+    decoder = draftsmith.load(model_dir, tmp_path / "head", lookup=True, dtype="float32", device="cuda")
+    assert decoder.generate(PROMPT, 30).tokens == reference(decoder.model, PROMPT, 30)

@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import pytest
+import torch
+from conftest import SMALL_DATA
+from safetensors.torch import load_file
+from tiny import save_model, write_rows
+
+import draftsmith
+from draftsmith.data.store import Store
+from draftsmith.files import read_lines
+from draftsmith.target.loading import Checkpoint
+from draftsmith.train import trainer
+
+
+def weights(folder):
+    return load_file(folder / "head/model.safetensors")
+
+
+def losses(folder):
+    return [line["loss"] for line in read_lines(folder / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        *(f"head={name}" for name in ("medusa", "hydra", "eagle", "eagle3", "dflash", "dspark")),
+        "head._target_=gated_head.GatedHead",
+    ],
+)
+def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "load_model", None)
+    cli(
+        "train",
+        *on_store,
+        head,
+        f"output_dir={tmp_path}",
+        "train.max_steps=40",
+        "train.lr=0.02",
+        "train.softmax_size=128",
+    )
+    lines = read_lines(tmp_path / "metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(1, 41))
+    assert sum(losses(tmp_path)[-5:]) < 0.9 * sum(losses(tmp_path)[:5])
+    assert lines[-1]["acceptance_length"] >= 1 and lines[-1]["held_out_accuracy"]
+
+
+@pytest.mark.parametrize(
+    "setting", ["train.loss.features=1", "train.loss.depth_weights=[1,0]", "train.precision=bfloat16"]
+)
+def test_settings_reach_the_loss(setting, on_store, tmp_path, cli):
+    for name, extra in (("a", []), ("b", [setting])):
+        cli("train", *on_store, f"output_dir={tmp_path / name}", "train.max_steps=2", "train.precision=float32", *extra)
+    assert losses(tmp_path / "a")[0] != losses(tmp_path / "b")[0]
+
+
+def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):
+    for mode in ("stored", "online"):
+        words = [f"output_dir={tmp_path / mode}", f"data.features={mode}", "train.max_steps=4"]
+        cli("train", f"target.name={model_dir}", *SMALL_DATA, *words)
+    assert losses(tmp_path / "online") == pytest.approx(losses(tmp_path / "stored"), rel=2e-3)
+    assert Store(tmp_path / "online/data").layers == ()
+
+
+def test_replayed_acceptance_is_that_of_real_decoding(model_dir, trained):
+    store, decoder = Store(trained / "data"), draftsmith.load(model_dir, trained / "head", nodes=16, dtype="float32")
+    documents = [store.read(entry) for entry in store.split()[1]]
+    outputs = [decoder.generate(document.tokens[: document.written.index(True)], 16) for document in documents]
+    real = sum(len(output.tokens) - 1 for output in outputs) / sum(output.rounds for output in outputs)
+    assert json.loads((trained / "head/config.json").read_text())["training"]["acceptance_length"] == pytest.approx(
+        real
+    )
+
+
+def test_the_best_head_is_kept(on_store, tmp_path, cli, monkeypatch):
+    scores = iter([1.5, 2.5, 2.0])
+    monkeypatch.setattr(trainer, "validate", lambda *_: {"acceptance_length": next(scores)})
+    cli("train", *on_store, f"output_dir={tmp_path}", "train.max_steps=6")
+    assert json.loads((tmp_path / "head/config.json").read_text())["training"]["step"] == 4
+
+
+def test_answers_shorter_than_the_depth_train(model_dir, tmp_path, cli):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "answer": "b"}])
+    cli(
+        "train",
+        f"target.name={model_dir}",
+        f"data.path={path}",
+        "data.regenerate=false",
+        f"output_dir={tmp_path}",
+        "train.max_steps=3",
+    )
+    assert all(0 < loss < 100 for loss in losses(tmp_path))
+
+
+def test_warm_start_and_lora_keep_the_vocabulary(on_store, tmp_path, cli):
+    cli("train", *on_store, f"output_dir={tmp_path / 'base'}", "train.max_steps=3", "head.vocab_size=100")
+    tuned, base = save_model(tmp_path / "tuned", seed=9), weights(tmp_path / "base")
+    words = [
+        "train",
+        f"target.name={tuned}",
+        *SMALL_DATA,
+        f"train.init_from={tmp_path / 'base/head'}",
+        "train.max_steps=3",
+    ]
+    cli(*words, f"output_dir={tmp_path / 'full'}")
+    cli(*words, f"output_dir={tmp_path / 'lora'}", "train.lora_rank=2")
+    full, lora = weights(tmp_path / "full"), weights(tmp_path / "lora")
+    assert full.keys() == lora.keys() == base.keys()
+    assert torch.equal(full["vocabulary"], base["vocabulary"]) and torch.equal(
+        lora["lm_head.weight"], base["lm_head.weight"]
+    )
+    ranks = [int(torch.linalg.matrix_rank(new["fc.weight"] - base["fc.weight"], atol=1e-6)) for new in (lora, full)]
+    assert ranks[0] == 2 < ranks[1]
+    assert (
+        "Leave out head.vocab_size" in cli(*words, f"output_dir={tmp_path / 'x'}", "head.vocab_size=50", status=2).err
+    )
+
+
+def test_a_budget_ends_training_with_the_schedule_run_down(on_store, tmp_path, cli):
+    cli("train", *on_store, f"output_dir={tmp_path}", "budget=2s", "train.max_epochs=1e9")
+    lines = read_lines(tmp_path / "metrics.jsonl")
+    assert all(line["seconds"] <= 2 for line in lines[:-1]) and lines[-1]["seconds"] >= 2
+
+
+def test_the_saved_config_repeats_the_run(trained, tmp_path, cli):
+    shutil.copytree(trained, tmp_path / "run")
+    assert "already finished" in cli("train", "--config", trained / "config.yaml", f"output_dir={tmp_path / 'run'}").err
+
+
+def test_wandb_continues_one_run_and_tensorboard_is_written(on_store, tmp_path, cli, monkeypatch):
+    words = [
+        "train",
+        *on_store,
+        f"output_dir={tmp_path}",
+        "train.max_steps=4",
+        "train.save_every=2",
+        "track.wandb=true",
+        "track.tensorboard=true",
+    ]
+    cli(*words)
+    shutil.rmtree(tmp_path / "checkpoints/step-000000004")
+    cli(*words)
+    cli("eval", f"output_dir={tmp_path}", "track.wandb=true", "eval.limit=1", "eval.max_new_tokens=4")
+    logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{(tmp_path / 'wandb-id').read_text()}.wandb"}
+    assert any(b"eval/head+lookup" in log.read_bytes() for log in logs)
+    assert any(b"loss" in file.read_bytes() for file in tmp_path.glob("tensorboard/events*"))
