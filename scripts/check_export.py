@@ -18,7 +18,7 @@ from engines import llama_cpp
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.engine import Drafts, Engine, Team
 from draftsmith.decode.grow import grow
-from draftsmith.decode.head_drafter import HeadDrafter, for_drafting
+from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions
 from draftsmith.export.portability import method_of
@@ -72,11 +72,11 @@ def run_llama_cpp(prompt: list[int]) -> dict:
 
 # A trace is the engine's whole sequence, and its drafts by the length of the sequence when it made them.
 traces = run_vllm() if options.vllm else [run_llama_cpp(prompt) for prompt in prompts]
-exact, agreed, their_rounds, our_rounds = for_drafting(head, target.frozen, exact=True), [], [], []
+exact, agreed, their_rounds, our_rounds = ReadyHead(head, target.frozen, exact=True), [], [], []
 chain = Engine(Team(target, Drafts(head)), TreeConfig(count + 1, "chain"))
 with torch.inference_mode():
     for prompt, trace in zip(prompts, traces, strict=True):
-        drafter, tokens, read = HeadDrafter(exact), trace["tokens"], 0
+        drafter, tokens, read = exact.drafter(), trace["tokens"], 0
         features = target.session(drafter.taps).prefill(tokens).features
         # Near the end an engine shortens the draft, which changes what a block head predicts.
         whole = [(length, theirs) for length, theirs in trace["drafts"] if len(theirs) == count]

@@ -79,7 +79,7 @@ def test_base_models_and_hybrids_invent_data_and_train(kind, tmp_path, cli):
 
 
 def test_likeliest_equals_a_full_sort():
-    logits = torch.randn(3, 5001)
+    logits = torch.randn(3, 9001)
     torch.testing.assert_close(likeliest(logits, 8), tuple(logits.log_softmax(-1).topk(8)))
 
 

@@ -9,10 +9,11 @@ from tiny import HEADS, make_head, make_target, reference
 
 import draftsmith
 from draftsmith.data.document import Document, annotate
-from draftsmith.decode.head_drafter import HeadDrafter, for_drafting
+from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.tree import Node
 from draftsmith.heads import context
 from draftsmith.heads.folder import load_head, save_head
+from draftsmith.target.native import binding
 from draftsmith.train.batches import Packer
 from draftsmith.train.objective import unroll
 
@@ -37,11 +38,14 @@ def training_logits(head, documents):
 
 
 @every_head
+@pytest.mark.parametrize("kernel", [True, False])
 @torch.no_grad()
-def test_training_logits_equal_stepping_logits(target, name):
+def test_training_logits_equal_stepping_logits(target, name, kernel, monkeypatch):
+    if not kernel:
+        monkeypatch.setattr(binding, "library", lambda: None)
     head, document = make_head(target, name), document_of(target, 20)
     trained, tokens = training_logits(head, [document]), document.tokens
-    drafter, start = HeadDrafter(for_drafting(head, target.frozen, exact=True)), 0
+    drafter, start = ReadyHead(head, target.frozen, exact=True).drafter(), 0
     for row in (4, 5, 8):
         drafter.observe(tokens[: row + 2], document.annotation.features[start : row + 1, list(drafter.taps)])
         start, level = row + 1, [Node(tokens[row + 1])]

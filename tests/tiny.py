@@ -52,7 +52,7 @@ HEADS = {
     "eagle": ("eagle.Eagle", {}),
     "eagle3": ("eagle3.Eagle3", {"vocab_size": 200}),
     "eagle3-deep": ("eagle3.Eagle3", {"num_layers": 2, "norm_before_residual": True, "norm_before_fc": True}),
-    "eagle3.1": ("eagle3.Eagle3", {"fc_norm": True, "norm_output": True}),
+    "eagle3.1": ("eagle3.Eagle3", {"fc_norm": True, "norm_output": True, "num_layers": 2}),
     "dflash": ("dflash.DFlash", {"num_layers": 2}),
     "dspark": ("dspark.DSpark", {"markov_rank": 8}),
 }

@@ -1,5 +1,6 @@
 """The `tune`, `eval`, `generate` and `report` commands."""
 
+import itertools
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from draftsmith.cli.config import Config, Request
 from draftsmith.cli.workspace import Workspace, chosen_head
 from draftsmith.data.formats import Conversation
 from draftsmith.decode.engine import Drafts, Engine, Team, check_prompt
-from draftsmith.decode.loop import Generation, Round, sourced_tokens
+from draftsmith.decode.loop import Generation, sourced_tokens
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.errors import UserError
 from draftsmith.eval import summary, tuner
@@ -98,21 +99,17 @@ def generate(request: Request) -> None:
         raise UserError("There is no prompt. Add 'prompt=<your text>', or pipe it in.")
     prompt, drafts, options = space.checkpoint.chat.prompt_tokens(text), open_drafts(space), config.generate
     check_prompt(prompt, space.checkpoint.spec)
-    engine, passes = Engine(Team(space.target, drafts), config.tree), list[Round]()
-    rounds = engine.rounds(
-        prompt, options.max_new_tokens, options.temperature, options.top_k, options.top_p, config.seed
-    )
-    output = Console()
-    for piece, source in text_pieces(
-        space.checkpoint.chat, sourced_tokens(passes.append(one) or one for one in rounds)
-    ):  # type: ignore[func-returns-value]
+    engine, output = Engine(Team(space.target, drafts), config.tree), Console()
+    sampling = options.temperature, options.top_k, options.top_p, config.seed
+    rounds, passed = itertools.tee(engine.rounds(prompt, options.max_new_tokens, *sampling))
+    for piece, source in text_pieces(space.checkpoint.chat, sourced_tokens(rounds)):
         if output.is_terminal:
             output.out(printable(piece), style=COLOURS.get(source), end="", highlight=False)
         else:
             print(piece, end="", flush=True)
     print()
-    if (generation := Generation("", passes)).rounds:
-        speed = (len(generation.tokens) - 1) / sum(one.seconds for one in passes[1:])
+    if (generation := Generation("", list(passed))).rounds:
+        speed = (len(generation.tokens) - 1) / sum(one.seconds for one in generation.passes[1:])
         legend = "".join(f"; {COLOURS[name]} is from the {name}" for name in engine.names if output.is_terminal)
         lossy = " (lossy)" if config.tree.rule == "typical" else ""
         log.info(

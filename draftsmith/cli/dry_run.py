@@ -10,6 +10,7 @@ from draftsmith.cli.training import make_head
 from draftsmith.data.build import bytes_per_token
 from draftsmith.target.loading import choose_device, choose_dtype, read_config
 from draftsmith.target.spec import TargetSpec
+from draftsmith.train.sizing import sized_training
 
 # Float32 weights, gradients and up to two optimizer states.
 TRAINING_BYTES = 16
@@ -25,7 +26,7 @@ def dry_run(request: Request) -> None:
     width = choose_dtype(config.target.dtype, device, described).itemsize
     data, train = (
         config.data.sized_for(device.type, spec.context),
-        config.train.sized_for(device.type, spec.hidden_size),
+        sized_training(config.train, device, spec),
     )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(

@@ -11,6 +11,7 @@ from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.files import differences
 from draftsmith.terminal import log
+from draftsmith.train.sizing import sized_training
 
 LEAST_ROWS = 64
 EPOCHS = 3  # how often `train.max_steps` is to go over the data
@@ -21,7 +22,7 @@ def goal_for(space: Workspace, training_follows: bool) -> Goal:
     data = config.data.sized_for(space.device.type, checkpoint.spec.context)
     rows, seconds = data.rows, config.seconds and config.seconds * data.share
     if config.train.max_steps and rows is None:
-        batch = config.train.sized_for(space.device.type, checkpoint.spec.hidden_size).batch_tokens
+        batch = sized_training(config.train, space.device, checkpoint.spec).batch_tokens
         rows = max(
             LEAST_ROWS,
             math.ceil(config.train.max_steps * int(batch or 0) / EPOCHS / (0.75 * int(data.max_new_tokens or 0))),

@@ -20,7 +20,7 @@ from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.examples import Examples
-from draftsmith.train.sizing import sized_options
+from draftsmith.train.sizing import sized_options, sized_training
 from draftsmith.train.tracking import check_trackers
 from draftsmith.train.trainer import Plan, Trainer
 
@@ -100,7 +100,7 @@ def train_stage(request: Request, space: Workspace) -> None:
     torch.manual_seed(config.seed)
     head = make_head(request, store.spec, store.counts()["supervised_tokens"])
     examples = Examples(store, head.taps, lambda: space.target, space.device)
-    sized = config.train.sized_for(space.device.type, store.spec.hidden_size)
+    sized = sized_training(config.train, space.device, store.spec)
     if space.rank == 0:
         checkpoints.folder.mkdir(exist_ok=True)
         write_text(config.folder / "config.yaml", to_yaml(replace(config, prompt=None)))

@@ -80,7 +80,7 @@ class Builder:
                 if isinstance(content, Dropped):
                     raise content
                 if content is None or self.config.regenerate:
-                    yield row, content and prompt_to_answer(chat, content, length)
+                    yield row, None if content is None else prompt_to_answer(chat, content, length)
                 else:
                     written.append(written_documents(chat, content, row, length, self.target.stop_tokens))
                     yield None

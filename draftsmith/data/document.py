@@ -45,15 +45,14 @@ class Document:
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The top log-probabilities of each row, and their ids."""
     logits, size, block = logits.float(), logits.shape[-1], 32
-    if size < 4 * block * count:
-        values, ids = logits.topk(min(count, size))
-    else:
-        # The best tokens lie in the blocks with the best maxima, which spares sorting the rest.
-        blocks = F.pad(logits, (0, -size % block), value=-torch.inf) if size % block else logits
-        blocks = blocks.unflatten(-1, (-1, block))
-        chosen = blocks.amax(-1).topk(count).indices
-        values, places = blocks.gather(1, chosen[..., None].expand(-1, -1, block)).flatten(1).topk(count)
-        ids = chosen.gather(1, places // block) * block + places % block
+    if size <= max(8192, 4 * block * count):
+        return logits.log_softmax(-1).topk(min(count, size))
+    # The best tokens lie in the blocks with the best maxima, which spares sorting the rest.
+    blocks = F.pad(logits, (0, -size % block), value=-torch.inf) if size % block else logits
+    blocks = blocks.unflatten(-1, (-1, block))
+    chosen = blocks.amax(-1).topk(count).indices
+    values, places = blocks.gather(1, chosen[..., None].expand(-1, -1, block)).flatten(1).topk(count)
+    ids = chosen.gather(1, places // block) * block + places % block
     return values - logits.logsumexp(-1, keepdim=True), ids
 
 

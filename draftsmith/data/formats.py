@@ -96,7 +96,7 @@ def _message(turn: Any) -> Message:
     role = next((role for role, names in ROLES.items() if speaker in names), None)
     if role is None:
         raise UserError(f"the role {speaker!r} is not known. Use system, user, assistant or tool")
-    message = {"role": role, "content": _words(turn.get("content", turn.get("value")))}
+    message: Message = {"role": role, "content": _words(turn.get("content", turn.get("value")))}
     message |= {key: turn[key] for key in ("name", "tool_call_id", "reasoning_content", "thinking") if key in turn}
     if turn.get("tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in _decoded(turn["tool_calls"])]

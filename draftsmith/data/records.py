@@ -95,7 +95,7 @@ def _table(path: Path, text: TextIO, source: Source) -> Iterator[Record]:
         )
     _, _, skipped, _, delimiter = max(candidates)
     reader = csv.reader(itertools.chain(opening[-skipped:], lines), delimiter=delimiter, strict=True)
-    header, line = [], 1 - skipped
+    header, line = list[str](), 1 - skipped
     try:
         for cells in reader:
             where, line = f"{path}, line {line}", reader.line_num + 1 - skipped

@@ -79,7 +79,7 @@ class Decoder:
     ) -> Any:
         """The decoding method for `model.generate(..., custom_generate=decoder)`."""
         # transformers feeds the prompt to the streamer, but does not hand the streamer to a custom method.
-        streamer = inputs.get("streamer") or inspect.currentframe().f_back.f_locals.get("streamer")  # type: ignore[union-attr]
+        streamer = inputs.get("streamer", inspect.currentframe().f_back.f_locals.get("streamer"))  # type: ignore[union-attr]
         try:
             self._check_call(model, input_ids, generation_config, inputs)
             prompt, new = input_ids[0].tolist(), []
@@ -88,10 +88,11 @@ class Decoder:
             sampler = Sampler(list(logits_processor), bool(generation_config.do_sample), temperature=temperature)
             for one in self._engine.decode(prompt, sampler, Stop.from_criteria(stopping_criteria, self._target)):
                 new += one.tokens
-                for token in one.tokens if streamer else []:
-                    streamer.put(torch.tensor([token]))
+                if streamer is not None:
+                    for token in one.tokens:
+                        streamer.put(torch.tensor([token]))
         finally:
-            if streamer:
+            if streamer is not None:
                 streamer.end()
         sequences = torch.tensor([prompt + new], device=input_ids.device)
         return (

@@ -11,11 +11,11 @@ import torch
 from draftsmith.decode import tuning
 from draftsmith.decode.config import DrafterConfig, TreeConfig
 from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.head_drafter import HeadDrafter, for_drafting
 from draftsmith.decode.lookup import LookupDrafter
 from draftsmith.decode.loop import Round, decode
 from draftsmith.decode.model_drafter import ModelDrafter, require_same_tokens
 from draftsmith.decode.pace import Costs, measure_costs
+from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.sampling import Sampler, Stop, generate_arguments, prepare
 from draftsmith.decode.tree import Drafter
 from draftsmith.errors import UserError, require_at_least
@@ -76,9 +76,9 @@ class Team:
             warn_if_other_weights(drafts.head, target.spec)
 
     @functools.cached_property
-    def head(self) -> Head:
+    def head(self) -> ReadyHead:
         assert self.drafts.head
-        return for_drafting(self.drafts.head, self.target.frozen)
+        return ReadyHead(self.drafts.head, self.target.frozen)
 
     @functools.cached_property
     def model(self) -> Target:
@@ -88,7 +88,7 @@ class Team:
     def drafter(self, name: str) -> Drafter:
         if name == "model":
             return ModelDrafter(self.model, self.target.spec.vocab_size)
-        return HeadDrafter(self.head) if name == "head" else LookupDrafter()
+        return self.head.drafter() if name == "head" else LookupDrafter()
 
 
 class Engine:

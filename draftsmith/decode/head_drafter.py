@@ -1,39 +1,19 @@
 """Drafting with a trained head."""
 
-import copy
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftsmith.data.document import likeliest
 from draftsmith.decode.tree import Drafter, Guesses, Node
-from draftsmith.heads.base import Carry, Head, TargetOutput
+from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import CachedContext, Memory
-from draftsmith.target.linear import fastest_linear
-from draftsmith.target.spec import Frozen
-
-
-def for_drafting(head: Head, frozen: Frozen, exact: bool = False) -> Head:
-    """A copy on the target's device with packed weights. Rounding them can change drafts, never the output."""
-    device = frozen.embedding.device
-    dtype = torch.float32 if device.type == "cpu" else frozen.embedding.dtype
-    head.attach(frozen)
-    shared = (frozen, frozen.embedding, frozen.unembedding)
-    head = copy.deepcopy(head, {id(part): part for part in shared}).to(device, dtype).eval().requires_grad_(False)
-    head.dtype = dtype
-    read = {id(linear) for depth in range(head.depth) for linear in head.readout(depth)}
-    for name, module in list(head.named_modules()):
-        if type(module) is nn.Linear or (isinstance(module, TargetOutput) and id(module) in read):
-            weight = module.weight if exact or dtype != torch.float32 else module.weight.bfloat16()
-            head.set_submodule(name, fastest_linear(weight.to(dtype), module.bias))
-    return head
 
 
 class HeadDrafter(Drafter):
     name = "head"
 
     def __init__(self, head: Head) -> None:
-        """`head` comes from `for_drafting`."""
+        """`head` comes from `ReadyHead`."""
         self.head, self.depth, self.taps = head, head.depth, tuple(sorted(set(head.taps)))
         self.order = None if head.taps == self.taps else [self.taps.index(tap) for tap in head.taps]
         self.device, self.vocabulary = head.vocabulary.device, head.vocabulary.tolist()
@@ -53,11 +33,15 @@ class HeadDrafter(Drafter):
             return
         features, self.unread = torch.cat(self.unread).to(self.head.dtype), []
         start, self.length = self.length, self.length + len(features)
+        self._remember(features if self.order is None else features[:, self.order], start)
+
+    def _remember(self, features: Tensor, start: int) -> None:
         roots = torch.tensor(self.tokens[start + 1 : self.length + 1], device=self.device)
         context = CachedContext(self.memory, torch.arange(start, self.length, device=self.device), self.length, True)
-        self.summary = self.head.remember(features if self.order is None else features[:, self.order], roots, context)[
-            -1:
-        ]
+        self.summary = self.head.remember(features, roots, context)[-1:]
+
+    def cache(self) -> list[Tensor]:
+        return list(self.memory.values())
 
     def rewind(self, length: int) -> None:
         if length > self.length:

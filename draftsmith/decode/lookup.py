@@ -4,8 +4,8 @@ from torch import Tensor
 
 from draftsmith.decode.tree import Drafter, Guesses, Node
 
-# How often a continuation is right, by the length of the match behind it.
-TRUST = (0.0, 0.12, 0.27, 0.42, 0.55, 0.65, 0.72, 0.78, 0.82, 0.86, 0.88, 0.9, 0.93)
+# Lookup's weight beside a head, by the length of its match. Fitted on answers to invented prompts, then smoothed.
+TRUST = (0.0, 0.11, 0.38, 0.52, 0.6, 0.68, 0.74, 0.76, 0.78, 0.8, 0.82, 0.84, 0.88)
 LONGEST = len(TRUST) - 1
 MAX_MATCHES = 16
 Matches = dict[int, int]  # for each place that follows an earlier occurrence, the length of the match

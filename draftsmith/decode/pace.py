@@ -82,7 +82,7 @@ class Pacer:
     @property
     def least_level(self) -> float:
         """A level adds about half its parents' scores, and must outearn its share of a round of two tokens."""
-        return 3 * self.costs.level / self.verifying[-1] * self.hoped / max(self.gained, 1e-3)
+        return 3 * self.costs.level / self.verifying[1] * self.hoped / max(self.gained, 1e-3)
 
     def trim(self, nodes: list[Node]) -> list[Node]:
         realism, drafting = min(1.5, self.gained / self.hoped), self.costs.level * min(3, max(n.depth for n in nodes))

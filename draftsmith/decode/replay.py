@@ -28,7 +28,7 @@ class _Recording(Session):
         return self._at(list(range(len(self.tokens), len(self.tokens) + len(tokens))), logit_rows)
 
     def verify(self, tokens: list[int], parents: list[int]) -> Output:
-        self.pending, positions = tokens, []
+        self.pending, positions = tokens, list[int]()
         for parent in parents:
             positions.append(len(self.tokens) if parent < 0 else positions[parent] + 1)
         return self._at(positions, len(tokens))

@@ -94,7 +94,7 @@ class Ours(Contender):
         drafting = engine.idle[0][1]
         for drafter in drafting.drafters:
             if isinstance(drafter, HeadDrafter) and team.drafts.head:
-                tensors += [*_held(drafter.head), *drafter.memory.values()]
+                tensors += [tensor for module in team.head.modules() for tensor in _held(module)] + drafter.cache()
                 parameters += sum(parameter.numel() for parameter in team.drafts.head.parameters())
         if "model" in engine.names:
             tensors += _held(team.model.model)

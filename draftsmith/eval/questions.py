@@ -33,6 +33,13 @@ def prompt_tokens(chat: Chat, question: Conversation, messages: list[Message]) -
     return chat.encode(chat.render(messages, reply=True, tools=question.tools))
 
 
+def _shorten_to_fit(question: Conversation, chat: Chat, room: int) -> None:
+    """The bundled prompts are ours, so a short context is no mistake of the user's."""
+    message = question.messages[0]
+    while len(message["content"]) > 1 and len(prompt_tokens(chat, question, [message])) > room:
+        message["content"] = message["content"][: len(message["content"]) // 2]
+
+
 def read_questions(config: EvalConfig, chat: Chat, spec: TargetSpec) -> list[Conversation]:
     """Conversations that end where the assistant is to answer, each checked against the context."""
     questions, dropped = [], Counter[str]()
@@ -46,6 +53,8 @@ def read_questions(config: EvalConfig, chat: Chat, spec: TargetSpec) -> list[Con
             row.messages.pop()
         row.follow_ups = row.follow_ups[: config.turns - 1 if config.turns else None]
         row.label, row.category = number if row.label is None else row.label, row.category or "all"
+        if config.path is None:
+            _shorten_to_fit(row, chat, spec.context // 2)
         check_prompt(
             prompt_tokens(chat, row, row.messages), spec, f"Row {number} of {config.path or 'the bundled prompts'}"
         )

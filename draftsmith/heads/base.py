@@ -1,5 +1,6 @@
 """The interface that every head implements."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,3 +100,10 @@ class Head(nn.Module):
 
 def width_of(linear: Any) -> int:
     return linear.in_features if hasattr(linear, "in_features") else linear.weight.shape[1]
+
+
+def copy_head(head: Head) -> Head:
+    """A deep copy that still borrows the target's matrices."""
+    return copy.deepcopy(
+        head, {id(part): part for part in (head.frozen, head.frozen.embedding, head.frozen.unembedding)}
+    )

@@ -95,8 +95,11 @@ class Eagle3(Head):
         self.norm.weight.fill_(modest_gain(self.lm_head.weight))
         _attend_to_own_token(self.layers[0].self_attn, self.shape)
 
+    def fuse(self, features: Tensor) -> Tensor:
+        return self.fc(self._normed(features) * self.input_scale).to(features.dtype)
+
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
-        state = self.fc(self._normed(features) * self.input_scale)[:, None].to(features.dtype)
+        state = self.fuse(features)[:, None]
         return remember_through(self.layers, self.rotary, state, self.embed(roots)[:, None], context)
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:

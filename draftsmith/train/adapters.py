@@ -17,5 +17,5 @@ def add_lora(head: Head, rank: int) -> None:
 def merge_lora(head: Head) -> None:
     for name, module in list(head.named_modules()):
         if hasattr(module, "base_layer"):
-            module.merge()  # type: ignore[operator]
+            module.merge()
             head.set_submodule(name, module.get_submodule("base_layer"))

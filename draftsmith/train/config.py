@@ -43,7 +43,7 @@ class TrainConfig:
     evaluations: int = 3
     batch_tokens: int | None = None
     accumulation: int = 1
-    optimizer: str = "muon"
+    optimizer: str = "auto"
     lr: float | None = None
     weight_decay: float = 0.1
     warmup: float = 0.02
@@ -65,20 +65,28 @@ class TrainConfig:
         require_at_least(
             0.001, {f"train.{n}": getattr(self, n) for n in ("max_epochs", "clip", "anchor_share", "depth_keep")}
         )
-        require_choice("train.optimizer", self.optimizer, ["muon", "adamw"])
+        require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16"])
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 
-    def sized_for(self, device_type: str, width: int) -> "TrainConfig":
-        """Fill in what depends on the machine and the target. Wider layers need smaller steps."""
-        small = device_type == "cpu"
-        lr = (4e-3 if self.optimizer == "muon" else 1.5e-3) * min(1.0, 576 / width)
+    def sized_for(self, device_type: str, fast_bfloat16: bool, width: int) -> "TrainConfig":
+        """Fill in what depends on the machine and the target."""
+        small, halved = (
+            device_type == "cpu",
+            self.precision == "bfloat16" or (self.precision == "auto" and fast_bfloat16),
+        )
+        # Muon learns more from each token, but in float32 on a CPU its own arithmetic takes back the gain.
+        muon = self.optimizer == "muon" or (self.optimizer == "auto" and (halved or not small))
+        # Wider layers need smaller steps, and so do weights that are already trained.
+        lr = (4e-3 if muon else 1.5e-3) * min(1.0, 576 / width) / (4 if self.init_from and not self.lora_rank else 1)
         return replace(
             self,
-            batch_tokens=self.batch_tokens or (512 if small else 8192),
+            optimizer="muon" if muon else "adamw",
+            precision="bfloat16" if halved else "float32",
+            batch_tokens=self.batch_tokens or ((768 if muon else 256) if small else 8192),
             softmax_size=self.softmax_size or (4096 if small else 32_000),
-            lr=self.lr if self.lr is not None else lr / 4 if self.init_from and not self.lora_rank else lr,
+            lr=lr if self.lr is None else self.lr,
         )
 
 

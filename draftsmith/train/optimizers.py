@@ -10,7 +10,7 @@ from draftsmith.heads.base import Head
 from draftsmith.train.config import TrainConfig
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-ITERATIONS = 3
+ITERATIONS = 4
 MOMENTUM = 0.9
 
 
@@ -44,7 +44,7 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """torch's own Muon always works in bfloat16, which many CPUs only emulate."""
 
-    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: list[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype
 

@@ -1,8 +1,12 @@
-"""Head options that are `auto`, chosen from the target's size and the amount of data."""
+"""Settings that are `auto`, chosen from the machine, the target's size and the amount of data."""
 
 from typing import Any
 
+import torch
+
+from draftsmith.target.loading import fast_bfloat16
 from draftsmith.target.spec import TargetSpec
+from draftsmith.train.config import TrainConfig
 
 LARGEST_VOCABULARY = 32_000
 TOKENS_FOR_EACH_ENTRY = 40
@@ -20,3 +24,7 @@ def sized_options(options: dict[str, Any], target: TargetSpec, supervised_tokens
         widened = {"num_kv_heads": target.num_heads, "intermediate_size": max(32, target.intermediate_size // 64 * 32)}
         sized["shape"] = widened if target.hidden_size < SMALL_WIDTH else None
     return sized
+
+
+def sized_training(config: TrainConfig, device: torch.device, target: TargetSpec) -> TrainConfig:
+    return config.sized_for(device.type, fast_bfloat16(device), target.hidden_size)

@@ -1,6 +1,5 @@
 """The one trainer."""
 
-import copy
 import math
 import os
 import signal
@@ -18,9 +17,8 @@ from torch import Tensor
 
 from draftsmith.data.store import Entry
 from draftsmith.errors import UserError
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import Head, copy_head
 from draftsmith.heads.folder import save_head
-from draftsmith.target.loading import fast_bfloat16
 from draftsmith.terminal import log, progress
 from draftsmith.train.adapters import add_lora, merge_lora
 from draftsmith.train.batches import Packer, global_batches
@@ -62,19 +60,12 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(kind, handler)
 
 
-def _copy(head: Head) -> Head:
-    return copy.deepcopy(
-        head, {id(part): part for part in (head.frozen, head.frozen.embedding, head.frozen.unembedding)}
-    )
-
-
 class Trainer:
     def __init__(self, head: Head, examples: Examples, plan: Plan, device: torch.device) -> None:
         self.started = time.monotonic()
         self.examples, self.plan, self.config, self.device = examples, plan, plan.config, device
         config = plan.config
-        halved = config.precision == "bfloat16" or (config.precision == "auto" and fast_bfloat16(device))
-        self.dtype = torch.bfloat16 if halved else torch.float32
+        self.dtype: torch.dtype = getattr(torch, config.precision)
         unused = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         self.accelerator = Accelerator(cpu=device.type == "cpu", device_placement=False, kwargs_handlers=[unused])
         self.ranked = examples.tokens_by_frequency().to(device)
@@ -87,7 +78,7 @@ class Trainer:
         self.progress, tensors = plan.checkpoints.load(examples.identity) or (Progress(), {})
         if tensors:
             head.load_state_dict({name: tensor for name, tensor in tensors.items() if ":" not in name})
-        self.unsharded = _copy(head) if config.fsdp else head
+        self.unsharded = copy_head(head) if config.fsdp else head
         objective = Objective(head, config.loss)
         self.samples_softmax = objective.uses_target_output and len(self.ranked) > int(config.softmax_size or 0) * 1.25
         self.objective = self._distribute(objective)
@@ -156,7 +147,7 @@ class Trainer:
         weights = gather(self.head, [])
         if not self.accelerator.is_main_process:
             return {}
-        head = _copy(self.unsharded).eval()
+        head = copy_head(self.unsharded).eval()
         head.load_state_dict(weights)
         merge_lora(head)
         if not all(tensor.isfinite().all() for tensor in weights.values()):

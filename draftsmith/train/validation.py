@@ -7,7 +7,7 @@ import torch
 from draftsmith.data.document import Document
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.head_drafter import HeadDrafter, for_drafting
+from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.replay import replay
 from draftsmith.heads.base import Head
 from draftsmith.train.batches import Packer
@@ -20,7 +20,7 @@ TOKENS_PER_DOCUMENT = 64
 
 
 def acceptance_length(head: Head, examples: Examples, documents: list[Document], tokens_each: int) -> float:
-    drafting = Drafting([HeadDrafter(for_drafting(head, examples.frozen))], TreeConfig(NODES))
+    drafting = Drafting([ReadyHead(head, examples.frozen).drafter()], TreeConfig(NODES))
     rounds = []
     for document in documents:
         assert document.annotation is not None

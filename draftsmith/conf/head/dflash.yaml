@@ -4,3 +4,5 @@ head:
   shape: auto
 train:
   anchor_share: 0.5
+  loss:
+    features: 5.0

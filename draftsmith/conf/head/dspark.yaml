@@ -7,3 +7,4 @@ train:
   loss:
     soft: 0.0
     lk_hybrid: 1.0
+    features: 5.0

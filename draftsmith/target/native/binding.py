@@ -27,7 +27,7 @@ class Matrix(ctypes.Structure):
 class Layer(ctypes.Structure):
     _fields_ = (
         _fields(Matrix, "qkv out gate_up down")
-        + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
+        + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm side_norm")
         + _fields(c_int64, "window")
     )
 
@@ -42,7 +42,7 @@ class Model(ctypes.Structure):
 
 class Pass(ctypes.Structure):
     _fields_ = _fields(
-        c_void_p, "hidden cos sin keys values starts positions ancestors pending_positions taps features"
+        c_void_p, "hidden side cos sin keys values starts positions ancestors pending_positions taps features"
     ) + _fields(c_int64, "sequences rows first_slot slots capacity pending tap_count")
 
 

@@ -36,6 +36,7 @@ struct Matrix {
 struct Layer {
     Matrix qkv, out, gate_up, down;
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+    const float* side_norm;  // with it, attention reads the pass's `side` before the state, as in EAGLE-3
     Int window;
 };
 struct Model {
@@ -46,6 +47,7 @@ struct Model {
 };
 struct Pass {
     float* hidden;           // [sequences * rows][width]: embeddings in, normed final states out
+    const float* side;       // [sequences * rows][width], or null
     const float *cos, *sin;  // [sequences * rows][head_dim]
     float* keys;             // [depth][slots][kv_heads][head_dim][capacity]
     float* values;           // [depth][slots][kv_heads][capacity][head_dim]
@@ -253,14 +255,16 @@ static void attend(const Model& model, const Pass& pass, Int index, const float*
     }
 }
 
-static void tap_and_norm(const Model& model, const Pass& pass, Int tapped, const float* weight, float* output) {
+static void tap_and_norm(const Model& model, const Pass& pass, Int tapped, const float* weight, float* output,
+                         const float* side_norm = nullptr) {
     const Int width = model.width;
 #pragma omp for schedule(static)
     for (Int row = 0; row < pass.sequences * pass.rows; row++) {
         const float* state = pass.hidden + row * width;
-        rms_norm(state, weight, width, model.epsilon, output + row * width);
         for (Int tap = 0; tap < pass.tap_count; tap++)
             if (pass.taps[tap] == tapped) std::memcpy(pass.features + (row * pass.tap_count + tap) * width, state, 4 * width);
+        if (side_norm) rms_norm(pass.side + row * width, side_norm, width, model.epsilon, output + 2 * row * width);
+        rms_norm(state, weight, width, model.epsilon, output + (side_norm ? 2 * row + 1 : row) * width);
     }
 }
 
@@ -279,7 +283,7 @@ extern "C" void draftsmith_forward(const Model* model, const Pass* pass, float* 
     {
         for (Int index = 0; index < model->depth; index++) {
             const Layer& layer = model->layers[index];
-            tap_and_norm(*model, *pass, index, layer.attention_norm, normed);
+            tap_and_norm(*model, *pass, index, layer.attention_norm, normed, layer.side_norm);
             project(layer.qkv, normed, rows, projected);
             rotate_and_cache(*model, *pass, index, projected);
             attend(*model, *pass, index, projected, mixed);
@@ -291,8 +295,8 @@ extern "C" void draftsmith_forward(const Model* model, const Pass* pass, float* 
             });
             project_and_add(layer.down, projected, rows, pass->hidden);
         }
-        // The last tap is the state after the final norm, as in transformers.
-        tap_and_norm(*model, *pass, -1, model->final_norm, pass->hidden);
+        // Tap `depth` is the state after the final norm, as in transformers, and `depth + 1` the one before it.
+        tap_and_norm(*model, *pass, model->depth + 1, model->final_norm, pass->hidden);
         tap_and_norm(*model, *pass, model->depth, model->final_norm, normed);
     }
 }

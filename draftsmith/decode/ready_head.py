@@ -1,0 +1,38 @@
+"""A head prepared for drafting."""
+
+import torch
+from torch import nn
+
+from draftsmith.decode.head_drafter import HeadDrafter
+from draftsmith.decode.kernel_drafter import KernelDrafter, pack_layers
+from draftsmith.heads.base import Head, TargetOutput, copy_head
+from draftsmith.target.linear import fastest_linear
+from draftsmith.target.spec import Frozen
+
+
+class ReadyHead:
+    """A copy on the target's device, with packed weights. Rounding them can change drafts, never the output."""
+
+    def __init__(self, source: Head, frozen: Frozen, exact: bool = False) -> None:
+        device = frozen.embedding.device
+        dtype = torch.float32 if device.type == "cpu" else frozen.embedding.dtype
+        source.attach(frozen)
+        self.head = head = copy_head(source).to(device, dtype).eval().requires_grad_(False)
+        head.dtype = dtype
+        readouts = {linear for depth in range(head.depth) for linear in head.readout(depth)}
+        for parameter in head.parameters():
+            if parameter.ndim == 2 and not exact:
+                parameter.copy_(parameter.bfloat16())
+        self.stack = pack_layers(head)
+        for name, module in list(head.named_modules()):
+            if self.stack and name.startswith("layers.") and type(module) is nn.Linear:
+                head.set_submodule(name, nn.Identity())
+            elif type(module) is nn.Linear or (type(module) is TargetOutput and module in readouts):
+                head.set_submodule(name, fastest_linear(module.weight.to(dtype), module.bias))
+
+    def drafter(self) -> HeadDrafter:
+        return KernelDrafter(self.head, self.stack) if self.stack else HeadDrafter(self.head)
+
+    def modules(self) -> list[nn.Module]:
+        """All that holds its weights."""
+        return [self.head, *(part for part in (self.stack.owned if self.stack else []) if isinstance(part, nn.Module))]

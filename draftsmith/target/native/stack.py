@@ -1,0 +1,107 @@
+"""Llama-style layers packed for the CPU kernel, which runs them all in one call."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftsmith.target.backend import KVCache, Step
+from draftsmith.target.linear import PanelLinear, address
+from draftsmith.target.native import binding
+from draftsmith.target.tuned import fuse
+
+
+class Sizes(NamedTuple):
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    epsilon: float
+
+    def fit(self, kernel: ctypes.CDLL) -> bool:
+        return not any(size % (2 * kernel.draftsmith_lanes()) for size in (self.width, self.head_dim, self.mlp_width))
+
+
+class KernelStack:
+    def __init__(self, kernel: ctypes.CDLL, layers: Any, windows: list[int | None], norm: Any, sizes: Sizes) -> None:
+        self.kernel = kernel
+        self.owned: list[Any] = []  # all that the kernel holds pointers to
+        packed = [self._layer(*pair) for pair in zip(layers, windows, strict=True)]
+        self.layers = (binding.Layer * len(packed))(*packed)
+        self.model = binding.Model(
+            ctypes.addressof(self.layers), self._norm(norm), len(packed), *sizes[:4], sizes.epsilon
+        )
+        self.widest = max(packed[0].qkv.inputs, packed[0].qkv.outputs, sizes.mlp_width)
+
+    def _matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
+        self.owned.append(PanelLinear(self.kernel, weight, bias))
+        return self.owned[-1].matrix
+
+    def _norm(self, norm: Any) -> int | None:
+        self.owned.append(norm.weight.detach().clone() if hasattr(norm, "weight") else None)
+        return address(self.owned[-1])
+
+    def _interleave(self, fused: Tensor) -> Tensor:
+        """Put each run of gate rows beside its up rows."""
+        return fused.unflatten(0, (2, -1, self.kernel.draftsmith_lanes())).transpose(0, 1).reshape(fused.shape)
+
+    def _layer(self, layer: Any, window: int | None) -> binding.Layer:
+        attention, mlp = layer.self_attn, layer.mlp
+        gate_up, bias = fuse(mlp.gate_proj, mlp.up_proj)
+        # In EAGLE-3's first layer, the usual input norm is the token's, and the state has another.
+        state_norm, side_norm = (
+            (layer.hidden_norm, layer.input_layernorm)
+            if hasattr(layer, "hidden_norm")
+            else (layer.input_layernorm, None)
+        )
+        return binding.Layer(
+            self._matrix(*fuse(attention.q_proj, attention.k_proj, attention.v_proj)),
+            self._matrix(*fuse(attention.o_proj)),
+            self._matrix(self._interleave(gate_up), None if bias is None else self._interleave(bias)),
+            self._matrix(*fuse(mlp.down_proj)),
+            self._norm(state_norm),
+            self._norm(layer.post_attention_layernorm),
+            self._norm(getattr(attention, "q_norm", None)),
+            self._norm(getattr(attention, "k_norm", None)),
+            self._norm(side_norm),
+            window or 0,
+        )
+
+    def new_cache(self, slots: int, capacity: int) -> KVCache:
+        # Room to read a whole last panel, at an odd number of cache lines so that key rows do not share cache sets.
+        capacity += -capacity % 32 + 16
+        shape, size = (self.model.depth, slots, self.model.kv_heads), self.model.head_dim
+        keys = torch.zeros(*shape, size, capacity, dtype=torch.float32).transpose(-1, -2)
+        return KVCache(slots, capacity - 16, [keys, torch.zeros(*shape, capacity, size, dtype=torch.float32)])
+
+    def run(
+        self,
+        hidden: Tensor,
+        turn: tuple[Tensor, Tensor],
+        step: Step,
+        cache: KVCache,
+        taps: tuple[int, ...],
+        side: Tensor | None = None,
+    ) -> Tensor:
+        """Replaces `hidden` with the normed final states, and returns the features."""
+        sequences, rows = step.tokens.shape
+        if step.end > cache.capacity or step.first_slot + sequences > cache.slots:
+            raise IndexError("The step does not fit in the cache.")
+        if hidden.dtype != torch.float32 or not hidden.is_cpu or hidden.numel() != sequences * rows * self.model.width:
+            raise TypeError(
+                "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
+            )
+        features = hidden.new_empty((sequences * rows, len(taps), self.model.width))
+        inputs = [side, *turn, step.starts, step.positions, step.ancestors, step.pending_positions]
+        packed, tapped = [None if t is None else t.contiguous() for t in inputs], torch.tensor(taps, dtype=torch.long)
+        pointers = map(address, [hidden, *packed[:3], *cache.blocks, *packed[3:], tapped, features])
+        pending = 0 if step.ancestors is None else step.ancestors.shape[1]
+        stride = cache.blocks[0].shape[-2]
+        described = binding.Pass(*pointers, sequences, rows, step.first_slot, cache.slots, stride, pending, len(taps))
+        work = hidden.new_empty(3 * sequences * rows * self.widest)
+        self.kernel.draftsmith_forward(
+            ctypes.byref(self.model), ctypes.byref(described), work.data_ptr(), self.widest, torch.get_num_threads()
+        )
+        return features
