@@ -15,7 +15,9 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-SMALL_DATA = ["data.rows=40", "data.max_new_tokens=16", "data.max_length=96", "target.device=cpu"]
+# The defaults depend on the processor, and tests should not.
+PINNED = ["target.device=cpu", "target.dtype=float32", "train.precision=float32", "train.optimizer=muon"]
+SMALL_DATA = ["data.rows=40", "data.max_new_tokens=16", "data.max_length=96", *PINNED]
 
 
 @pytest.fixture(autouse=True)
@@ -60,4 +62,4 @@ def trained(model_dir, tmp_path_factory):
 @pytest.fixture
 def on_store(model_dir, trained):
     """The words for training on that run's data."""
-    return [f"target.name={model_dir}", f"data.store={trained / 'data'}", "target.device=cpu", "train.batch_tokens=64"]
+    return [f"target.name={model_dir}", f"data.store={trained / 'data'}", "train.batch_tokens=64", *PINNED]

@@ -1,4 +1,6 @@
 import json
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,6 @@ AWKWARD = "a=b, 'c' \"d\" ${e} \\${f} [g] {h: 1} é"
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_examples_that_parse(command, capsys):
-    import shlex
-
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert f"draftsmith {command} {COMMANDS[command].examples[0]}" in capsys.readouterr().out
@@ -94,8 +94,6 @@ def test_tuning_is_stored_and_used(model_dir, tmp_path, cli):
 
 
 def test_every_setting_is_in_the_docs():
-    from dataclasses import asdict
-
     page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
     assert [key for key, _ in _leaves(asdict(Config())) if f"`{key}`" not in page] == []
 

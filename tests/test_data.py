@@ -141,6 +141,12 @@ def test_generation_resumes_where_it_stopped(model_dir, trained, tmp_path, cli, 
     assert [d.tokens for d in documents_of(tmp_path / "data")] == [d.tokens for d in documents_of(trained / "data")]
 
 
+def test_a_store_grows_only_when_more_is_asked_for(model_dir, tmp_path, cli):
+    words = ["data", f"target.name={model_dir}", f"output_dir={tmp_path}", *SMALL_DATA]
+    for rows, expected in ((5, 5), (5, 5), (3, 5), (9, 9)):
+        assert f"{expected} rows read" in cli(*words, f"data.rows={rows}").err
+
+
 def test_a_stale_store_is_refused(model_dir, trained, tmp_path, cli):
     shutil.copytree(trained / "data", tmp_path / "data")
     words = ["train", f"output_dir={tmp_path}", "train.max_steps=1", *SMALL_DATA]

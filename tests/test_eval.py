@@ -7,6 +7,7 @@ from tiny import reference, write_rows
 
 from draftsmith.decode.engine import Team
 from draftsmith.eval import runner
+from draftsmith.eval.contenders import Ours
 from draftsmith.eval.figures import loops
 from draftsmith.files import read_lines
 
@@ -68,8 +69,6 @@ def test_scripted_drafters_score_what_they_must(rank, length, depths, evaluate, 
 
 
 def test_a_wrong_output_is_shown_with_its_logit_gap(evaluate, monkeypatch):
-    from draftsmith.eval.contenders import Ours
-
     def faulty(self, prompt, seed, real=Ours.answer):
         answer = real(self, prompt, seed)
         answer["tokens"][3] ^= self.name != "plain"

@@ -102,6 +102,12 @@ def test_a_faulty_export_is_discarded(export, monkeypatch):
     assert "does not compute what its source does" in said.err and not folder.exists()
 
 
+def test_an_empty_output_dir_takes_the_files_itself(trained, tmp_path, cli):
+    for engine in ("vllm", "vllm", "gguf"):
+        cli("export", f"drafter.head={trained / 'head'}", f"output_dir={tmp_path}", f"export.format={engine}")
+    assert (tmp_path / "model.safetensors").exists() and (tmp_path / "export/gguf/head.gguf").exists()
+
+
 def test_an_export_never_replaces_other_files(export, tmp_path):
     assert "not an earlier export" in export("eagle3", "vllm", f"export.path={tmp_path / 'head'}", status=2)[2].err
 

@@ -6,6 +6,7 @@ import torch
 from conftest import SMALL_DATA
 from safetensors.torch import load_file
 from tiny import save_model, spawn, write_rows
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.cli.config import CONF, load_config
 from draftsmith.files import read_lines
@@ -60,7 +61,6 @@ def test_accumulation_changes_nothing(model_dir, tmp_path, cli):
 
 def test_a_long_row_and_a_large_vocabulary_never_meet_in_one_tensor(tmp_path, cli):
     """scripts/scaling.py measures the memory of this at full size."""
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     class Largest(TorchDispatchMode):
         size = 0

@@ -3,10 +3,15 @@ import itertools
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from scripted import Oracle
 from tiny import ARCHITECTURES, make_config, make_head, make_model, make_target, make_tokenizer, reference, save_model
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 import draftsmith
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.loop import Generation, decode
+from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads.folder import save_head
 from draftsmith.target import tuned
 from draftsmith.target.generic import GenericBackend
@@ -70,6 +75,26 @@ def test_a_wrong_tuned_runtime_falls_back_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(tuned, "rotate", lambda x, cos, sin: x)
     assert make_target().runtime == "generic"
     assert "tuned runtime failed its check" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_runs_on_the_tuned_runtime(dtype, model_dir, trained):
+    decoder = draftsmith.load(model_dir, trained / "head", lookup=True, nodes=8, dtype=dtype, device="cpu")
+    tokens = decoder.generate(PROMPT, 20).tokens
+    logits = make_model()(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    assert decoder._engine.target.runtime == "tuned"
+    assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.3
+
+
+def test_a_hybrid_accepts_chains_and_measures_its_own_costs():
+    target = make_target("qwen3_5_text")
+    expected = reference(target.model, PROMPT, 30)
+    text = PROMPT + [0 if index % 7 == 6 else token for index, token in enumerate(expected)]
+    drafting = Drafting([Oracle(text)], TreeConfig(5), chains=True)
+    output = Generation("", list(decode(target.session(), drafting, PROMPT, Sampler(), Stop(len(text)))))
+    assert output.tokens == expected and output.acceptance_length > 2
+    decoder = draftsmith.load(target.model, lookup=True, tokenizer=target.chat.tokenizer)
+    assert decoder.generate(PROMPT, 30).tokens == decoder.generate(PROMPT, 30).tokens == expected
 
 
 def test_alibi_decodes_chains():

@@ -47,12 +47,20 @@ def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "setting", ["train.loss.features=1", "train.loss.depth_weights=[1,0]", "train.precision=bfloat16"]
+    "setting", ["train.loss.features=1", "train.loss.depth_weights=[1,0]", "train.loss.temperature=2"]
 )
 def test_settings_reach_the_loss(setting, on_store, tmp_path, cli):
     for name, extra in (("a", []), ("b", [setting])):
         cli("train", *on_store, f"output_dir={tmp_path / name}", "train.max_steps=2", "train.precision=float32", *extra)
     assert losses(tmp_path / "a")[0] != losses(tmp_path / "b")[0]
+
+
+@pytest.mark.parametrize("head", ["medusa", "hydra", "eagle", "eagle3", "dflash", "dspark"])
+def test_mixed_precision_and_adamw_start_from_the_same_loss(head, on_store, tmp_path, cli):
+    for name, extra in (("a", []), ("b", ["train.precision=bfloat16", "train.optimizer=adamw"])):
+        cli("train", *on_store, f"head={head}", f"output_dir={tmp_path / name}", "train.max_steps=2", *extra)
+    exact, mixed = losses(tmp_path / "a")[0], losses(tmp_path / "b")[0]
+    assert mixed != exact and mixed == pytest.approx(exact, rel=0.02)
 
 
 def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):

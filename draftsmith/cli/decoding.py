@@ -4,6 +4,7 @@ import itertools
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -52,13 +53,13 @@ def tune(request: Request) -> None:
         tune_stage(space, Team(space.target, drafts))
 
 
-def _show(results: dict) -> None:
+def _show(results: dict[str, Any]) -> None:
     output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
     output.print(summary.table(results["results"] + results["baselines"]))
     output.print(printable("\n".join(["", summary.verdict(results), *summary.notes(results)[:10]])), soft_wrap=True)
 
 
-def _send_to_wandb(config: Config, results: dict) -> None:
+def _send_to_wandb(config: Config, results: dict[str, Any]) -> None:
     tracker = start_wandb(config.track, config.folder, {})
     for entry in results["results"]:
         figures = {key: value for key, value in entry.items() if isinstance(value, int | float)}

@@ -11,15 +11,20 @@ from draftsmith.target.loading import read_config
 from draftsmith.target.spec import TargetSpec
 
 
+def _destination(request: Request) -> Path:
+    """An `output_dir` that is for this export alone takes the files itself."""
+    config = request.config
+    if config.export.path:
+        return Path(config.export.path).expanduser()
+    own = "output_dir" in request.given and exporter.is_free(config.folder, config.export.format)
+    return config.folder if own else config.folder / "export" / str(config.export.format)
+
+
 def export(request: Request) -> None:
     config, named = request.config, request.config.target.name
     if (source := chosen_head(request)) is None:
         raise UserError(f"There is no head in {config.folder}. Name one with drafter.head=<folder>.")
     head = load_head(source, TargetSpec.from_config(named, read_config(config.target)) if named else None)
-    folder = (
-        Path(config.export.path).expanduser()
-        if config.export.path
-        else config.folder / "export" / str(config.export.format)
-    )
+    folder = _destination(request)
     command = exporter.export(head, source, config.target, config.export, folder)
     print(f"Exported to {folder}, reloaded, and found equal to its source. Serve it with:\n\n{command}")

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from draftsmith.cli.workspace import Workspace
 from draftsmith.data.build import Builder, Goal, bytes_per_token, check_disk, store_key
@@ -33,12 +34,11 @@ def goal_for(space: Workspace, training_follows: bool) -> Goal:
     return Goal(rows, seconds)
 
 
-def _check_fit(space: Workspace, store: Store, key: dict, grows: bool) -> None:
-    """A finished store is adopted with its own data settings, unless the user gave some."""
-    whole = grows or space.config.data.describes_content
-    theirs, ours = (store.key, key) if whole else ({"target": store.key["target"]}, {"target": key["target"]})
-    # Features in another precision serve training just as well.
-    changes = [change for change in differences(theirs, ours) if grows or not change.startswith("target.dtype")]
+def _check_fit(store: Store, key: dict[str, Any], adopted: bool) -> None:
+    changes = differences(store.key, key)
+    if adopted:
+        # Features in another precision serve training just as well.
+        changes = [change for change in changes if change.startswith("target.") and "target.dtype" not in change]
     if changes:
         raise UserError(
             f"{store.folder} was made from {store.spec.name} with other settings: {'; '.join(changes)}. "
@@ -46,7 +46,7 @@ def _check_fit(space: Workspace, store: Store, key: dict, grows: bool) -> None:
         )
 
 
-def _fill(space: Workspace, key: dict, goal: Goal, taps: tuple[int, ...]) -> Store:
+def _fill(space: Workspace, key: dict[str, Any], goal: Goal, taps: tuple[int, ...]) -> Store:
     spec, folder = space.checkpoint.spec, space.store_folder
     data = space.config.data.sized_for(space.device.type, spec.context)
     available = check_sources(data.sources)
@@ -73,7 +73,10 @@ def _fill(space: Workspace, key: dict, goal: Goal, taps: tuple[int, ...]) -> Sto
     target = space.target
     space.wait_for_all()
     if space.rank == 0:
-        store.mark(None) if store else Store.create(folder, target.spec, target.frozen, key, layers)
+        if store:
+            store.mark(None)
+        else:
+            Store.create(folder, target.spec, target.frozen, key, layers)
     space.wait_for_all()
     store = Store(folder)
     space.wait_for_all()
@@ -85,27 +88,36 @@ def _fill(space: Workspace, key: dict, goal: Goal, taps: tuple[int, ...]) -> Sto
     return store
 
 
+def _wants_more(store: Store, goal: Goal, asked_rows: int | None, training_follows: bool) -> bool:
+    finished, rows = store.manifest["finished"], len(store.rows_done)
+    if not finished or finished["rows_read"] != rows:
+        return True
+    if training_follows:
+        return (asked_rows or 0) > finished["rows_asked"]
+    return rows < (goal.rows or math.inf) and store.seconds < 0.95 * (goal.seconds or math.inf)
+
+
 def prepare_store(space: Workspace, taps: tuple[int, ...], training_follows: bool) -> Store:
     config, goal, store = space.config, goal_for(space, training_follows), space.existing_store()
     key = store_key(
         space.checkpoint, config.data.sized_for(space.device.type, space.checkpoint.spec.context), config.seed
     )
-    finished = store and store.manifest["finished"]
-    whole = store and finished and finished["rows_read"] == len(store.rows_done)
-    grows = not (whole and training_follows) or (config.data.rows or 0) > (finished or {}).get("rows_asked", 0)
+    grows = not store or _wants_more(store, goal, config.data.rows, training_follows)
     if store and store.entries:
-        _check_fit(space, store, key, grows)
-    elif store and space.rank == 0:
-        store.discard()
+        # Training takes a finished store with its own data settings, unless the user gave some.
+        _check_fit(store, key, adopted=training_follows and not grows and not config.data.describes_content)
     space.wait_for_all()
     if grows:
         with space.locked(space.store_folder) if space.store_folder != config.folder else nullcontext():
+            if store and not store.entries and space.rank == 0:
+                store.discard()
+            space.wait_for_all()
             store = _fill(space, key, goal, taps)
             asked = {"rows_asked": max(goal.rows or 0, len(store.rows_done)), "budget": config.seconds}
             space.wait_for_all()
-            if space.rank == 0 and store.entries:
-                store.mark(store.counts() | asked)
             store.manifest["finished"] = store.counts() | asked
+            if space.rank == 0 and store.entries:
+                store.mark(store.manifest["finished"])
     assert store is not None
     counts = store.counts()
     dropped = ", ".join(f"{count} {reason}" for reason, count in counts["rows_dropped"].items())

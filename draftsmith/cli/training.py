@@ -33,11 +33,10 @@ def make_head(request: Request, spec: TargetSpec, supervised_tokens: int | None 
     if not config.train.init_from:
         return build_head(spec, sized_options(config.head, spec, supervised_tokens))
     head = load_head(config.train.init_from, spec)
-    asked = {
-        key: value
-        for key, value in config.head.items()
-        if f"head.{key}" in request.given or (key == "_target_" and "head" in request.given)
-    }
+    if "steps" in config.head and "steps" in head.options:
+        head.trained_depth = head.options["steps"] = config.head["steps"]
+    given = request.given | ({"head._target_"} if "head" in request.given else set())
+    asked = {key: value for key, value in config.head.items() if f"head.{key}" in given}
     if clashes := [f"head.{key}" for key, value in asked.items() if value not in ("auto", None, head.options.get(key))]:
         raise UserError(
             f"The head in train.init_from keeps its own shape and vocabulary. Leave out {', '.join(clashes)}."

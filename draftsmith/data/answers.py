@@ -17,6 +17,7 @@ Job = tuple[int, list[int] | None]  # a row, and its prompt unless that is to be
 Candidates = list[tuple[int, float]]
 SAMPLED_CANDIDATES = 32
 LEAST_INVENTED = 4
+LEAST_PAIRS = 8  # however short the budget, one answer gets this far
 
 
 def _draw(candidates: Candidates, temperature: float, chance: random.Random) -> int:
@@ -115,7 +116,7 @@ class Answerer:
         slots = self.target.slots(count, self.capacity, self.layers, self.invention.opening[: self.capacity][:-1])
         batch: list[_Live] = []
         usable = False
-        while not (usable and out_of_time()):
+        while not (out_of_time() and (usable or any(live.document.pairs >= LEAST_PAIRS for live in batch))):
             if len(batch) < count and (job := next(jobs, None)):
                 batch.append(self._start(*job))
                 piece = condense(slots.add(batch[-1].document.tokens), top_k)

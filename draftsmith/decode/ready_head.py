@@ -5,7 +5,7 @@ from torch import nn
 
 from draftsmith.decode.head_drafter import HeadDrafter
 from draftsmith.decode.kernel_drafter import KernelDrafter, pack_layers
-from draftsmith.heads.base import Head, TargetOutput, copy_head
+from draftsmith.heads.base import Head, TargetOutput, copy_head, readouts_of
 from draftsmith.target.linear import fastest_linear
 from draftsmith.target.spec import Frozen
 
@@ -19,7 +19,7 @@ class ReadyHead:
         source.attach(frozen)
         self.head = head = copy_head(source).to(device, dtype).eval().requires_grad_(False)
         head.dtype = dtype
-        readouts = {linear for depth in range(head.depth) for linear in head.readout(depth)}
+        readouts = readouts_of(head)
         for parameter in head.parameters():
             if parameter.ndim == 2 and not exact:
                 parameter.copy_(parameter.bfloat16())

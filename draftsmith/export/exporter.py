@@ -87,6 +87,17 @@ def _push(folder: Path, config: ExportConfig) -> None:
     log.info("Uploaded to %s.", config.push_to)
 
 
+def is_free(folder: Path, engine: str | None = None) -> bool:
+    """Whether an export may take the place of `folder`: it is empty, or an earlier export, for `engine` if given."""
+    if not folder.exists():
+        return True
+    if not folder.is_dir() or folder.is_mount() or folder.resolve() == Path.cwd():
+        return False
+    present = {path.name for path in folder.iterdir()}
+    card = (folder / "README.md").read_text(errors="replace") if "README.md" in present else ""
+    return not present or (present <= OWN_FILES and "- draftsmith" in card and (not engine or f"`{engine}`" in card))
+
+
 def export(head: Head, source: Path, settings: TargetConfig, config: ExportConfig, folder: Path) -> str:
     """Returns the command that serves the export."""
     engine = config.format
@@ -96,11 +107,8 @@ def export(head: Head, source: Path, settings: TargetConfig, config: ExportConfi
         others = [other for other in FORMATS if not obstacles(head, other)]
         fix = f"Export to {' or '.join(others)}, or train" if others else "Train"
         raise UserError(f"{engine} would not run this head as trained: {'; '.join(found)}. {fix} a head that fits.")
-    if folder.exists():
-        present = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-        ours = "README.md" in present and "- draftsmith" in (folder / "README.md").read_text(errors="replace")
-        if present and not (ours and present <= OWN_FILES):
-            raise UserError(f"{folder} holds files that are not an earlier export. Choose an empty export.path.")
+    if not is_free(folder):
+        raise UserError(f"{folder} holds files that are not an earlier export. Choose an empty export.path.")
     if settings.adapter:
         log.warning("The head was made for %s. Serve that model with the adapter merged in.", head.target.name)
     on_cpu, writer = replace(settings, device="cpu", device_map=None), WRITERS[engine]

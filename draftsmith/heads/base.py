@@ -98,6 +98,10 @@ class Head(nn.Module):
         return sum((linear(part) for linear, part in zip(others, slices[1:], strict=True)), first(slices[0]))
 
 
+def readouts_of(head: Head) -> set[Any]:
+    return {linear for depth in range(max(head.depth, head.trained_depth)) for linear in head.readout(depth)}
+
+
 def width_of(linear: Any) -> int:
     return linear.in_features if hasattr(linear, "in_features") else linear.weight.shape[1]
 

@@ -41,7 +41,7 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         self.in_features = weight.shape[1]
-        packs = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+        packs = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and _onednn_has_bfloat16())
         self.packed = None
         if weight.device.type == "cpu" and packs and torch.backends.mkldnn.is_available():
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
@@ -61,6 +61,10 @@ def address(tensor: Tensor | None) -> int | None:
 def cpu_has_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _onednn_has_bfloat16() -> bool:
+    return cpu_has_bfloat16() and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def kernel_for(weight: Tensor) -> ctypes.CDLL | None:

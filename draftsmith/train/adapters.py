@@ -2,14 +2,14 @@
 
 from torch import nn
 
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import Head, readouts_of
 
 
 def add_lora(head: Head, rank: int) -> None:
     """Freeze the head and add adapters. Its output matrix stays as it is."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    readouts = {linear for depth in range(head.depth) for linear in head.readout(depth)}
+    readouts = readouts_of(head)
     names = [name for name, module in head.named_modules() if isinstance(module, nn.Linear) and module not in readouts]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names), head)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.errors import UserError
-from draftsmith.heads.base import Carry, Head, TargetOutput
+from draftsmith.heads.base import Carry, Head, TargetOutput, readouts_of
 from draftsmith.heads.context import Memory, PackedContext
 from draftsmith.train.batches import Batch, Level
 from draftsmith.train.config import LossConfig
@@ -38,7 +38,7 @@ class Objective(nn.Module):
     def __init__(self, head: Head, config: LossConfig) -> None:
         super().__init__()
         self.head, self.config = head, config
-        readouts = [linear for depth in range(head.trained_depth) for linear in head.readout(depth)]
+        readouts = readouts_of(head)
         if any(linear.bias is not None for linear in readouts):
             raise UserError("A head's readout must have no bias. Build it with bias=False.")
         self.uses_target_output = any(isinstance(linear, TargetOutput) for linear in readouts)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import Head, readouts_of
 from draftsmith.train.config import TrainConfig
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -62,7 +62,7 @@ class Muon(torch.optim.Optimizer):
 
 def build_optimizers(head: Head, config: TrainConfig, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
     assert config.lr is not None
-    readouts = {linear for depth in range(head.depth) for linear in head.readout(depth)}
+    readouts = readouts_of(head)
     hidden = [module.weight for module in head.modules() if isinstance(module, nn.Linear) and module not in readouts]
     matrices = [w for w in hidden if config.optimizer == "muon" and w.requires_grad and min(w.shape) > 1]
     others = [p for p in head.parameters() if p.requires_grad and not any(p is matrix for matrix in matrices)]
