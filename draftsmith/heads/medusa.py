@@ -26,6 +26,11 @@ class Medusa(Head):
         self.blocks = nn.ModuleList(nn.Sequential(*(ResidualBlock(width) for _ in range(blocks))) for _ in range(depth))
         self.lm_heads = nn.ModuleList(self.new_output() for _ in range(outputs[output]))
 
+    def initialise(self, features: Tensor, final: Tensor) -> None:
+        # At full size, the target's matrix would be sure of the root, which is not the token that is asked for.
+        for output in self.lm_heads:
+            output.get_parameter("weight").copy_(0.4 * self.frozen.unembedding[self.vocabulary])
+
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
         return self.blocks[depth](carry[0]), carry
 
