@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3, prepare_decoder_attention_mask
 from speculators.models.eagle3 import Eagle3DraftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from draftsmith.heads.context import PackedContext
 from draftsmith.heads.folder import load_head
@@ -72,9 +73,15 @@ def open_speculators():
     return Eagle3DraftModel.from_pretrained(options.speculators, config=config, dtype=torch.float32)
 
 
+def open_specforge():
+    peer = LlamaForCausalLMEagle3(LlamaConfig.from_pretrained(options.sglang))
+    peer.load_state_dict(load_file(options.sglang / "model.safetensors") | {"embed_tokens.weight": frozen.embedding})
+    return peer
+
+
 peers = {
     "speculators": (open_speculators(), speculators_logits),
-    "SpecForge": (LlamaForCausalLMEagle3.from_pretrained(options.sglang, dtype=torch.float32), specforge_logits),
+    "SpecForge": (open_specforge(), specforge_logits),
 }
 errors = {}
 for name, (peer, logits_of) in peers.items():
