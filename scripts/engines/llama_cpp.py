@@ -23,10 +23,10 @@ def head_options(file: Path, method: str, count: int) -> list[str]:
 
 def run(program: Path, target: Path, text: str, new_tokens: int, options: list[str]) -> str:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as prompt:
-        prompt.write(text + "\n")  # llama.cpp drops a file's last newline
+        prompt.write(text.replace("\\", "\\\\") + "\n")  # llama.cpp reads escapes, and drops a last newline
         prompt.flush()
-        command = [program, "-m", target, "-f", prompt.name, "--no-escape", "-n", new_tokens, "--temp", 0, "-c", 2048]
-        command += ["-t", torch.get_num_threads(), "--no-warmup", *options]
+        command = [program, "-m", target, "-f", prompt.name, "-n", new_tokens, "--temp", 0, "-c", 2048]
+        command += ["-t", torch.get_num_threads(), *options]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise SystemExit(f"llama.cpp failed:\n{done.stderr[-2000:]}")
