@@ -25,7 +25,9 @@ def progress(title: str) -> Iterator[Callable[[float, str], None]]:
     columns = [TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
     columns.append(TextColumn("{task.fields[note]}", markup=False))
     drawn = console.is_terminal and os.environ.get("RANK", "0") == "0"
-    with Progress(*columns, console=console, disable=not drawn, refresh_per_second=1, speed_estimate_period=3600) as bar:
+    with Progress(
+        *columns, console=console, disable=not drawn, refresh_per_second=1, speed_estimate_period=3600
+    ) as bar:
         task, logged = bar.add_task(title, total=1.0, note=""), 0
 
         def show(done: float, note: str) -> None:

@@ -48,8 +48,8 @@ class _HeadBackend:
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
         rows = step.tokens.shape[1]
         state, self.waiting = self.waiting[:rows], self.waiting[rows:]
-        turn = self.turns.index_select(1, step.positions[0]).unbind()
-        features = self.stack.run(state, turn, step, cache, self.fed_back, self.head.embed(step.tokens))
+        cos, sin = self.turns.index_select(1, step.positions[0]).unbind()
+        features = self.stack.run(state, (cos, sin), step, cache, self.fed_back, self.head.embed(step.tokens))
         return Output(state[-step.logit_rows :], features)
 
 
