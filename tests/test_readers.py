@@ -37,6 +37,7 @@ FILES = {
     "excel.CSV": (
         "\ufeffMy prompts;\r\n\r\n" + TABLE.format(";").replace("\n", "\r\n").replace("prompt", "Prompt ") + ";\r\n"
     ).encode(),
+    "spaced.csv": TABLE.format(", ").encode(),
     "tabs.tsv": TABLE.format("\t").encode(),
 }
 

@@ -94,7 +94,9 @@ def _table(path: Path, text: TextIO, source: Source) -> Iterator[Record]:
             "Add a header such as prompt,answer, or map yours, as in data.columns.prompt=<column>."
         )
     _, _, skipped, _, delimiter = max(candidates)
-    reader = csv.reader(itertools.chain(opening[-skipped:], lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        itertools.chain(opening[-skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True
+    )
     header, line = list[str](), 1 - skipped
     try:
         for cells in reader:
