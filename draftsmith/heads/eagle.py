@@ -35,7 +35,7 @@ class Eagle(Head):
         self.input_scale.copy_(1 / torch.cat([typical_size(self.frozen.embedding), typical_size(final)]))
 
     def _fuse(self, state: Tensor, tokens: Tensor) -> Tensor:
-        return self.fc(torch.cat([self.embed(tokens)[:, None], state], dim=-1) * self.input_scale)
+        return self.fc(torch.cat([self.embed(tokens)[:, None], state], dim=-1) * self.input_scale).to(state.dtype)
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
         return remember_through(self.layers, self.rotary, self._fuse(features, roots), None, context)
