@@ -26,8 +26,8 @@ def measure(folder: Path, vocabulary: int, rows: int, length: int, *words: str) 
 
 huge = ["head.steps=7", "head.vocab_size=null", "train.depth_keep=1", "train.max_steps=1"]
 cases = {
-    "300 rows, one epoch": (49_152, 300, 64, "train.max_epochs=1"),
-    "3,000 rows, one epoch": (49_152, 3000, 64, "train.max_epochs=1"),
+    "100 rows, one epoch": (49_152, 100, 48, "train.max_epochs=1"),
+    "1,000 rows, one epoch": (49_152, 1000, 48, "train.max_epochs=1"),
     "vocabulary 150,000, one row of 4,096 tokens, 7 steps": (150_000, 1, 4200, *huge),
 }
 with tempfile.TemporaryDirectory() as scratch:
