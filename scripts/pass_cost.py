@@ -1,76 +1,91 @@
-"""The cost of one verification pass beside the limit that memory bandwidth sets. It downloads nothing."""
+"""The cost of a decoding round beside the limit that memory bandwidth sets. Weights are random: nothing is downloaded."""
 
 import argparse
 import statistics
+import time
+from types import SimpleNamespace
 
 import torch
 from common import print_table
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.engine import Drafts, Engine, Team
 from draftsmith.decode.pace import clock
+from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.tuning import hardware
+from draftsmith.heads.folder import build_head
 from draftsmith.target.loading import choose_device, choose_dtype
-from draftsmith.target.native.backend import NativeBackend
-from draftsmith.target.session import TreeSession
-from draftsmith.target.tuned import TunedBackend
+from draftsmith.target.target import Target
+from draftsmith.train.sizing import sized_options
 
-# Width, MLP width, layers, heads, key heads and vocabulary.
-SHAPES = {
-    "135m": (576, 1536, 30, 9, 3, 49_152),
-    "360m": (960, 2560, 32, 15, 5, 49_152),
-    "8b": (4096, 14_336, 32, 32, 8, 128_256),
-}
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {"135m": (576, 1536, 30, 9, 3), "360m": (960, 2560, 32, 15, 5), "8b": (4096, 14_336, 32, 32, 8)}
+WARM_UP, ROUNDS = 2, 9
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shape", choices=SHAPES, default="8b")
 parser.add_argument("--contexts", type=int, nargs="+", default=[256, 2048, 8000])
-parser.add_argument("--nodes", type=int, nargs="+", default=[1, 4, 6, 8, 16, 32])
+parser.add_argument("--nodes", type=int, nargs="+", default=[1, 4, 16], help="1 is plain decoding")
+parser.add_argument("--runtimes", nargs="+", default=["auto"], help="values of target.runtime")
+parser.add_argument("--dtype", default="auto")
 options = parser.parse_args()
 
-names = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
+large, device = options.shape == "8b", choose_device("auto")
+config = LlamaConfig(
+    **dict(zip(SIZES, SHAPES[options.shape], strict=True)),
+    vocab_size=128_256 if large else 49_152,
+    max_position_embeddings=2 * max(options.contexts),
+    initializer_range=0.005,
 )
-config, device = LlamaConfig(**dict(zip(names, SHAPES[options.shape], strict=True))), choose_device("auto")
 with device:
-    model = (
-        AutoModelForCausalLM.from_config(config, dtype=choose_dtype("auto", device, config))
-        .eval()
-        .requires_grad_(False)
-    )
-for parameter in model.parameters():
+    model = AutoModelForCausalLM.from_config(config, dtype=choose_dtype(options.dtype, device, config))
+for parameter in model.requires_grad_(False).parameters():
     parameter.copy_(parameter.bfloat16())  # as in real checkpoints
 
 
-def median_ms(*actions) -> list[float]:
-    samples = [[] for _ in actions]
-    for _ in range(9):
-        for action, times in zip(actions, samples, strict=True):
-            start = clock(device)
-            action()
-            times.append(1000 * (clock(device) - start))
-    return [statistics.median(times) for times in samples]
+def load(runtime: str) -> Team:
+    start, target = time.monotonic(), Target(model, SimpleNamespace(encode=lambda text: []), runtime, options.shape)
+    print(f"{target.runtime} started in {time.monotonic() - start:.0f} s", flush=True)
+    head = {"_target_": "draftsmith.heads.eagle3.Eagle3", "vocab_size": "auto", "shape": "auto"}
+    head = build_head(target.spec, sized_options(head, target.spec, None if large else 200_000))
+    head.norm.weight.data.fill_(12)  # as sure of itself as a trained head, so that trees grow as deep
+    return Team(target, Drafts(head, lookup=True))
 
 
-def verifier(session: TreeSession, nodes: int):
-    return lambda: (session.verify([0] * nodes, list(range(-1, nodes - 1))), session.keep([]))
+def rounds_after(team: Team, context: int, nodes: int):
+    """Decoding from a cache of noise, which costs what a real one does."""
+    engine = Engine(team, TreeConfig(nodes), None if nodes > 1 else [])
+    (session, drafting), text = engine.idle[0], torch.randint(config.vocab_size, (context,)).tolist()
+    session.tokens, session.cache = list(text), team.target.backend.new_cache(1, context + 256)
+    for block in session.cache.blocks:
+        block.uniform_(-1, 1)
+    drafting.observe([*text, 0], torch.randn(context, len(drafting.taps), config.hidden_size, device=device))
+    return engine.decode(text, Sampler(), Stop(context + 200, device=device))
 
 
-with torch.inference_mode():
-    backend, block = NativeBackend.for_model(model) or TunedBackend(model), torch.ones(2**28, device=device)
-    bandwidth = block.nbytes / median_ms(block.sum)[0]
-    weights = 2 * sum(parameter.numel() for name, parameter in model.named_parameters() if "embed" not in name)
-    print(
-        f"{hardware(device)}; {backend.name}; {bandwidth / 1e6:.0f} GB/s, "
-        f"so 16-bit weights take {weights / bandwidth:.1f} ms"
+def bytes_per_second() -> float:
+    block, seconds = torch.ones(2**28, device=device), []
+    for _ in range(ROUNDS):
+        start = clock(device)
+        block.sum()
+        seconds.append(clock(device) - start)
+    return block.nbytes / min(seconds)
+
+
+teams, bandwidth, rows = [load(runtime) for runtime in options.runtimes], bytes_per_second(), []
+weights = 2 * sum(parameter.numel() for name, parameter in model.named_parameters() if "embed" not in name)
+for context in options.contexts:
+    with torch.inference_mode():
+        cases = {(team, nodes): rounds_after(team, context, nodes) for team in teams for nodes in options.nodes}
+    timed = [[next(rounds) for rounds in cases.values()] for _ in range(1 + WARM_UP + ROUNDS)][-ROUNDS:]
+    cached = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * context * model.dtype.itemsize
     )
-    session, rows = TreeSession(backend, ()), []
-    for context in sorted(options.contexts):
-        session.prefill(torch.randint(config.vocab_size, (context - len(session.tokens),)).tolist())
-        rows.append(
-            [context, *(f"{ms:.1f}" for ms in median_ms(*(verifier(session, nodes) for nodes in options.nodes)))]
-        )
-print_table(["Context", *(f"{nodes} nodes, ms" for nodes in options.nodes)], rows)
+    for (team, nodes), rounds in zip(cases, zip(*timed, strict=True), strict=True):
+        parts = [[one.draft_seconds, one.verify_seconds, one.seconds] for one in rounds]
+        seconds = [*map(statistics.median, zip(*parts, strict=True)), (weights + cached) / bandwidth]
+        rows.append([team.target.runtime, context, nodes, *(f"{1000 * part:.1f}" for part in seconds)])
+print(
+    f"{hardware(device)}, {model.dtype}. The limit is reading 16-bit weights and the cache at {bandwidth / 1e9:.0f} GB/s."
+)
+print_table(["Runtime", "Context", "Nodes", "Draft, ms", "Verify, ms", "Round, ms", "Limit, ms"], rows)

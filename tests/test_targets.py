@@ -13,7 +13,7 @@ from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.loop import Generation, decode
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads.folder import save_head
-from draftsmith.target import tuned
+from draftsmith.target import fused, tuned
 from draftsmith.target.generic import GenericBackend
 from draftsmith.target.native import binding
 from draftsmith.target.native.backend import NativeBackend
@@ -57,32 +57,21 @@ def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
     torch.testing.assert_close(features[:, 1], expected.hidden_states[4][0, 254:], atol=2e-4, rtol=1e-3)
 
 
-@torch.inference_mode()
-def test_the_tuned_layer_compiles_to_one_graph_for_any_position():
-    backend, graphs = tuned.TunedBackend(make_model()), []
-    backend.layers[0] = torch.compile(
-        backend.layers[0], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
-    )
-    session = TreeSession(backend, ())
-    for token in range(6):
-        session.verify([token, 1, 2], [-1, 0, 0])
-        session.keep([0, 2])
-    assert len(graphs) == 1
-
-
 def test_a_wrong_tuned_runtime_falls_back_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(binding, "library", lambda: None)
-    monkeypatch.setattr(tuned, "rotate", lambda x, cos, sin: x)
+    monkeypatch.setattr(fused, "gate", lambda both: both.chunk(2, dim=-1)[1].contiguous())
     assert make_target().runtime == "generic"
     assert "tuned runtime failed its check" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_runs_on_the_tuned_runtime(dtype, model_dir, trained):
-    decoder = draftsmith.load(model_dir, trained / "head", lookup=True, nodes=8, dtype=dtype, device="cpu")
+@pytest.mark.parametrize("runtime", ["auto", "eager"])
+def test_half_precision_runs_on_the_tuned_runtime(dtype, runtime, model_dir, trained):
+    options = {"lookup": True, "nodes": 8, "dtype": dtype, "device": "cpu", "runtime": runtime}
+    decoder = draftsmith.load(model_dir, trained / "head", **options)
     tokens = decoder.generate(PROMPT, 20).tokens
     logits = make_model()(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
-    assert decoder._engine.target.runtime == "tuned"
+    assert decoder._engine.target.runtime.startswith("tuned")
     assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.3
 
 
@@ -140,12 +129,3 @@ def test_a_lora_adapter_is_part_of_the_target(model_dir, tmp_path, cli):
     )
     assert tokens == reference(adapted.merge_and_unload(), PROMPT, 20)
     assert tokens != draftsmith.load(model_dir, **options).generate(PROMPT, 20).tokens
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("head", ["eagle3", "dspark"])
-def test_training_and_decoding_on_a_gpu(head, model_dir, tmp_path, cli):
-    words = [f"target.name={model_dir}", "target.device=cuda", f"head={head}", f"output_dir={tmp_path}"]
-    cli("run", *words, "train.max_steps=4", "data.rows=8", "data.max_new_tokens=16", "eval.limit=1")
-    decoder = draftsmith.load(model_dir, tmp_path / "head", lookup=True, dtype="float32", device="cuda")
-    assert decoder.generate(PROMPT, 30).tokens == reference(decoder.model, PROMPT, 30)

@@ -25,6 +25,9 @@ class Drafting:
         elif tree.kind == "fixed" and not self.chains:
             reach = [drafter.depth for drafter in drafters if not drafter.free and drafter.depth]
             self.paths = standard_paths(self.size, tree.depth or max(reach, default=8))
+        self.branches = 1 if self.chains else MAX_BRANCHES
+        for drafter in drafters if self.paths is None else []:
+            drafter.plan(self.size, self.branches, tree.depth or self.size)
         self.pacer: Pacer | None = None
         self.levels = 0
 
@@ -50,11 +53,12 @@ class Drafting:
             return drafters[0].sample_chain(min(depth, self.size - 1), sampler)
         if pacer and pacer.paused:
             drafters = [drafter for drafter in drafters if drafter.free]
-        size, branches = self.size if drafters else 1, 1 if self.chains else MAX_BRANCHES
-        nodes = grow(root, drafters, size, depth, branches, self.paths, pacer.least_level if pacer else 0.0)
-        costly = {drafter.name for drafter in drafters if not drafter.free}
-        self.levels = max((node.depth + 1 for node in nodes if costly & node.notes.keys()), default=0)
-        return Tree.of(pacer.trim(nodes) if pacer else nodes)
+        stepwise = {drafter.name for drafter in drafters if not drafter.free and not drafter.one_pass}
+        least_level = pacer.least_level if pacer and stepwise else 0.0
+        nodes = grow(root, drafters, self.size if drafters else 1, depth, self.branches, self.paths, least_level)
+        passes = [node.depth + 1 for node in nodes if stepwise & node.notes.keys()]
+        self.levels = max(passes, default=int(any(drafter.one_pass for drafter in drafters)))
+        return Tree.of(pacer.trim(nodes, self.levels) if pacer else nodes)
 
     def record(self, tree: Tree, tokens: int) -> None:
         if self.pacer:

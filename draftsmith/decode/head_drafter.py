@@ -7,6 +7,7 @@ from draftsmith.data.document import likeliest
 from draftsmith.decode.tree import Drafter, Guesses, Node
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import CachedContext, Memory
+from draftsmith.target.backend import index_for
 
 
 class HeadDrafter(Drafter):
@@ -28,12 +29,15 @@ class HeadDrafter(Drafter):
         self.tokens = tokens
         self.unread.append(features)
 
-    def catch_up(self) -> None:
-        if not self.unread:
-            return
+    def take_unread(self) -> tuple[Tensor, int]:
+        """The features that are waiting, in the head's order of layers, and the position of the first."""
         features, self.unread = torch.cat(self.unread).to(self.head.dtype), []
         start, self.length = self.length, self.length + len(features)
-        self._remember(features if self.order is None else features[:, self.order], start)
+        return features if self.order is None else features[:, index_for(features, self.order)], start
+
+    def catch_up(self) -> None:
+        if self.unread:
+            self._remember(*self.take_unread())
 
     def _remember(self, features: Tensor, start: int) -> None:
         roots = torch.tensor(self.tokens[start + 1 : self.length + 1], device=self.device)
@@ -69,11 +73,17 @@ class HeadDrafter(Drafter):
 
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         state = self.states(nodes)
-        logprobs, ids = likeliest(self.head.logits(state, nodes[0].depth), count)
+        # One transfer from the device.
+        guesses = self.as_guesses(self.score(state, nodes[0].depth, count).tolist())
+        return guesses if self.head.path_dependent else guesses * len(nodes)
+
+    def score(self, state: Tensor, depth: int, count: int) -> Tensor:
+        """`[rows, 2, count]`: places in the draft vocabulary, which float32 holds exactly, and their chances."""
+        logprobs, ids = likeliest(self.head.logits(state, depth), count)
         chances = logprobs.exp()
         if (confidence := self.head.confidence(state)) is not None:
             chances = chances * (confidence.sigmoid()[:, None] / chances[:, :1]).clamp(max=1).sqrt()
-        # One transfer from the device. Float32 holds every token id exactly.
-        rows, vocabulary = zip(*torch.stack([ids.float(), chances]).tolist(), strict=True), self.vocabulary
-        guesses = [[(vocabulary[int(i)], p) for i, p in zip(*row, strict=True) if p >= 0] for row in rows]
-        return guesses if self.head.path_dependent else guesses * len(nodes)
+        return torch.stack([ids.float(), chances], dim=1)
+
+    def as_guesses(self, rows: list[list[list[float]]]) -> list[Guesses]:
+        return [[(self.vocabulary[int(i)], p) for i, p in zip(*row, strict=True) if p >= 0] for row in rows]

@@ -14,7 +14,7 @@ from draftsmith.target.native.stack import KernelStack, Sizes
 from draftsmith.target.session import TreeSession
 
 
-def pack_layers(head: Any) -> KernelStack | None:
+def pack_layers(head: Any, bits: int | None) -> KernelStack | None:
     """The head's layers for the kernel, if it can run them."""
     if type(head) is not Eagle3 or head.options["norm_before_residual"]:
         return None
@@ -23,7 +23,7 @@ def pack_layers(head: Any) -> KernelStack | None:
         shape.hidden_size, shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.intermediate_size, shape.norm_eps
     )
     return (
-        KernelStack(kernel, head.layers, [None] * len(head.layers), head.norm, sizes)
+        KernelStack(kernel, head.layers, [None] * len(head.layers), head.norm, sizes, bits)
         if kernel and sizes.fit(kernel)
         else None
     )

@@ -1,5 +1,6 @@
 """The one decoding loop. Each token is the target's own choice, so it is lossless for any tree."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -7,8 +8,9 @@ import torch
 
 from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.pace import clock
-from draftsmith.decode.sampling import Sampler, Stop
+from draftsmith.decode.sampling import Chooser, Sampler, Stop
 from draftsmith.decode.tree import Tree
+from draftsmith.target.backend import index_for
 from draftsmith.target.chat import shared_length
 from draftsmith.target.session import Session
 
@@ -55,11 +57,9 @@ class Generation:
         return (len(self.tokens) - 1) / self.rounds if self.rounds else 1.0
 
 
-def _walk(
-    tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler, stop: Stop
-) -> tuple[list[int], list[str], bool]:
+def _walk(tree: Tree, choose: Chooser, tokens: list[int], stop: Stop) -> tuple[list[int], list[str], bool]:
     """Extend `tokens` while the target's choices are in the tree. Returns the path, sources, and if it is over."""
-    choose, path, sources = sampler.chooser(tree, logits), [0], []
+    path, sources = [0], []
     while True:
         tokens.append(choose(path[-1], tokens))
         child = tree.children(path[-1]).get(tokens[-1])
@@ -76,19 +76,20 @@ def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sam
     session.rewind(max(0, shared_length(session.tokens, prompt) - 1))
     drafting.rewind(len(session.tokens))
     output, tree = session.prefill(prompt[len(session.tokens) :]), Tree([prompt[-1]], [-1], ["target"])
-    path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
+    path, sources, done = _walk(tree, sampler.chooser(tree, output.logits), tokens, stop)
     drafting.observe(tokens, output.features)
     drafting.catch_up()
     yield Round(tokens[-1:], sources, tree, path, clock(stop.device) - start)
+    # Reading the drafts and the target's choices already waits for the device, so these clocks need not.
     while not done:
-        start = clock(stop.device)
+        start = time.perf_counter()
         tree = drafting.propose(tokens[-1], stop.max_length - len(tokens) - 1, sampler)
-        drafted = clock(stop.device)
+        drafted = time.perf_counter()
         output = session.verify(tree.tokens, tree.parents)
-        verified = clock(stop.device)
-        path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
+        path, sources, done = _walk(tree, sampler.chooser(tree, output.logits), tokens, stop)
+        verified = time.perf_counter()
         session.keep(path)
-        drafting.observe(tokens, output.features[path])
+        drafting.observe(tokens, output.features.index_select(0, index_for(output.features, path)))
         drafting.record(tree, len(path))
-        seconds = clock(stop.device) - start
+        seconds = time.perf_counter() - start
         yield Round(tokens[-len(path) :], sources, tree, path, seconds, drafted - start, verified - drafted)

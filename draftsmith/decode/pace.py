@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from draftsmith.decode.grow import MAX_BRANCHES
 from draftsmith.decode.tree import Drafter, Node
 from draftsmith.target.target import Target
 
@@ -44,8 +45,9 @@ def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...]
     session = target.session(taps)
     features = session.prefill(context).features
     for drafter in drafters:
+        drafter.plan(16, MAX_BRANCHES, 16)
         drafter.rewind(0)
-        drafter.observe([*context, 0], features if drafter.taps else features[:, :0])
+        drafter.observe([*context, 0], features)
         drafter.catch_up()
     samples: dict[int, list[float]] = {size: [] for size in [0, *sizes]}
     for _ in range(repeats):
@@ -56,6 +58,9 @@ def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...]
             samples[size].append(clock(target.device) - start)
         start = clock(target.device)
         for drafter in drafters:
+            # As in a round, the drafter first takes in a new position.
+            drafter.rewind(len(context) - 1)
+            drafter.observe([*context, 0], features[-1:])
             drafter.expand([Node(0)], 4)
         samples[0].append(clock(target.device) - start)
     for drafter in drafters:
@@ -84,8 +89,8 @@ class Pacer:
         """A level adds about half its parents' scores, and must outearn its share of a round of two tokens."""
         return 3 * self.costs.level / self.verifying[1] * self.hoped / max(self.gained, 1e-3)
 
-    def trim(self, nodes: list[Node]) -> list[Node]:
-        realism, drafting = min(1.5, self.gained / self.hoped), self.costs.level * min(3, max(n.depth for n in nodes))
+    def trim(self, nodes: list[Node], levels: int) -> list[Node]:
+        realism, drafting = min(1.5, self.gained / self.hoped), self.costs.level * levels
         hopes = np.cumsum([node.score for node in nodes]) - 1
         size = 1 + int(np.argmax((1 + realism * hopes) / (drafting + np.array(self.verifying[1 : len(nodes) + 1]))))
         self.last_hope = float(hopes[size - 1])

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from draftsmith.decode.beam_drafter import BeamDrafter
 from draftsmith.decode.head_drafter import HeadDrafter
 from draftsmith.decode.kernel_drafter import KernelDrafter, pack_layers
 from draftsmith.heads.base import Head, TargetOutput, copy_head, readouts_of
@@ -11,7 +12,7 @@ from draftsmith.target.spec import Frozen
 
 
 class ReadyHead:
-    """A copy on the target's device, with packed weights. Rounding them can change drafts, never the output."""
+    """A copy on the target's device, with 8-bit weights on a CPU. Rounding can change drafts, never the output."""
 
     def __init__(self, source: Head, frozen: Frozen, exact: bool = False) -> None:
         device = frozen.embedding.device
@@ -19,19 +20,18 @@ class ReadyHead:
         source.attach(frozen)
         self.head = head = copy_head(source).to(device, dtype).eval().requires_grad_(False)
         head.dtype = dtype
-        readouts = readouts_of(head)
-        for parameter in head.parameters():
-            if parameter.ndim == 2 and not exact:
-                parameter.copy_(parameter.bfloat16())
-        self.stack = pack_layers(head)
+        readouts, bits = readouts_of(head), None if exact else 8
+        self.stack = pack_layers(head, bits)
         for name, module in list(head.named_modules()):
             if self.stack and name.startswith("layers.") and type(module) is nn.Linear:
                 head.set_submodule(name, nn.Identity())
             elif type(module) is nn.Linear or (type(module) is TargetOutput and module in readouts):
-                head.set_submodule(name, fastest_linear(module.weight.to(dtype), module.bias))
+                head.set_submodule(name, fastest_linear(module.weight.to(dtype), module.bias, bits))
 
     def drafter(self) -> HeadDrafter:
-        return KernelDrafter(self.head, self.stack) if self.stack else HeadDrafter(self.head)
+        if self.stack:
+            return KernelDrafter(self.head, self.stack)
+        return HeadDrafter(self.head) if self.head.vocabulary.is_cpu else BeamDrafter(self.head)
 
     def modules(self) -> list[nn.Module]:
         """All that holds its weights."""

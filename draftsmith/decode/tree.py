@@ -57,6 +57,7 @@ class Drafter(ABC):
     depth: int
     taps: tuple[int, ...] = ()
     free = False  # whether guessing costs next to nothing
+    one_pass = False  # whether expanding the root does the work of all levels
 
     @abstractmethod
     def observe(self, tokens: list[int], features: Tensor) -> None:
@@ -69,6 +70,9 @@ class Drafter(ABC):
     @abstractmethod
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         """Up to `count` guesses for each node, best first. Nodes come one level at a time, from the root."""
+
+    def plan(self, size: int, branches: int, depth: int) -> None:  # noqa: B027
+        """Learn the limits of the best-first trees to come."""
 
     def catch_up(self) -> None:  # noqa: B027
         """Do any work that `observe` put off."""

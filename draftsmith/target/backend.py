@@ -37,8 +37,8 @@ class Step:
     def places(self, device: torch.device) -> Tensor:
         return (self.starts[:, None] + torch.arange(self.tokens.shape[1])).to(device)
 
-    def mask(self, span: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The additive mask `[sequences, 1, rows, span]`. Windows count positions, not cache rows."""
+    def visible(self, span: int, window: int | None, device: torch.device) -> Tensor:
+        """What each row attends to, as `[sequences, rows, span]`. Windows count positions, not cache rows."""
         key_positions = torch.arange(span, device=device)
         visible = key_positions <= self.places(device)[..., None]
         if self.ancestors is not None and self.pending_positions is not None:
@@ -47,8 +47,17 @@ class Step:
             key_positions[tree] = self.pending_positions.to(device)
         if window:
             visible &= self.positions.to(device)[..., None] - key_positions < window
-        hidden = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-        return hidden.masked_fill_(visible, 0)[:, None]
+        return visible
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mask `[sequences, 1, rows, span]` that is added to attention's scores."""
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)[:, None]
+
+
+def index_for(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Indexing with the list itself would wait for the device."""
+    return torch.tensor(rows).to(tensor.device, non_blocking=True)
 
 
 class KVCache:
@@ -59,7 +68,7 @@ class KVCache:
 
     def move_rows(self, rows: list[int], start: int) -> None:
         for block in self.blocks:
-            block[..., start : start + len(rows), :] = block[..., rows, :]
+            block[..., start : start + len(rows), :] = block[..., index_for(block, rows), :]
 
     def take_over(self, smaller: "KVCache") -> None:
         for block, old in zip(self.blocks, smaller.blocks, strict=True):

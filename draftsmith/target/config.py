@@ -19,4 +19,4 @@ class TargetConfig:
 
     def __post_init__(self) -> None:
         require_choice("target.dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
-        require_choice("target.runtime", self.runtime, ["auto", "generic"])
+        require_choice("target.runtime", self.runtime, ["auto", "compiled", "eager", "generic"])

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from draftsmith.target.backend import KVCache, Output, Step, layer_windows, stack_features
+from draftsmith.target.backend import KVCache, Output, Step, additive, layer_windows, stack_features
 
 
 def call_model(
@@ -76,9 +76,11 @@ class GenericBackend:
 
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
         assert isinstance(cache, _LayeredCache)
-        model, span, places = self.model, step.end, step.places(self.model.device)
+        model, device, span, places = self.model, self.model.device, step.end, step.places(self.model.device)
         masks = {
-            "sliding_attention" if window else "full_attention": step.mask(span, window, model.dtype, model.device)
+            "sliding_attention" if window else "full_attention": additive(
+                step.visible(span, window, device), model.dtype
+            )
             for window in set(self.windows)
         }
         views = Cache(layers=[_StepLayer(cache, index, step, places, span) for index in range(len(self.windows))])
@@ -88,6 +90,6 @@ class GenericBackend:
             views,
             layers,
             step.logit_rows,
-            position_ids=step.positions.to(model.device),
+            position_ids=step.positions.to(device),
             attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
         )

@@ -7,22 +7,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.target.native import binding
+from draftsmith.target.native.binding import Storage
+
+
+def _integer_panels(weight: Tensor, lanes: int, bits: int) -> tuple[Tensor, Tensor]:
+    """Pairs of inputs for a panel's outputs side by side, and what a unit is worth for each output."""
+    # integers.h explains the limit on a row's length.
+    units = torch.maximum(weight.norm(dim=1) / 64_000, weight.abs().amax(1) / (2 ** (bits - 1) - 1)).clamp_min(1e-30)
+    integers = (weight / units[:, None]).round().to(torch.int16 if bits == 16 else torch.int8)
+    return integers.view(-1, 2 * lanes, weight.shape[1] // 2, 2).transpose(1, 2).contiguous(), units
 
 
 class PanelLinear(nn.Module):
-    """Float32 products in the CPU kernel. Weights that bfloat16 holds exactly are stored in it."""
+    """Products in the CPU kernel. They are exact in float32, unless `bits` asks for 16-bit or 8-bit integer weights."""
 
-    def __init__(self, kernel: ctypes.CDLL, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, kernel: ctypes.CDLL, weight: Tensor, bias: Tensor | None, bits: int | None = None) -> None:
         super().__init__()
         self.kernel, lanes = kernel, kernel.draftsmith_lanes()
         self.outputs, inputs = weight.shape
-        self.in_features = inputs
+        self.in_features, self.units = inputs, None
         padding = -self.outputs % (2 * lanes)
-        panels = F.pad(weight.detach(), (0, 0, 0, padding)).view(-1, 2, lanes, inputs)
-        narrow = torch.equal(panels.bfloat16().float(), panels.float())
-        self.panels = (panels.bfloat16().permute(0, 3, 2, 1) if narrow else panels.permute(0, 3, 1, 2)).contiguous()
+        weight = F.pad(weight.detach().float(), (0, 0, 0, padding))
+        panels = weight.view(-1, 2, lanes, inputs)
+        if bits and inputs % 2 == 0 and kernel.draftsmith_fast_integers():
+            self.panels, self.units = _integer_panels(weight, lanes, bits)
+            storage = Storage.INT16 if bits == 16 else Storage.INT8
+        elif bits or torch.equal(panels.bfloat16().float(), panels):
+            self.panels, storage = panels.bfloat16().permute(0, 3, 2, 1).contiguous(), Storage.BFLOAT16
+        else:
+            self.panels, storage = panels.permute(0, 3, 1, 2).contiguous(), Storage.FLOAT32
         self.bias = None if bias is None else F.pad(bias.detach().float(), (0, padding))
-        self.matrix = binding.Matrix(self.panels.data_ptr(), address(self.bias), inputs, self.outputs + padding, narrow)
+        pointers = map(address, [self.panels, self.bias, self.units])
+        self.matrix = binding.Matrix(*pointers, inputs, self.outputs + padding, storage)
 
     def forward(self, x: Tensor) -> Tensor:
         matrix, x = self.matrix, x.contiguous()
@@ -47,9 +63,9 @@ class FrozenLinear(nn.Module):
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
 
     def forward(self, x: Tensor) -> Tensor:
-        # One float32 row is faster unpacked, and the compiler chooses its own layout.
+        # One float32 row is faster unpacked.
         single = x.dtype == torch.float32 and x.numel() == x.shape[-1]
-        if torch.compiler.is_compiling() or self.packed is None or single:
+        if self.packed is None or single:
             return F.linear(x, self.weight, self.bias)
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
 
@@ -71,6 +87,6 @@ def kernel_for(weight: Tensor) -> ctypes.CDLL | None:
     return binding.library() if weight.device.type == "cpu" and weight.dtype == torch.float32 else None
 
 
-def fastest_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+def fastest_linear(weight: Tensor, bias: Tensor | None, bits: int | None = None) -> nn.Module:
     kernel = kernel_for(weight)
-    return PanelLinear(kernel, weight, bias) if kernel else FrozenLinear(weight, bias)
+    return PanelLinear(kernel, weight, bias, bits) if kernel else FrozenLinear(weight, bias)

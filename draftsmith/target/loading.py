@@ -18,6 +18,8 @@ from draftsmith.target.native import binding
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.tuned import FAMILY
 
+KERNEL_WIDTH = 2048
+
 
 def choose_device(name: str) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -43,7 +45,7 @@ def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     if device.type != "cpu":
         return torch.bfloat16 if fast_bfloat16(device) else torch.float16
     # The CPU kernel reads 16-bit weights in float32 too, and is exact. It holds the model three times over.
-    small = config.model_type in FAMILY and config.hidden_size <= 2048
+    small = config.model_type in FAMILY and config.hidden_size <= KERNEL_WIDTH
     return torch.float32 if not cpu_has_bfloat16() or (small and binding.library()) else torch.bfloat16
 
 

@@ -10,7 +10,8 @@ from draftsmith.errors import UserError
 from draftsmith.target.backend import Backend
 from draftsmith.target.chat import Chat
 from draftsmith.target.generic import GenericBackend
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.linear import cpu_has_bfloat16
+from draftsmith.target.loading import KERNEL_WIDTH, Checkpoint
 from draftsmith.target.native.backend import NativeBackend
 from draftsmith.target.selfcheck import find_fault
 from draftsmith.target.session import ChainSession, Session, TreeSession
@@ -19,6 +20,7 @@ from draftsmith.target.spec import Frozen, TargetSpec, fingerprint
 from draftsmith.target.tuned import TunedBackend, why_not_tuned
 from draftsmith.terminal import log
 
+TOY_WIDTH = 256  # a narrower model repays neither compiling nor 16-bit products
 CHECK_TEXT = (
     "The old ferry crossed the river twice a day, once in the morning and once again just before the sun went down."
 )
@@ -32,24 +34,41 @@ class Target:
         self.spec = TargetSpec.from_config(name or model.name_or_path or "the model", model.config, fingerprint(model))
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        #: Whether many sequences at once may run in 16 bits, which training data can afford.
+        self.rounds_data = False
         with torch.no_grad():
             self.backend = self._choose_backend(runtime)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Target":
         model = checkpoint.load_model().requires_grad_(False)
-        return cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
+        target = cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
+        target.rounds_data = checkpoint.settings.dtype == "auto" and target.spec.hidden_size >= TOY_WIDTH
+        return target
+
+    def _builders(self, runtime: str) -> list[Callable[[Any], Backend | None]]:
+        """The runtimes to try, fastest first."""
+        if runtime == "generic":
+            return [GenericBackend]
+        if reason := why_not_tuned(self.model):
+            log.info("Using the generic runtime: %s.", reason)
+            return [GenericBackend]
+        width, automatic = self.spec.hidden_size, runtime == "auto"
+        # For a wide model in half precision, oneDNN has the processor's own bfloat16 instructions.
+        wide_and_halved = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
+        compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH)
+        return [
+            *([NativeBackend.for_model] if automatic and not wide_and_halved else []),
+            *([functools.partial(TunedBackend, compiled=True)] if compiled else []),
+            TunedBackend,
+            GenericBackend,
+        ]
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
         text = self.chat.encode(CHECK_TEXT)
         text = [token % self.spec.vocab_size for token in [*text, *range(3, 19)]]
-        builders: list[Callable[[Any], Backend | None]] = [GenericBackend]
-        if runtime == "auto" and (reason := why_not_tuned(model)):
-            log.info("Using the generic runtime: %s.", reason)
-        elif runtime == "auto":
-            builders = [NativeBackend.for_model, TunedBackend, *builders]
-        for build in builders:
+        for build in self._builders(runtime):
             try:
                 backend = build(model)
             except NotImplementedError as error:
@@ -89,6 +108,9 @@ class Target:
         return TreeSession(self.backend, layers) if self.backend else ChainSession(self.model, layers)
 
     def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
-        if self.backend:
-            return BatchedSlots(self.backend, count, capacity, layers, prefix)
+        backend = self.backend
+        if self.rounds_data and isinstance(backend, NativeBackend) and not backend.stack.bits:
+            backend = NativeBackend.for_model(self.model, rounded=True)
+        if backend:
+            return BatchedSlots(backend, count, capacity, layers, prefix)
         return SerialSlots(lambda: self.session(layers))

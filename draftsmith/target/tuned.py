@@ -1,17 +1,20 @@
-"""The tuned runtime for the Llama family, in torch: fused projections, a static cache and static shapes."""
+"""The tuned runtime for the Llama family, in torch: fused projections and operators, a static cache, CUDA graphs."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from draftsmith.target.backend import KVCache, Output, Step, layer_windows, stack_features
+from draftsmith.target import graphs
+from draftsmith.target.backend import KVCache, Output, Step, additive, layer_windows, stack_features
+from draftsmith.target.fused import Operators
 from draftsmith.target.linear import FrozenLinear
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-# Attention reads the cache in multiples of this, so that a compiled or captured pass meets few shapes.
-SPAN_STEP = 128
+# A captured pass has one row or a multiple of ROW_STEP, which costs a GPU hardly more. Long prompts are not captured.
+ROW_STEP, MOST_CAPTURED_ROWS = 16, 128
 
 
 def why_not_tuned(model: Any) -> str | None:
@@ -22,7 +25,7 @@ def why_not_tuned(model: Any) -> str | None:
         return "its activation or rotary scaling is unusual"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it is spread over several devices"
-    if any(type(module) is not nn.Linear for name, module in model.named_modules() if name.endswith("_proj")):
+    if any(type(module) is not torch.nn.Linear for name, module in model.named_modules() if name.endswith("_proj")):
         return "its projections are quantised or wrapped"
     return None
 
@@ -43,72 +46,103 @@ def _fuse_in_place(*linears: Any) -> FrozenLinear:
     return FrozenLinear(weight, bias)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-second, first], dim=-1) * sin
-
-
-class TunedLayer(nn.Module):
-    """A decoder layer as a function of tensors alone, which torch.compile and CUDA graphs can take whole."""
-
-    def __init__(self, layer: Any, config: Any) -> None:
-        super().__init__()
+class TunedLayer:
+    def __init__(self, layer: Any, config: Any, operators: Operators) -> None:
         attention, mlp = layer.self_attn, layer.mlp
+        self.operators, self.epsilon = operators, config.rms_norm_eps
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.qkv = _fuse_in_place(attention.q_proj, attention.k_proj, attention.v_proj)
         self.out = _fuse_in_place(attention.o_proj)
         self.gate_up = _fuse_in_place(mlp.gate_proj, mlp.up_proj)
         self.down = _fuse_in_place(mlp.down_proj)
-        self.attention_norm, self.mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
-        self.query_norm, self.key_norm = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
+        self.mlp_norm, self.head_norms = layer.post_attention_layernorm.weight.data, None
+        if hasattr(attention, "q_norm"):
+            norms = [attention.q_norm.weight.data] * self.heads + [attention.k_norm.weight.data] * self.kv_heads
+            self.head_norms = torch.stack(norms)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, mask: Tensor) -> Tensor:
-        """`cache` is `[2, sequences, key heads, capacity, head size]`; `mask` repeats for a group's query heads."""
-        sequences, rows, _ = x.shape
-        heads = self.qkv(self.attention_norm(x)).view(sequences, rows, self.heads + 2 * self.kv_heads, -1)
-        turned, values = heads.transpose(1, 2).split([self.heads + self.kv_heads, self.kv_heads], dim=1)
-        if self.query_norm is not None and self.key_norm is not None:
-            turned = torch.cat([self.query_norm(turned[:, : self.heads]), self.key_norm(turned[:, self.heads :])], 1)
-        queries, keys = rotate(turned, cos, sin).split([self.heads, self.kv_heads], dim=1)
-        fresh = torch.stack([keys, values])
+    def __call__(
+        self, x: Tensor, normed: Tensor, turn: Tensor, cache: Tensor, places: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The state after attention, and what the MLP adds. `cache` is `[2, sequences, key heads, span, head size]`."""
+        operators, (sequences, rows), size = self.operators, places.shape, cache.shape[-1]
+        heads = operators.rotate(self.qkv(normed), turn, self.heads + self.kv_heads, self.head_norms, self.epsilon)
+        fresh = heads[:, self.heads :].view(sequences, rows, 2, self.kv_heads, size).permute(2, 0, 3, 1, 4)
         cache.scatter_(3, places[None, :, None, :, None].expand_as(fresh), fresh)
         # Folding each group of query heads into the rows spares a copy of the cache for every head.
-        folded = queries.reshape(sequences, self.kv_heads, -1, queries.shape[-1])
-        seen = cache[:, :, :, : mask.shape[-1]]
-        mixed = F.scaled_dot_product_attention(folded, seen[0], seen[1], attn_mask=mask)
-        x = x + self.out(mixed.reshape(sequences, self.heads, rows, -1).transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        queries = heads[:, : self.heads].view(sequences, rows, self.heads, size).transpose(1, 2)
+        folded = queries.reshape(sequences, self.kv_heads, -1, size)
+        mixed = F.scaled_dot_product_attention(folded, cache[0], cache[1], attn_mask=mask)
+        mixed = mixed.unflatten(2, (-1, rows)).permute(0, 3, 1, 2, 4).reshape(len(x), -1)
+        x, normed = operators.add_and_norm(x, self.out(mixed), self.mlp_norm, self.epsilon)
+        return x, self.down(operators.gate(self.gate_up(normed)))
+
+
+class _TunedCache(KVCache):
+    """Graphs point into the cache, so they live and die with it."""
+
+    def __init__(self, slots: int, capacity: int, block: Tensor) -> None:
+        super().__init__(slots, capacity, [block])
+        self.graphs = graphs.Graphs(block.device)
 
 
 class TunedBackend:
-    name = "tuned"
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, compiled: bool = False) -> None:
         self.body, self.config, self.windows = model.model, model.config, layer_windows(model.config)
-        self.layers: list[Any] = [TunedLayer(layer, model.config) for layer in self.body.layers]
+        self.operators, self.device = Operators(compiled), model.device
+        self.layers = [TunedLayer(layer, model.config, self.operators) for layer in self.body.layers]
+        self.norms = [layer.input_layernorm.weight.data for layer in self.body.layers] + [self.body.norm.weight.data]
         self.unembed = FrozenLinear(*fuse(model.lm_head))
+        # One row and any other number are all that is ever compiled, so decoding never waits for the compiler.
+        for rows in (1, 7) if compiled else ():
+            zeros = torch.zeros(1, rows, dtype=torch.long)
+            self.forward(Step(zeros, zeros, zeros[:, 0]), self.new_cache(2, rows), ())
+
+    @property
+    def name(self) -> str:
+        return "tuned (compiled)" if self.operators.compiled else "tuned"
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
-        capacity += -capacity % SPAN_STEP
+        rows = capacity
+        if slots == 1 and graphs.captures(self.device):
+            # Growing a cache loses its graphs, so it starts large. A padded pass writes beyond its own rows.
+            rows = graphs.coarse_span(max(2048, capacity + ROW_STEP))
+            capacity = rows - ROW_STEP
         size = self.body.layers[0].self_attn.head_dim
-        shape = (len(self.layers), 2, slots, self.config.num_key_value_heads, capacity, size)
-        return KVCache(slots, capacity, [self.unembed.weight.new_zeros(shape)])
+        shape = (len(self.layers), 2, slots, self.config.num_key_value_heads, rows, size)
+        return _TunedCache(slots, capacity, self.unembed.weight.new_zeros(shape))
 
-    def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
-        device, group = self.unembed.weight.device, self.config.num_attention_heads // self.config.num_key_value_heads
-        x = self.body.embed_tokens(step.tokens.to(device))
-        cos, sin = (part[:, None] for part in self.body.rotary_emb(x, step.positions.to(device)))
-        span, places = step.end + -step.end % SPAN_STEP, step.places(device)
-        masks = {
-            window: step.mask(span, window, x.dtype, device).repeat(1, 1, group, 1) for window in set(self.windows)
-        }
-        block = cache.blocks[0][:, :, step.first_slot : step.first_slot + len(x)]
-        states = {}
+    def _pass(self, block: Tensor, layers: tuple[int, ...], logit_rows: int, numbers: Tensor, *seen: Tensor) -> Output:
+        """A function of tensors alone: tokens, positions and places stacked, and what each window's rows see."""
+        tokens, positions, places = numbers.unbind()
+        x, epsilon = self.body.embed_tokens(tokens.flatten()), self.config.rms_norm_eps
+        turn = torch.stack([part.flatten(0, 1) for part in self.body.rotary_emb(x, positions)], dim=1)
+        group = self.config.num_attention_heads // self.config.num_key_value_heads
+        kinds = zip(dict.fromkeys(self.windows), seen, strict=True)
+        masks = {window: additive(visible, x.dtype).repeat(1, 1, group, 1) for window, visible in kinds}
+        states, update = {}, torch.zeros_like(x)
         for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
+            x, normed = self.operators.add_and_norm(x, update, self.norms[index], epsilon)
             if index in layers:
                 states[index] = x
-            x = layer(x, cos, sin, block[index], places, masks[window])
-        states[len(self.layers)] = x = self.body.norm(x)
-        logits = self.unembed(x[:, -step.logit_rows :].flatten(0, 1))
-        return Output(logits, stack_features([states[index] for index in layers], logits, step.tokens.numel()))
+            x, update = layer(x, normed, turn, block[index], places, masks[window])
+        states[len(self.layers)] = final = self.operators.add_and_norm(x, update, self.norms[-1], epsilon)[1]
+        logits = self.unembed(final.unflatten(0, tokens.shape)[:, -logit_rows:].flatten(0, 1))
+        return Output(logits, stack_features([states[index] for index in layers], logits, len(x)))
+
+    @torch.inference_mode()
+    def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
+        assert isinstance(cache, _TunedCache)
+        (sequences, rows), host, windows = step.tokens.shape, step.tokens.device, dict.fromkeys(self.windows)
+        block = cache.blocks[0][:, :, step.first_slot : step.first_slot + sequences]
+        numbers = torch.stack([step.tokens, step.positions, step.places(host)])
+        small = rows <= (MOST_CAPTURED_ROWS if step.logit_rows == rows else ROW_STEP)
+        if not (cache.graphs.working and cache.slots == 1 and small):
+            seen = [step.visible(step.end, window, self.device) for window in windows]
+            return self._pass(block[..., : step.end, :], layers, step.logit_rows, numbers.to(self.device), *seen)
+        padding = 0 if rows == 1 else -rows % ROW_STEP
+        span, numbers = graphs.coarse_span(step.end + padding), F.pad(numbers, (0, padding))
+        numbers[2, 0, rows:] = torch.arange(step.end, step.end + padding)
+        seen = [F.pad(step.visible(span, window, host), (0, 0, 0, padding), value=True) for window in windows]
+        function = functools.partial(self._pass, block[..., :span, :], layers, rows + padding)
+        logits, features = cache.graphs.run(layers, function, [numbers, *seen])
+        return Output(logits[rows - step.logit_rows : rows], features[:rows])

@@ -66,24 +66,23 @@ class TrainConfig:
             0.001, {f"train.{n}": getattr(self, n) for n in ("max_epochs", "clip", "anchor_share", "depth_keep")}
         )
         require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
-        require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16"])
+        require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16", "int16"])
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 
-    def sized_for(self, device_type: str, fast_bfloat16: bool, width: int) -> "TrainConfig":
+    def sized_for(self, device_type: str, fastest_precision: str, width: int) -> "TrainConfig":
         """Fill in what depends on the machine and the target."""
-        small, halved = (
-            device_type == "cpu",
-            self.precision == "bfloat16" or (self.precision == "auto" and fast_bfloat16),
-        )
-        # Muon learns more from each token, but in float32 on a CPU its own arithmetic takes back the gain.
-        muon = self.optimizer == "muon" or (self.optimizer == "auto" and (halved or not small))
+        small, precision = device_type == "cpu", fastest_precision if self.precision == "auto" else self.precision
+        if precision == "int16" and not small:
+            raise UserError("train.precision=int16 is for CPUs. Use auto or bfloat16.")
+        # Muon learns more from each token, but on a CPU without bfloat16 its own arithmetic takes back the gain.
+        muon = self.optimizer == "muon" or (self.optimizer == "auto" and (precision == "bfloat16" or not small))
         # Wider layers need smaller steps, and so do weights that are already trained.
         lr = (4e-3 if muon else 1.5e-3) * min(1.0, 576 / width) / (4 if self.init_from and not self.lora_rank else 1)
         return replace(
             self,
             optimizer="muon" if muon else "adamw",
-            precision="bfloat16" if halved else "float32",
+            precision=precision,
             batch_tokens=self.batch_tokens or ((768 if muon else 256) if small else 8192),
             softmax_size=self.softmax_size or (4096 if small else 32_000),
             lr=lr if self.lr is None else self.lr,

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.train.config import LossConfig
+from draftsmith.train.precision import product
 
 PIECE_LOGITS = {"cpu": 2**21}
 ACCELERATOR_PIECE_LOGITS = 2**27
@@ -54,7 +54,7 @@ class _PiecewiseLoss(torch.autograd.Function):
         total, overlaps, hits = states.new_zeros((), dtype=torch.float32), [], []
         for start in range(0, len(states), max(size, 64)):
             piece = slice(start, start + max(size, 64))
-            part, log_q = teacher.rows(piece), F.linear(states[piece], matrix).float().log_softmax(-1)
+            part, log_q = teacher.rows(piece), product(states[piece], matrix.T).float().log_softmax(-1)
             columns = part.columns.clamp_min(0)
             with torch.enable_grad():
                 draft = log_q.gather(1, columns).requires_grad_()
@@ -68,9 +68,9 @@ class _PiecewiseLoss(torch.autograd.Function):
                 gradient = (
                     log_q.clamp_min_(-40).exp_().mul_(-slope.sum(-1, keepdim=True)).scatter_add_(1, columns, slope)
                 )
-                states_gradient[piece] = gradient @ matrix
+                states_gradient[piece] = product(gradient, matrix)
                 if matrix_gradient is not None:
-                    matrix_gradient += gradient.T @ states[piece]
+                    product(gradient.T, states[piece], add_to=matrix_gradient)
         ctx.gradients = states_gradient, matrix_gradient
         results = torch.cat(overlaps), torch.cat(hits)
         ctx.mark_non_differentiable(*results)

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from draftsmith.target.loading import fast_bfloat16
+from draftsmith.target.native import product
 from draftsmith.target.spec import TargetSpec
+from draftsmith.target.target import TOY_WIDTH
 from draftsmith.train.config import TrainConfig
 
 LARGEST_VOCABULARY = 32_000
@@ -27,4 +29,7 @@ def sized_options(options: dict[str, Any], target: TargetSpec, supervised_tokens
 
 
 def sized_training(config: TrainConfig, device: torch.device, target: TargetSpec) -> TrainConfig:
-    return config.sized_for(device.type, fast_bfloat16(device), target.hidden_size)
+    fastest = "bfloat16" if fast_bfloat16(device) else "float32"
+    if fastest == "float32" and device.type == "cpu" and target.hidden_size >= TOY_WIDTH and product.available():
+        fastest = "int16"
+    return config.sized_for(device.type, fastest, target.hidden_size)

@@ -27,6 +27,7 @@ from draftsmith.train.config import TrackConfig, TrainConfig
 from draftsmith.train.examples import Examples
 from draftsmith.train.objective import Objective
 from draftsmith.train.optimizers import build_optimizers, set_learning_rates, whole
+from draftsmith.train.precision import computing_in
 from draftsmith.train.tracking import Tracker
 from draftsmith.train.validation import validate
 
@@ -65,7 +66,6 @@ class Trainer:
         self.started = time.monotonic()
         self.examples, self.plan, self.config, self.device = examples, plan, plan.config, device
         config = plan.config
-        self.dtype: torch.dtype = getattr(torch, config.precision)
         unused = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         self.accelerator = Accelerator(cpu=device.type == "cpu", device_placement=False, kwargs_handlers=[unused])
         self.ranked = examples.tokens_by_frequency().to(device)
@@ -82,7 +82,7 @@ class Trainer:
         objective = Objective(head, config.loss)
         self.samples_softmax = objective.uses_target_output and len(self.ranked) > int(config.softmax_size or 0) * 1.25
         self.objective = self._distribute(objective)
-        self.optimizers = build_optimizers(head, config, self.dtype)
+        self.optimizers = build_optimizers(head, config)
         restore_optimizers(head, self.optimizers, tensors)
         sampling = config.anchor_share, config.depth_keep, config.feature_noise
         self.packer = Packer(examples.places(head.taps), head.trained_depth, device, *sampling)
@@ -113,7 +113,7 @@ class Trainer:
             batch = self.packer.pack(documents, f"{self.plan.seed}/{step}", weight=float(bool(share)))
             waits = turn + 1 < config.accumulation and not config.fsdp
             with accelerator.no_sync(self.objective) if waits else nullcontext():
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                with computing_in(config.precision, self.head, self.device):
                     loss, tallies = self.objective(batch, tokens)
                 accelerator.backward(loss)
             sums.append(torch.cat([loss.detach()[None], tallies.flatten()]))

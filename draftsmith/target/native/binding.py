@@ -1,6 +1,7 @@
 """Build kernel.cpp with the system's compiler on first use, and describe its structures to ctypes."""
 
 import ctypes
+import enum
 import functools
 import os
 import subprocess
@@ -13,15 +14,32 @@ from draftsmith.files import digest
 from draftsmith.terminal import log
 
 SOURCE = Path(__file__).with_name("kernel.cpp")
-FLAGS = ["-O2", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+FLAGS = [
+    "-O2",
+    "-march=native",
+    "-std=c++17",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Storage(enum.IntEnum):
+    FLOAT32, BFLOAT16, INT16, INT8 = range(4)
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "inputs outputs narrow")
+    _fields_ = _fields(c_void_p, "panels bias units") + _fields(c_int64, "inputs outputs storage")
+
+
+class Factor(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "values") + _fields(c_int64, "count line_stride value_stride")
 
 
 class Layer(ctypes.Structure):
@@ -52,7 +70,8 @@ def _build() -> Path:
     probe = [*command, "-dM", "-E", "-x", "c++", os.devnull]
     macros = subprocess.run(probe, capture_output=True, text=True, check=True).stdout
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
-    built = folder / f"kernel-{digest([SOURCE.read_text(), command, sorted(macros.splitlines())])}.so"
+    sources = [path.read_text() for path in [SOURCE, *sorted(SOURCE.parent.glob("*.h"))]]
+    built = folder / f"kernel-{digest([sources, command, sorted(macros.splitlines())])}.so"
     if not built.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -74,4 +93,5 @@ def library() -> ctypes.CDLL | None:
         return None
     kernel.draftsmith_linear.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64]
     kernel.draftsmith_forward.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64]
+    kernel.draftsmith_product.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_int64]
     return kernel

@@ -1,38 +1,11 @@
-// Float32 decoder passes for Llama-family models on CPUs.
-//
-// Decoding is bound by reading the weights. Most checkpoints hold bfloat16 values, so this kernel keeps them in
-// 16 bits and widens them in registers: half the traffic, and no rounding that torch's float32 path lacks.
-// It uses the compiler's vector extensions, not the intrinsics of one instruction set.
+// Decoder passes for Llama-family models on CPUs. States, attention and the cache are always float32.
 
 #include <omp.h>
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <vector>
-
-#if defined(__AVX512F__)
-constexpr int LANES = 16, TILE_ROWS = 8;
-#elif defined(__AVX__)
-constexpr int LANES = 8, TILE_ROWS = 6;
-#else
-constexpr int LANES = 4, TILE_ROWS = 6;
-#endif
-constexpr int PANEL = 2 * LANES;  // output columns that are stored together
-constexpr int ROW_BLOCK = 128;    // input rows that stay in cache while the weights stream past
-
-using Int = int64_t;
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4)));
+#include "linear.h"
+#include "product.h"
 
 // These structures mirror those in binding.py.
-struct Matrix {
-    const float* panels;  // [outputs / PANEL][inputs][PANEL], or two bfloat16 columns to a word when `narrow`
-    const float* bias;
-    Int inputs, outputs, narrow;
-};
 struct Layer {
     Matrix qkv, out, gate_up, down;
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
@@ -58,101 +31,6 @@ struct Pass {
     float* features;  // [sequences * rows][tap_count][width]
     Int sequences, rows, first_slot, slots, capacity, pending, tap_count;
 };
-
-static inline Floats& at(float* address) { return *reinterpret_cast<Floats*>(address); }
-static inline Floats at(const float* address) { return *reinterpret_cast<const Floats*>(address); }
-static inline Int round_up(Int value, Int step) { return (value + step - 1) / step * step; }
-
-// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where a degree-7 Taylor series is exact to float32.
-static inline Floats exponential(Floats x) {
-    const Floats zero = {};
-    const Ints vanishes = x < -80.f;
-    x = vanishes ? zero : (x > 80.f ? zero + 80.f : x);
-    const Floats n = (x * 1.44269504f + 12582912.f) - 12582912.f;
-    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Floats series = zero + 1.f / 5040;
-    for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-    return vanishes ? zero : series * (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
-}
-
-// ROWS rows of `a` times PANEL columns of `b`. `finish(row, low, high)` receives each row's two vectors.
-template <int ROWS, bool NARROW, class Finish>
-static inline void tile(const float* a, Int a_stride, const float* b, Int b_stride, Int length, Int first_row,
-                        const char* ahead, Int ahead_step, Finish& finish) {
-    Floats low[ROWS] = {}, high[ROWS] = {};
-    for (Int k = 0; k < length; k++, b += b_stride, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        const Floats left = NARROW ? (Floats)((Bits)at(b) << 16) : at(b);
-        const Floats right = NARROW ? (Floats)((Bits)at(b) & 0xffff0000u) : at(b + LANES);
-#pragma GCC unroll 16
-        for (int row = 0; row < ROWS; row++) {
-            low[row] += left * a[row * a_stride + k];
-            high[row] += right * a[row * a_stride + k];
-        }
-    }
-#pragma GCC unroll 16
-    for (int row = 0; row < ROWS; row++) finish(first_row + row, low[row], high[row]);
-}
-
-template <bool NARROW, int ROWS = TILE_ROWS, class... Arguments>
-static inline void tile_of(Int rows, Arguments&&... arguments) {
-    if (rows == ROWS) return tile<ROWS, NARROW>(arguments...);
-    if constexpr (ROWS > 1) tile_of<NARROW, ROWS - 1>(rows, arguments...);
-}
-
-// All rows against one panel. The tiles share the prefetching of `ahead`, so memory and arithmetic overlap.
-template <bool NARROW, class Finish>
-static inline void panel(const float* a, Int a_stride, Int rows, const float* b, Int b_stride, Int length,
-                         const float* ahead, Int ahead_bytes_per_step, Finish finish) {
-    const Int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, step = (ahead_bytes_per_step + tiles - 1) / tiles;
-    for (Int index = 0; index < tiles; index++) {
-        const Int first = rows * index / tiles, count = rows * (index + 1) / tiles - first;
-        tile_of<NARROW>(count, a + first * a_stride, a_stride, b, b_stride, length, first,
-                        reinterpret_cast<const char*>(ahead) + index * step * length, step, finish);
-    }
-}
-
-// Called by every thread of a parallel region. `finish(row, column, low, high)` stores the results.
-template <class Finish>
-static void multiply(const Matrix& matrix, const float* input, Int rows, Finish finish) {
-    const Int inputs = matrix.inputs, stride = matrix.narrow ? LANES : PANEL;
-    for (Int first = 0; first < rows; first += ROW_BLOCK) {
-        const Int count = std::min<Int>(ROW_BLOCK, rows - first);
-        const float* a = input + first * inputs;
-#pragma omp for schedule(static) nowait
-        for (Int column = 0; column < matrix.outputs; column += PANEL) {
-            const float* b = matrix.panels + column / PANEL * inputs * stride;
-            const float* ahead = b + (count > TILE_ROWS ? inputs * stride : 2048);
-            auto store = [&](Int row, Floats low, Floats high) {
-                if (matrix.bias) low += at(matrix.bias + column), high += at(matrix.bias + column + LANES);
-                finish(first + row, column, low, high);
-            };
-            if (matrix.narrow) panel<true>(a, inputs, count, b, stride, inputs, ahead, 4 * stride, store);
-            else panel<false>(a, inputs, count, b, stride, inputs, ahead, 4 * stride, store);
-        }
-    }
-#pragma omp barrier
-}
-
-static void project(const Matrix& matrix, const float* input, Int rows, float* output) {
-    multiply(matrix, input, rows, [&](Int row, Int column, Floats low, Floats high) {
-        float* to = output + row * matrix.outputs + column;
-        at(to) = low, at(to + LANES) = high;
-    });
-}
-
-static void project_and_add(const Matrix& matrix, const float* input, Int rows, float* output) {
-    multiply(matrix, input, rows, [&](Int row, Int column, Floats low, Floats high) {
-        float* to = output + row * matrix.outputs + column;
-        at(to) += low, at(to + LANES) += high;
-    });
-}
-
-static inline float total(Floats vector) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += vector[lane];
-    return sum;
-}
 
 static void rms_norm(const float* input, const float* weight, Int size, float epsilon, float* output) {
     Floats squares = {};
@@ -269,6 +147,14 @@ static void tap_and_norm(const Model& model, const Pass& pass, Int tapped, const
 }
 
 extern "C" Int draftsmith_lanes() { return LANES; }
+
+extern "C" Int draftsmith_fast_integers() { return FAST_INTEGERS; }
+
+extern "C" void draftsmith_product(const Factor* left, const Factor* right, Int length, float* output, Int add, Pair* work,
+                                   Int threads) {
+#pragma omp parallel num_threads(threads)
+    product(*left, *right, length, output, add, work);
+}
 
 extern "C" void draftsmith_linear(const Matrix* matrix, const float* input, Int rows, float* output, Int threads) {
 #pragma omp parallel num_threads(threads)

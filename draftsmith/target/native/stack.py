@@ -25,8 +25,10 @@ class Sizes(NamedTuple):
 
 
 class KernelStack:
-    def __init__(self, kernel: ctypes.CDLL, layers: Any, windows: list[int | None], norm: Any, sizes: Sizes) -> None:
-        self.kernel = kernel
+    def __init__(
+        self, kernel: ctypes.CDLL, layers: Any, windows: list[int | None], norm: Any, sizes: Sizes, bits: int | None
+    ) -> None:
+        self.kernel, self.bits = kernel, bits
         self.owned: list[Any] = []  # all that the kernel holds pointers to
         packed = [self._layer(*pair) for pair in zip(layers, windows, strict=True)]
         self.layers = (binding.Layer * len(packed))(*packed)
@@ -36,11 +38,11 @@ class KernelStack:
         self.widest = max(packed[0].qkv.inputs, packed[0].qkv.outputs, sizes.mlp_width)
 
     def _matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
-        self.owned.append(PanelLinear(self.kernel, weight, bias))
+        self.owned.append(PanelLinear(self.kernel, weight, bias, self.bits))
         return self.owned[-1].matrix
 
     def _norm(self, norm: Any) -> int | None:
-        self.owned.append(norm.weight.detach().clone() if hasattr(norm, "weight") else None)
+        self.owned.append(norm.weight.detach().to(torch.float32, copy=True) if hasattr(norm, "weight") else None)
         return address(self.owned[-1])
 
     def _interleave(self, fused: Tensor) -> Tensor:

@@ -1,0 +1,66 @@
+"""Products in 16-bit and 8-bit integers."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_heads import document_of
+from tiny import make_head, make_target
+
+from draftsmith.target.linear import PanelLinear
+from draftsmith.target.native import binding, product
+from draftsmith.train.batches import Packer
+from draftsmith.train.config import LossConfig
+from draftsmith.train.objective import Objective
+from draftsmith.train.precision import computing_in
+
+pytestmark = pytest.mark.skipif(not product.available(), reason="needs the CPU kernel on x86")
+sizes = st.integers(32, 300)
+
+
+def error(ours, exact):
+    return float((ours - exact).norm() / exact.norm())
+
+
+@given(rows=sizes, length=sizes, columns=sizes, turned=st.tuples(st.booleans(), st.booleans()), add=st.booleans())
+def test_a_product_of_any_shape_and_layout_is_close(rows, length, columns, turned, add):
+    left, right = torch.randn(rows, length) * torch.logspace(-8, 8, rows)[:, None], torch.randn(length, columns)
+    left, right = (part.T.contiguous().T if turn else part for part, turn in zip((left, right), turned, strict=True))
+    exact = left @ right
+    ours = product.integer_product(left, right, exact.clone()) / 2 if add else product.integer_product(left, right)
+    assert 1e-6 < ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1e-3
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_parallel_vectors_spikes_and_zeros_do_not_overflow(bits):
+    rows = torch.cat([torch.ones(1, 4096), -torch.ones(1, 4096), torch.eye(30, 4096), torch.zeros(1, 4096)])
+    exact = rows @ rows.T
+    torch.testing.assert_close(PanelLinear(binding.library(), rows, None, bits)(rows), exact, rtol=2e-3, atol=0)
+    torch.testing.assert_close(product.integer_product(rows, rows.T), exact, rtol=2e-3, atol=0)
+
+
+def test_a_product_does_not_hide_values_that_are_not_finite():
+    left = torch.ones(32, 32)
+    left[3, 4], left[5, 6] = torch.nan, torch.inf
+    assert not product.integer_product(left, torch.ones(32, 32))[[3, 5]].isfinite().any()
+
+
+def test_training_gradients_are_those_of_float32(target):
+    head, gradients = make_head(target, "eagle3"), []
+    batch = Packer(list(head.taps), 3, torch.device("cpu")).pack([document_of(target, 80)])
+    for precision in ("int16", "float32"):
+        with computing_in(precision, head, torch.device("cpu")):
+            loss, _ = Objective(head, LossConfig())(batch)
+        gradients.append(torch.autograd.grad(loss, list(head.parameters())))
+    assert all(1e-6 < error(*pair) < 5e-3 for pair in zip(*gradients, strict=True))
+
+
+@torch.no_grad()
+def test_data_is_rounded_only_when_precision_is_left_to_us():
+    target, logits = make_target("qwen2"), []
+    for target.rounds_data in (False, True):
+        slots = target.slots(2, 32, (), [1])
+        slots.add([1, 2, 3]), slots.add([1, 5])
+        logits.append(slots.step([7, 8]).logits)
+    assert error(logits[0][1], target.model(torch.tensor([[1, 5, 8]])).logits[0, -1]) < 1e-5
+    assert 1e-5 < error(logits[1], logits[0]) < 5e-3
