@@ -1,4 +1,4 @@
-"""The cost of a decoding round beside the limit that memory bandwidth sets. Weights are random: nothing is downloaded."""
+"""The cost of a decoding round beside the limit that memory bandwidth sets. It downloads nothing."""
 
 import argparse
 import statistics
@@ -84,8 +84,7 @@ for context in options.contexts:
     for (team, nodes), rounds in zip(cases, zip(*timed, strict=True), strict=True):
         parts = [[one.draft_seconds, one.verify_seconds, one.seconds] for one in rounds]
         seconds = [*map(statistics.median, zip(*parts, strict=True)), (weights + cached) / bandwidth]
+        cases[team, nodes].close()
         rows.append([team.target.runtime, context, nodes, *(f"{1000 * part:.1f}" for part in seconds)])
-print(
-    f"{hardware(device)}, {model.dtype}. The limit is reading 16-bit weights and the cache at {bandwidth / 1e9:.0f} GB/s."
-)
+print(f"{hardware(device)}, {model.dtype}. Limit: 16-bit weights and the cache, at {bandwidth / 1e9:.0f} GB/s.")
 print_table(["Runtime", "Context", "Nodes", "Draft, ms", "Verify, ms", "Round, ms", "Limit, ms"], rows)

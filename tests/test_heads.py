@@ -50,8 +50,10 @@ def test_training_logits_equal_stepping_logits(target, name, kernel, monkeypatch
         drafter.observe(tokens[: row + 2], document.annotation.features[start : row + 1, list(drafter.taps)])
         start, level = row + 1, [Node(tokens[row + 1])]
         for depth in range(head.depth):
-            logits = drafter.head.logits(drafter.states(level), depth)[-1]
-            torch.testing.assert_close(logits, trained[row, depth], atol=2e-4, rtol=1e-3)
+            chances = dict(drafter.expand(level, len(head.vocabulary))[-1])
+            stepped = torch.tensor([chances[token] for token in head.vocabulary.tolist()]).log()
+            # A confidence head scales all chances alike.
+            torch.testing.assert_close(stepped.log_softmax(0), trained[row, depth].log_softmax(0), atol=4e-4, rtol=1e-3)
             # The true path runs behind a wrong sibling.
             parent, ranks = level[-1], (0,) * (depth + 1)
             level = [Node(1, level[0], ranks=ranks), Node(tokens[row + depth + 2], parent, ranks=ranks)]

@@ -57,6 +57,18 @@ def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
     torch.testing.assert_close(features[:, 1], expected.hidden_states[4][0, 254:], atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@torch.inference_mode()
+def test_the_kernel_may_cut_a_context_into_parts(kind, threads, monkeypatch):
+    model, text = make_model(kind, num_hidden_layers=1), torch.randint(256, (400,)).tolist()
+    session = TreeSession(BACKENDS["kernel"](model), ())
+    session.prefill(text[:398])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    logits = session.verify([text[398], 7, text[399]], [-1, 0, 0]).logits[[0, 2]]
+    torch.testing.assert_close(logits, model(torch.tensor([text])).logits[0, 398:], atol=2e-4, rtol=1e-3)
+
+
 def test_a_wrong_tuned_runtime_falls_back_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(binding, "library", lambda: None)
     monkeypatch.setattr(fused, "gate", lambda both: both.chunk(2, dim=-1)[1].contiguous())

@@ -1,5 +1,8 @@
 """Drafting with a trained head."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -52,7 +55,7 @@ class HeadDrafter(Drafter):
             self.catch_up()
         self.length, self.unread = length, []
 
-    def states(self, nodes: list[Node]) -> Tensor:
+    def _states(self, nodes: list[Node]) -> Tensor:
         """Step the head at one level of nodes."""
         self.catch_up()
         head, depth = self.head, nodes[0].depth
@@ -72,7 +75,7 @@ class HeadDrafter(Drafter):
         return state
 
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
-        state = self.states(nodes)
+        state = self._states(nodes)
         # One transfer from the device.
         guesses = self.as_guesses(self.score(state, nodes[0].depth, count).tolist())
         return guesses if self.head.path_dependent else guesses * len(nodes)
@@ -85,5 +88,5 @@ class HeadDrafter(Drafter):
             chances = chances * (confidence.sigmoid()[:, None] / chances[:, :1]).clamp(max=1).sqrt()
         return torch.stack([ids.float(), chances], dim=1)
 
-    def as_guesses(self, rows: list[list[list[float]]]) -> list[Guesses]:
+    def as_guesses(self, rows: Iterable[Any]) -> list[Guesses]:
         return [[(self.vocabulary[int(i)], p) for i, p in zip(*row, strict=True) if p >= 0] for row in rows]

@@ -1,17 +1,17 @@
-"""EAGLE-3 in the CPU kernel. In torch a step is dozens of small operators, whose overhead is most of its cost."""
+"""EAGLE-3 in the CPU kernel: one call for each level of the tree."""
 
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftsmith.decode.head_drafter import HeadDrafter
-from draftsmith.decode.tree import Node
+from draftsmith.decode.tree import Guesses, Node
 from draftsmith.heads.eagle3 import Eagle3
-from draftsmith.target.backend import KVCache, Output, Step
 from draftsmith.target.linear import kernel_for
-from draftsmith.target.native.stack import KernelStack, Sizes
-from draftsmith.target.session import TreeSession
+from draftsmith.target.native import binding
+from draftsmith.target.native.stack import KernelCache, KernelStack, Sizes, integers
 
 
 def pack_layers(head: Any, bits: int | None) -> KernelStack | None:
@@ -29,53 +29,65 @@ def pack_layers(head: Any, bits: int | None) -> KernelStack | None:
     )
 
 
-class _HeadBackend:
-    """The head as a small model whose rows also take the `waiting` states. Its "logits" are the normed states."""
-
-    name = "head"
-
-    def __init__(self, head: Any, stack: KernelStack) -> None:
-        self.head, self.stack, self.waiting = head, stack, torch.empty(0)
-        self.fed_back = (len(head.layers) + (not head.norm_output),)
-        self.turns = torch.empty(2, 0)
-
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
-        cache = self.stack.new_cache(slots, capacity)
-        cos, sin = self.head.rotary(torch.arange(cache.capacity))
-        self.turns = torch.stack([cos, -sin])  # the kernel reads the first half, where the head's sines are negated
-        return cache
-
-    def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
-        rows = step.tokens.shape[1]
-        state, self.waiting = self.waiting[:rows], self.waiting[rows:]
-        cos, sin = self.turns.index_select(1, step.positions[0]).unbind()
-        features = self.stack.run(state, (cos, sin), step, cache, self.fed_back, self.head.embed(step.tokens))
-        return Output(state[-step.logit_rows :], features)
-
-
 class KernelDrafter(HeadDrafter):
+    """The nodes of the growing tree are pending rows of its cache, after the `length` remembered ones."""
+
     def __init__(self, head: Any, stack: KernelStack) -> None:
         super().__init__(head)
-        self.backend = _HeadBackend(head, stack)
-        self.session = TreeSession(self.backend, ())
-        self.newest = Output(torch.empty(0), torch.empty(0))
+        self.stack, self.parents, table = stack, list[int](), head.frozen.embedding
+        self.embedding = (table if table.dtype == torch.float32 else table.bfloat16()).contiguous()
+        self.rows, self.fed = self._new_cache(0), torch.empty(0, stack.model.width, dtype=torch.float32)
 
     def cache(self) -> list[Tensor]:
-        return self.session.cache.blocks
+        return self.rows.blocks
+
+    def _new_cache(self, capacity: int) -> KernelCache:
+        def rotary(positions: Tensor) -> tuple[Tensor, Tensor]:
+            cos, sin = head.rotary(positions)
+            return cos, -sin  # the kernel reads the first half, where the head's sines are negated
+
+        head: Any = self.head
+        return self.stack.new_cache(1, capacity, rotary)
+
+    def _reserve(self, pending: int) -> None:
+        if self.length + pending <= self.rows.capacity and pending < len(self.fed):
+            return
+        smaller, self.rows = self.rows, self._new_cache(max(self.rows.capacity, self.length * 3 // 2 + pending + 256))
+        self.rows.take_over(smaller)
+        self.fed = torch.cat(
+            [self.fed, self.fed.new_empty(max(0, 2 * pending + 64 - len(self.fed)), self.fed.shape[1])]
+        )
+        head: Any = self.head
+        matrices = *map(ctypes.addressof, (self.stack.model, head.lm_head.matrix)), self.embedding.data_ptr()
+        fed_back = len(head.layers) + (not head.norm_output)
+        sizes = self.embedding.dtype == torch.bfloat16, self.rows.stride, len(self.vocabulary), fed_back
+        self.draft = ctypes.byref(binding.Draft(*matrices, *self.rows.pointers, self.fed.data_ptr(), *sizes))
+
+    def _known(self, tokens: list[int]) -> Any:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < len(self.embedding):
+            raise IndexError("A token is outside the target's vocabulary.")
+        return integers(tokens)
 
     def _remember(self, features: Tensor, start: int) -> None:
-        self.session.rewind(start)
-        self.backend.waiting = self.backend.head.fuse(features)
-        logits, states = self.session.prefill(self.tokens[start + 1 : self.length + 1])
-        self.newest = Output(logits, states[-1:])
+        head: Any = self.head
+        fused, roots = head.fuse(features).contiguous(), self._known(self.tokens[start + 1 : self.length + 1])
+        assert len(roots) == len(fused)
+        self._reserve(0)
+        self.stack.kernel.draftsmith_remember(
+            self.draft, fused.data_ptr(), roots, start, len(roots), torch.get_num_threads()
+        )
+        self.summary = fused[-1]
 
-    def states(self, nodes: list[Node]) -> Tensor:
+    def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         self.catch_up()
-        first = len(self.session.pending) if nodes[0].parent else -1
-        if nodes[0].parent:
-            rows, parents = zip(*(node.parent.notes[self.name] for node in nodes if node.parent), strict=True)
-            self.backend.waiting = self.newest.features[list(rows), 0]
-            self.newest = self.session.verify([node.token for node in nodes], list(parents))
-        for row, node in enumerate(nodes):
-            node.notes[self.name] = row, first + row
-        return self.newest.logits
+        parents = [node.parent.notes[self.name] for node in nodes if node.parent]
+        self.parents, count = self.parents + parents if parents else [], min(count, len(self.vocabulary))
+        for index, node in enumerate(nodes, len(self.parents) - len(nodes)):
+            node.notes[self.name] = index
+        self._reserve(len(self.parents))
+        tree = self._known([node.token for node in nodes]), integers(self.parents), self.length, len(self.parents)
+        found = (ctypes.c_float * count * 2 * len(nodes))()
+        self.stack.kernel.draftsmith_expand(
+            self.draft, self.summary.data_ptr(), *tree, len(nodes), count, found, torch.get_num_threads()
+        )
+        return self.as_guesses(found)

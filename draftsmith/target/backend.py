@@ -32,7 +32,7 @@ class Step:
 
     @property
     def end(self) -> int:
-        return int(self.starts.max()) + self.tokens.shape[1]
+        return max(self.starts.tolist()) + self.tokens.shape[1]
 
     def places(self, device: torch.device) -> Tensor:
         return (self.starts[:, None] + torch.arange(self.tokens.shape[1])).to(device)

@@ -56,7 +56,8 @@ class Target:
         width, automatic = self.spec.hidden_size, runtime == "auto"
         # For a wide model in half precision, oneDNN has the processor's own bfloat16 instructions.
         wide_and_halved = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
-        compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH)
+        # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
+        compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH and self.device.type == "cuda")
         return [
             *([NativeBackend.for_model] if automatic and not wide_and_halved else []),
             *([functools.partial(TunedBackend, compiled=True)] if compiled else []),

@@ -7,7 +7,7 @@ import torch
 from draftsmith.target.backend import KVCache, Output, Step, layer_windows
 from draftsmith.target.linear import PanelLinear
 from draftsmith.target.native import binding
-from draftsmith.target.native.stack import KernelStack, Sizes
+from draftsmith.target.native.stack import KernelCache, KernelStack, Sizes
 from draftsmith.target.tuned import fuse
 
 
@@ -29,9 +29,10 @@ class NativeBackend:
         self.unembed = PanelLinear(stack.kernel, *fuse(model.lm_head), stack.bits)
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
-        return self.stack.new_cache(slots, capacity)
+        return self.stack.new_cache(slots, capacity, lambda places: self.body.rotary_emb(places.float(), places[None]))
 
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
+        assert isinstance(cache, KernelCache)
         hidden = self.body.embed_tokens(step.tokens).float()
-        features = self.stack.run(hidden, self.body.rotary_emb(hidden, step.positions), step, cache, layers)
+        features = self.stack.run(hidden, step, cache, layers)
         return Output(self.unembed(hidden[:, -step.logit_rows :].flatten(0, 1)), features)

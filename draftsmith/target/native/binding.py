@@ -64,6 +64,12 @@ class Pass(ctypes.Structure):
     ) + _fields(c_int64, "sequences rows first_slot slots capacity pending tap_count")
 
 
+class Draft(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "model output embedding cos sin keys values states") + _fields(
+        c_int64, "narrow capacity vocabulary fed_back"
+    )
+
+
 def _build() -> Path:
     command = [os.environ.get("CXX", "c++"), *FLAGS]
     # The predefined macros name the compiler and this processor's instruction sets; a home folder may be shared.
@@ -92,6 +98,8 @@ def library() -> ctypes.CDLL | None:
         log.warning("Running without the CPU kernel, which needs a C++ compiler with OpenMP (%s).", first_line(error))
         return None
     kernel.draftsmith_linear.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64]
-    kernel.draftsmith_forward.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64]
+    kernel.draftsmith_forward.argtypes = [c_void_p, c_void_p, c_int64]
+    kernel.draftsmith_remember.argtypes = [*[c_void_p] * 3, *[c_int64] * 3]
+    kernel.draftsmith_expand.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_void_p, c_int64]
     kernel.draftsmith_product.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_int64]
     return kernel

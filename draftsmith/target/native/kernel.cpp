@@ -1,150 +1,7 @@
-// Decoder passes for Llama-family models on CPUs. States, attention and the cache are always float32.
+// The CPU kernel's entry points.
 
-#include <omp.h>
-
-#include "linear.h"
+#include "draft.h"
 #include "product.h"
-
-// These structures mirror those in binding.py.
-struct Layer {
-    Matrix qkv, out, gate_up, down;
-    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
-    const float* side_norm;  // with it, attention reads the pass's `side` before the state, as in EAGLE-3
-    Int window;
-};
-struct Model {
-    const Layer* layers;
-    const float* final_norm;
-    Int depth, width, heads, kv_heads, head_dim;
-    double epsilon;
-};
-struct Pass {
-    float* hidden;           // [sequences * rows][width]: embeddings in, normed final states out
-    const float* side;       // [sequences * rows][width], or null
-    const float *cos, *sin;  // [sequences * rows][head_dim]
-    float* keys;             // [depth][slots][kv_heads][head_dim][capacity]
-    float* values;           // [depth][slots][kv_heads][capacity][head_dim]
-    const Int *starts, *positions;
-    const uint8_t* ancestors;  // [rows][pending], or null for causal attention
-    const Int* pending_positions;
-    const Int* taps;
-    float* features;  // [sequences * rows][tap_count][width]
-    Int sequences, rows, first_slot, slots, capacity, pending, tap_count;
-};
-
-static void rms_norm(const float* input, const float* weight, Int size, float epsilon, float* output) {
-    Floats squares = {};
-    for (Int i = 0; i < size; i += LANES) squares += at(input + i) * at(input + i);
-    const float scale = 1.f / std::sqrt(total(squares) / size + epsilon);
-    for (Int i = 0; i < size; i += LANES) at(output + i) = at(input + i) * scale * at(weight + i);
-}
-
-static void rotate(float* head, const float* norm, const Model& model, const Pass& pass, Int row) {
-    const Int half = model.head_dim / 2;
-    const float *cos = pass.cos + row * model.head_dim, *sin = pass.sin + row * model.head_dim;
-    if (norm) rms_norm(head, norm, model.head_dim, model.epsilon, head);
-    for (Int i = 0; i < half; i += LANES) {
-        const Floats first = at(head + i), second = at(head + half + i);
-        at(head + i) = first * at(cos + i) - second * at(sin + i);
-        at(head + half + i) = second * at(cos + i) + first * at(sin + i);
-    }
-}
-
-// Turn scores into unnormalised weights in place, and return their sum.
-static float softmax(float* scores, Int size) {
-    Floats highest = at(scores), sum = {};
-    for (Int i = LANES; i < size; i += LANES) highest = at(scores + i) > highest ? at(scores + i) : highest;
-    float peak = highest[0];
-    for (int lane = 1; lane < LANES; lane++) peak = std::max(peak, highest[lane]);
-    for (Int i = 0; i < size; i += LANES) sum += at(scores + i) = exponential(at(scores + i) - peak);
-    return total(sum);
-}
-
-static void hide(float* scores, Int size, const Pass& pass, Int sequence, Int row, Int window) {
-    const Int start = pass.starts[sequence], position = pass.positions[sequence * pass.rows + row];
-    const Int committed = pass.ancestors ? start + pass.rows - pass.pending : start + row + 1;
-    std::fill(scores + start + row + 1, scores + size, -INFINITY);
-    if (window) std::fill(scores, scores + std::clamp<Int>(position - window + 1, 0, committed), -INFINITY);
-    for (Int node = 0; node <= start + row - committed; node++)
-        if (!pass.ancestors[row * pass.pending + node] || (window && position - pass.pending_positions[node] >= window))
-            scores[committed + node] = -INFINITY;
-}
-
-static Int cache_offset(const Model& model, const Pass& pass, Int layer, Int sequence, Int kv_head) {
-    return ((layer * pass.slots + pass.first_slot + sequence) * model.kv_heads + kv_head) * pass.capacity * model.head_dim;
-}
-
-static void rotate_and_cache(const Model& model, const Pass& pass, Int index, float* qkv) {
-    const Layer& layer = model.layers[index];
-    const Int size = model.head_dim;
-#pragma omp for schedule(static)
-    for (Int row = 0; row < pass.sequences * pass.rows; row++) {
-        float* queries = qkv + row * layer.qkv.outputs;
-        for (Int head = 0; head < model.heads; head++) rotate(queries + head * size, layer.query_norm, model, pass, row);
-        const Int sequence = row / pass.rows, place = pass.starts[sequence] + row % pass.rows;
-        for (Int head = 0; head < model.kv_heads; head++) {
-            float* key = queries + (model.heads + head) * size;
-            rotate(key, layer.key_norm, model, pass, row);
-            const Int offset = cache_offset(model, pass, index, sequence, head);
-            float* column = pass.keys + offset + place;
-            for (Int i = 0; i < size; i++) column[i * pass.capacity] = key[i];
-            std::memcpy(pass.values + offset + place * size, key + model.kv_heads * size, 4 * size);
-        }
-    }
-}
-
-// The query heads that share a key head are folded into the rows, so each key is read once for all of them.
-static void attend(const Model& model, const Pass& pass, Int index, const float* qkv, float* output) {
-    const Layer& layer = model.layers[index];
-    const Int size = model.head_dim, group = model.heads / model.kv_heads, chunk = 8;
-    const Int chunks = (pass.rows + chunk - 1) / chunk;
-    const float scale = 1.f / std::sqrt(float(size));
-    static thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), chunk * group * (size + pass.capacity + LANES + 1)));
-#pragma omp for schedule(dynamic)
-    for (Int job = 0; job < pass.sequences * model.kv_heads * chunks; job++) {
-        const Int sequence = job / chunks / model.kv_heads, head = job / chunks % model.kv_heads;
-        const Int first = job % chunks * chunk, rows = std::min(chunk, pass.rows - first), count = rows * group;
-        const Int seen = pass.starts[sequence] + first + rows, padded = round_up(seen, PANEL), stride = padded + LANES;
-        const Int offset = cache_offset(model, pass, index, sequence, head), row = sequence * pass.rows + first;
-        const float *keys = pass.keys + offset, *values = pass.values + offset;
-        float *queries = scratch.data(), *scores = queries + count * size, *sums = scores + count * stride;
-        for (Int i = 0; i < rows; i++)
-            std::memcpy(queries + i * group * size, qkv + (row + i) * layer.qkv.outputs + head * group * size, 4 * group * size);
-        for (Int column = 0; column < padded; column += PANEL) {
-            for (Int i = 0; i < size && column + PANEL < padded; i++)
-                for (Int lane : {PANEL, PANEL + LANES}) __builtin_prefetch(keys + i * pass.capacity + column + lane, 0, 2);
-            panel<false>(queries, size, count, keys + column, pass.capacity, size, values + column * size, 4 * PANEL,
-                         [&](Int i, Floats low, Floats high) {
-                             at(scores + i * stride + column) = low * scale;
-                             at(scores + i * stride + column + LANES) = high * scale;
-                         });
-        }
-        for (Int i = 0; i < count; i++) {
-            hide(scores + i * stride, padded, pass, sequence, first + i / group, layer.window);
-            sums[i] = softmax(scores + i * stride, padded);
-        }
-        for (Int column = 0; column < size; column += PANEL)
-            panel<false>(scores, stride, count, values + column, size, seen, values + column + LANES, 4 * size,
-                         [&](Int i, Floats low, Floats high) {
-                             float* to = output + ((row + i / group) * model.heads + head * group + i % group) * size + column;
-                             at(to) = low / sums[i], at(to + LANES) = high / sums[i];
-                         });
-    }
-}
-
-static void tap_and_norm(const Model& model, const Pass& pass, Int tapped, const float* weight, float* output,
-                         const float* side_norm = nullptr) {
-    const Int width = model.width;
-#pragma omp for schedule(static)
-    for (Int row = 0; row < pass.sequences * pass.rows; row++) {
-        const float* state = pass.hidden + row * width;
-        for (Int tap = 0; tap < pass.tap_count; tap++)
-            if (pass.taps[tap] == tapped) std::memcpy(pass.features + (row * pass.tap_count + tap) * width, state, 4 * width);
-        if (side_norm) rms_norm(pass.side + row * width, side_norm, width, model.epsilon, output + 2 * row * width);
-        rms_norm(state, weight, width, model.epsilon, output + (side_norm ? 2 * row + 1 : row) * width);
-    }
-}
 
 extern "C" Int draftsmith_lanes() { return LANES; }
 
@@ -161,28 +18,16 @@ extern "C" void draftsmith_linear(const Matrix* matrix, const float* input, Int 
     project(*matrix, input, rows, output);
 }
 
-// `work` holds three buffers of `rows * widest` floats.
-extern "C" void draftsmith_forward(const Model* model, const Pass* pass, float* work, Int widest, Int threads) {
-    const Int rows = pass->sequences * pass->rows;
-    float *normed = work, *projected = work + rows * widest, *mixed = work + 2 * rows * widest;
-#pragma omp parallel num_threads(threads)
-    {
-        for (Int index = 0; index < model->depth; index++) {
-            const Layer& layer = model->layers[index];
-            tap_and_norm(*model, *pass, index, layer.attention_norm, normed, layer.side_norm);
-            project(layer.qkv, normed, rows, projected);
-            rotate_and_cache(*model, *pass, index, projected);
-            attend(*model, *pass, index, projected, mixed);
-            project_and_add(layer.out, mixed, rows, pass->hidden);
-            tap_and_norm(*model, *pass, -1, layer.mlp_norm, normed);
-            // Each panel holds LANES gate columns and the matching up columns.
-            multiply(layer.gate_up, normed, rows, [&](Int row, Int column, Floats gate, Floats up) {
-                at(projected + row * layer.down.inputs + column / 2) = gate / (1.f + exponential(-gate)) * up;
-            });
-            project_and_add(layer.down, projected, rows, pass->hidden);
-        }
-        // Tap `depth` is the state after the final norm, as in transformers, and `depth + 1` the one before it.
-        tap_and_norm(*model, *pass, model->depth + 1, model->final_norm, pass->hidden);
-        tap_and_norm(*model, *pass, model->depth, model->final_norm, normed);
-    }
+extern "C" void draftsmith_forward(const Model* model, const Pass* pass, Int threads) { forward(*model, *pass, threads); }
+
+extern "C" void draftsmith_remember(const Draft* draft, float* fused, const Int* tokens, Int start, Int rows, Int threads) {
+    remember(*draft, fused, tokens, start, rows, threads);
+}
+
+// With no pending nodes, `root` is the one normed state to guess from.
+extern "C" void draftsmith_expand(const Draft* draft, const float* root, const Int* tokens, const Int* parents, Int length,
+                                  Int pending, Int rows, Int count, float* guesses, Int threads) {
+    std::vector<float> normed(pending ? rows * draft->model->width : 0);
+    if (pending) step(*draft, tokens, parents, length, pending, rows, normed.data(), threads);
+    guess(*draft, pending ? normed.data() : root, rows, count, guesses, threads);
 }

@@ -1,6 +1,7 @@
 """Llama-style layers packed for the CPU kernel, which runs them all in one call."""
 
 import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,16 @@ class Sizes(NamedTuple):
         return not any(size % (2 * kernel.draftsmith_lanes()) for size in (self.width, self.head_dim, self.mlp_width))
 
 
+class KernelCache(KVCache):
+    tables: list[Tensor]  # cosines and sines, by position
+    pointers: list[int]  # to the tables, keys and values
+    stride: int
+
+
+def integers(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
 class KernelStack:
     def __init__(
         self, kernel: ctypes.CDLL, layers: Any, windows: list[int | None], norm: Any, sizes: Sizes, bits: int | None
@@ -35,7 +46,6 @@ class KernelStack:
         self.model = binding.Model(
             ctypes.addressof(self.layers), self._norm(norm), len(packed), *sizes[:4], sizes.epsilon
         )
-        self.widest = max(packed[0].qkv.inputs, packed[0].qkv.outputs, sizes.mlp_width)
 
     def _matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
         self.owned.append(PanelLinear(self.kernel, weight, bias, self.bits))
@@ -71,22 +81,18 @@ class KernelStack:
             window or 0,
         )
 
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
+    def new_cache(self, slots: int, capacity: int, rotary: Callable[[Tensor], tuple[Tensor, Tensor]]) -> KernelCache:
+        """`rotary` gives the cosines and sines of positions."""
         # Room to read a whole last panel, at an odd number of cache lines so that key rows do not share cache sets.
-        capacity += -capacity % 32 + 16
+        stride = capacity + -capacity % 32 + 16
         shape, size = (self.model.depth, slots, self.model.kv_heads), self.model.head_dim
-        keys = torch.zeros(*shape, size, capacity, dtype=torch.float32).transpose(-1, -2)
-        return KVCache(slots, capacity - 16, [keys, torch.zeros(*shape, capacity, size, dtype=torch.float32)])
+        keys = torch.zeros(*shape, size, stride, dtype=torch.float32).transpose(-1, -2)
+        cache = KernelCache(slots, stride - 16, [keys, torch.zeros(*shape, stride, size, dtype=torch.float32)])
+        cache.tables = [part.reshape(stride, size).float().contiguous() for part in rotary(torch.arange(stride))]
+        cache.stride, cache.pointers = stride, [part.data_ptr() for part in (*cache.tables, *cache.blocks)]
+        return cache
 
-    def run(
-        self,
-        hidden: Tensor,
-        turn: tuple[Tensor, Tensor],
-        step: Step,
-        cache: KVCache,
-        taps: tuple[int, ...],
-        side: Tensor | None = None,
-    ) -> Tensor:
+    def run(self, hidden: Tensor, step: Step, cache: KernelCache, taps: tuple[int, ...]) -> Tensor:
         """Replaces `hidden` with the normed final states, and returns the features."""
         sequences, rows = step.tokens.shape
         if step.end > cache.capacity or step.first_slot + sequences > cache.slots:
@@ -95,15 +101,12 @@ class KernelStack:
             raise TypeError(
                 "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
             )
-        features = hidden.new_empty((sequences * rows, len(taps), self.model.width))
-        inputs = [side, *turn, step.starts, step.positions, step.ancestors, step.pending_positions]
-        packed, tapped = [None if t is None else t.contiguous() for t in inputs], torch.tensor(taps, dtype=torch.long)
-        pointers = map(address, [hidden, *packed[:3], *cache.blocks, *packed[3:], tapped, features])
+        features, tapped = hidden.new_empty((sequences * rows, len(taps), self.model.width)), integers(taps)
+        inputs = [step.starts, step.positions, step.ancestors, step.pending_positions]
+        packed = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+        pointers = [hidden.data_ptr(), None, *cache.pointers, *map(address, packed), ctypes.addressof(tapped)]
         pending = 0 if step.ancestors is None else step.ancestors.shape[1]
-        stride = cache.blocks[0].shape[-2]
-        described = binding.Pass(*pointers, sequences, rows, step.first_slot, cache.slots, stride, pending, len(taps))
-        work = hidden.new_empty(3 * sequences * rows * self.widest)
-        self.kernel.draftsmith_forward(
-            ctypes.byref(self.model), ctypes.byref(described), work.data_ptr(), self.widest, torch.get_num_threads()
-        )
+        sizes = sequences, rows, step.first_slot, cache.slots, cache.stride, pending, len(taps)
+        described = binding.Pass(*pointers, features.data_ptr(), *sizes)
+        self.kernel.draftsmith_forward(ctypes.byref(self.model), ctypes.byref(described), torch.get_num_threads())
         return features

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <tuple>
 #include <vector>
 
 #if defined(__AVX512F__)
@@ -41,4 +42,14 @@ static inline float total(Floats vector) {
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += vector[lane];
     return sum;
+}
+
+// Turn scores into unnormalised weights in place, and return the highest score and the sum.
+static std::pair<float, float> softmax(float* scores, Int size) {
+    Floats highest = at(scores), sum = {};
+    for (Int i = LANES; i < size; i += LANES) highest = at(scores + i) > highest ? at(scores + i) : highest;
+    float peak = highest[0];
+    for (int lane = 1; lane < LANES; lane++) peak = std::max(peak, highest[lane]);
+    for (Int i = 0; i < size; i += LANES) sum += at(scores + i) = exponential(at(scores + i) - peak);
+    return {peak, total(sum)};
 }
