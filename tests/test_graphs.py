@@ -78,6 +78,8 @@ def test_a_beam_catches_up_after_a_pause_and_beyond_its_memory(traced):
     head = ReadyHead(make_head(target, "eagle3"), target.frozen, exact=True).head
     draftings = [Drafting([kind(head)], TreeConfig(4, "chain")) for kind in (HeadDrafter, BeamDrafter)]
     text, features, start = PROMPT * 3, torch.randn(1400, len(head.taps), 32), 0
+    draftings[1].rewind(0)
+    assert draftings[1].drafters[0].one_pass
     for end in (5, 8, 40, 42, 1300, 1303):
         for drafting in draftings:
             drafting.observe(text[: end + 1], features[start:end])

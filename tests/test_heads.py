@@ -12,7 +12,7 @@ from draftsmith.data.document import Document, annotate
 from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.tree import Node
 from draftsmith.heads import context
-from draftsmith.heads.folder import load_head, save_head
+from draftsmith.heads.folder import build_head, load_head, save_head
 from draftsmith.target.native import binding
 from draftsmith.train.batches import Packer
 from draftsmith.train.objective import unroll
@@ -111,3 +111,25 @@ def test_damaged_and_newer_heads_are_refused(target, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
     with pytest.raises(draftsmith.UserError, match="Upgrade"):
         load_head(tmp_path / "head")
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "tied"), [(3, 3, True), (6, 3, False)])
+@torch.no_grad()
+def test_a_new_eagle3_head_continues_a_repeat(heads, kv_heads, tied):
+    sizes = {"hidden_size": 128, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 64}
+    target = make_target("qwen3", **sizes, tie_word_embeddings=tied, initializer_range=0.02)
+    head = build_head(target.spec, {"_target_": "draftsmith.heads.eagle3.Eagle3", "taps": [1, 2, 3]})
+    head.attach(target.frozen)
+    samples = [document_of(target, 200, seed) for seed in range(4)]
+    features = torch.cat([sample.annotation.features.float() for sample in samples])
+    text = torch.randperm(256)[:40].tolist() * 2
+    repeat = annotate(target, Document(0, text, [False] * 40 + [True] * 40), LAYERS, 8)
+
+    def share_guessed():
+        first = {row: logits for (row, depth), logits in training_logits(head, [repeat]).items() if depth == 0}
+        return sum(text[row + 2] in logits.topk(4).indices for row, logits in first.items()) / len(first)
+
+    head.initialise(features[:, 1:4], features[:, -1])
+    assert share_guessed() < 0.15
+    head.start_copying(features[:, 1:4], torch.tensor([token for sample in samples for token in sample.tokens[:-1]]))
+    assert share_guessed() > 0.5

@@ -53,10 +53,13 @@ def tune(request: Request) -> None:
         tune_stage(space, Team(space.target, drafts))
 
 
-def _show(results: dict[str, Any]) -> None:
+def _show(runs: dict[str, Any], results: dict[str, Any], folder: Path) -> None:
+    """Write the report of `runs`, and print their merged `results`."""
+    write_report(runs, folder / "report.html")
     output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
     output.print(summary.table(results["results"] + results["baselines"]))
     output.print(printable("\n".join(["", summary.verdict(results), *summary.notes(results)[:10]])), soft_wrap=True)
+    print(f"Report: {folder / 'report.html'}")
 
 
 def _send_to_wandb(config: Config, results: dict[str, Any]) -> None:
@@ -72,9 +75,7 @@ def eval_stage(config: Config, team: Team, questions: list[Conversation], head_f
     results = run_evaluation(
         team, Evaluation(config.eval, config.tree, questions, config.folder, head_folder, config.seed, settings)
     )
-    write_report({"": results}, config.folder / "report.html")
-    _show(results)
-    print(f"Report: {config.folder / 'report.html'}")
+    _show({"": results}, results, config.folder)
     if config.track.wandb:
         _send_to_wandb(config, results)
     for shortfall in (missed := shortfalls(results, config.eval)):
@@ -131,6 +132,4 @@ def report(request: Request, *files: str) -> None:
         name if names.count(name) == 1 else str(path): read_results(path)
         for name, path in zip(names, paths, strict=True)
     }
-    write_report(runs, config.folder / "report.html")
-    _show(merge(runs))
-    print(f"Report: {config.folder / 'report.html'}")
+    _show(runs, merge(runs), config.folder)

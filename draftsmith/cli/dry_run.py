@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftsmith.cli.config import Request
-from draftsmith.cli.training import make_head
-from draftsmith.data.build import bytes_per_token
+from draftsmith.cli.training import sketch_head
+from draftsmith.data.build import bytes_per_token, stored_layers
 from draftsmith.target.loading import choose_device, choose_dtype, read_config
 from draftsmith.target.spec import TargetSpec
 from draftsmith.train.sizing import sized_training
@@ -32,8 +32,7 @@ def dry_run(request: Request) -> None:
         model = AutoModelForCausalLM.from_config(
             described.get_text_config(decoder=True), trust_remote_code=config.target.trust_remote_code
         )
-    with torch.device("cpu" if train.init_from else "meta"):
-        head = make_head(request, spec)
+    head = sketch_head(request, spec)
     frozen, trained = (sum(parameter.numel() for parameter in module.parameters()) for module in (model, head))
     world, stored = int(os.environ.get("WORLD_SIZE", 1)), data.features == "stored"
     steps = sum(train.anchor_share * train.depth_keep**depth for depth in range(head.trained_depth))
@@ -44,8 +43,7 @@ def dry_run(request: Request) -> None:
     )
     target_bytes = 2 * spec.vocab_size * spec.hidden_size * width if stored else frozen * width
     training = trained * TRAINING_BYTES / (world if train.fsdp else 1) + activations + target_bytes
-    layers = tuple({*spec.default_taps, spec.num_layers, *head.taps}) if stored else ()
-    per_token = bytes_per_token(spec, layers, data.top_k)
+    per_token = bytes_per_token(spec, stored_layers(spec, data, head.taps), data.top_k)
     lines = [
         f"Target: {spec.name}, {frozen:,} parameters, {spec.shape}",
         f"Head: {type(head).__name__}, {trained:,} parameters, reading layers {list(head.taps)}",

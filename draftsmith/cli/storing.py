@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftsmith.cli.workspace import Workspace
-from draftsmith.data.build import Builder, Goal, bytes_per_token, check_disk, store_key
+from draftsmith.data.build import Builder, Goal, bytes_per_token, check_disk, store_key, stored_layers
 from draftsmith.data.sources import check_sources
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
@@ -19,8 +19,7 @@ EPOCHS = 3  # how often `train.max_steps` is to go over the data
 
 
 def goal_for(space: Workspace, training_follows: bool) -> Goal:
-    config, checkpoint = space.config, space.checkpoint
-    data = config.data.sized_for(space.device.type, checkpoint.spec.context)
+    config, checkpoint, data = space.config, space.checkpoint, space.data
     rows, seconds = data.rows, config.seconds and config.seconds * data.share
     if config.train.max_steps and rows is None:
         batch = sized_training(config.train, space.device, checkpoint.spec).batch_tokens
@@ -35,11 +34,10 @@ def goal_for(space: Workspace, training_follows: bool) -> Goal:
 
 
 def _check_fit(store: Store, key: dict[str, Any], adopted: bool) -> None:
-    changes = differences(store.key, key)
     if adopted:
-        # Features in another precision serve training just as well.
-        changes = [change for change in changes if change.startswith("target.") and "target.dtype" not in change]
-    if changes:
+        # Only the target must fit, and features in another precision serve training just as well.
+        key = store.key | {"target": key["target"] | {"dtype": store.key["target"]["dtype"]}}
+    if changes := differences(store.key, key):
         raise UserError(
             f"{store.folder} was made from {store.spec.name} with other settings: {'; '.join(changes)}. "
             "Choose another output_dir or data.store, or delete that folder."
@@ -47,8 +45,7 @@ def _check_fit(store: Store, key: dict[str, Any], adopted: bool) -> None:
 
 
 def _fill(space: Workspace, key: dict[str, Any], goal: Goal, taps: tuple[int, ...]) -> Store:
-    spec, folder = space.checkpoint.spec, space.store_folder
-    data = space.config.data.sized_for(space.device.type, spec.context)
+    spec, folder, data = space.checkpoint.spec, space.store_folder, space.data
     available = check_sources(data.sources)
     goal = replace(
         goal,
@@ -56,11 +53,7 @@ def _fill(space: Workspace, key: dict[str, Any], goal: Goal, taps: tuple[int, ..
         rows=goal.rows if goal.rows and (not available or goal.rows < available) else None,
     )
     store = space.existing_store()
-    layers = (
-        store.layers
-        if store
-        else tuple(sorted({*spec.default_taps, spec.num_layers, *taps})) * (data.features == "stored")
-    )
+    layers = store.layers if store else stored_layers(spec, data, taps)
     if (rows := goal.rows or available) and not goal.seconds:
         rows_left = rows - (len(store.rows_done) if store else 0)
         needed = (
@@ -78,7 +71,7 @@ def _fill(space: Workspace, key: dict[str, Any], goal: Goal, taps: tuple[int, ..
         else:
             Store.create(folder, target.spec, target.frozen, key, layers)
     space.wait_for_all()
-    store = Store(folder)
+    store = store or Store(folder)
     space.wait_for_all()
     Builder(target, data, space.config.seed, layers).fill(store, goal, space.rank, space.world)
     space.wait_for_all()
@@ -99,9 +92,7 @@ def _wants_more(store: Store, goal: Goal, asked_rows: int | None, training_follo
 
 def prepare_store(space: Workspace, taps: tuple[int, ...], training_follows: bool) -> Store:
     config, goal, store = space.config, goal_for(space, training_follows), space.existing_store()
-    key = store_key(
-        space.checkpoint, config.data.sized_for(space.device.type, space.checkpoint.spec.context), config.seed
-    )
+    key = store_key(space.checkpoint, space.data, config.seed)
     grows = not store or _wants_more(store, goal, config.data.rows, training_follows)
     if store and store.entries:
         # Training takes a finished store with its own data settings, unless the user gave some.

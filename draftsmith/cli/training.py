@@ -45,7 +45,7 @@ def make_head(request: Request, spec: TargetSpec, supervised_tokens: int | None 
     return head
 
 
-def _sketch(request: Request, spec: TargetSpec) -> Head:
+def sketch_head(request: Request, spec: TargetSpec) -> Head:
     """The head without weights, to check its options before any long work."""
     with torch.device("cpu" if request.config.train.init_from else "meta"):
         return make_head(request, spec)
@@ -62,9 +62,8 @@ def open_workspace(config: Config) -> Workspace:
 
 
 def show_preview(space: Workspace) -> None:
-    data = space.config.data.sized_for(space.device.type, space.checkpoint.spec.context)
-    check_sources(data.sources)
-    Console(soft_wrap=True).print(preview(space.target, data, space.config.seed))
+    check_sources(space.data.sources)
+    Console(soft_wrap=True).print(preview(space.target, space.data, space.config.seed))
 
 
 def data(request: Request) -> None:
@@ -72,13 +71,13 @@ def data(request: Request) -> None:
     if request.config.data.preview:
         show_preview(space)
         return
-    taps = _sketch(request, space.checkpoint.spec).taps
+    taps = sketch_head(request, space.checkpoint.spec).taps
     with space.locked(request.config.folder):
         prepare_store(space, taps, training_follows=False)
 
 
 def train_stage(request: Request, space: Workspace) -> None:
-    config, sketch = request.config, _sketch(request, space.checkpoint.spec)
+    config, sketch = request.config, sketch_head(request, space.checkpoint.spec)
     checkpoints = Checkpoints(config.folder, _identity(config))
     checkpoints.refuse_other_settings()
     check_trackers(config.track)

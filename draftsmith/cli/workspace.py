@@ -53,6 +53,7 @@ class Workspace:
             PartialState(cpu=choose_device(config.target.device).type == "cpu", timeout=timedelta(hours=2))
         self.device: torch.device = choose_device(config.target.device)
         self.store_folder = store_folder(config)
+        self.data = config.data.sized_for(self.device.type, self.checkpoint.spec.context)
 
     def wait_for_all(self) -> None:
         if self.world > 1:

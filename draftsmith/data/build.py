@@ -52,6 +52,11 @@ def store_key(checkpoint: Checkpoint, config: DataConfig, seed: int) -> dict[str
     return {"target": target, "data": data | {"sources": sources}, "seed": seed}
 
 
+def stored_layers(spec: TargetSpec, config: DataConfig, taps: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of a new store: the head's own, and all that the other built-in heads read by default."""
+    return tuple(sorted({*spec.default_taps, spec.num_layers, *taps})) if config.features == "stored" else ()
+
+
 def bytes_per_token(spec: TargetSpec, layers: tuple[int, ...], top_k: int) -> int:
     return 5 + (2 * len(layers) * spec.hidden_size + 6 * top_k if layers else 0)
 

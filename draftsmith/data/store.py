@@ -114,6 +114,12 @@ class Store:
                 document.annotation = Annotation(*parts)
         return document
 
+    def teacher(self, entry: Entry) -> tuple[torch.Tensor, torch.Tensor]:
+        """The likeliest tokens and their log-probabilities, without reading features."""
+        with self._open(entry.shard) as shard:
+            span = slice(entry.start, entry.start + entry.length - 1)
+            return shard.get_slice("teacher_ids")[span].clone(), shard.get_slice("teacher_logprobs")[span].clone()
+
     def split(self) -> tuple[list[Entry], list[Entry]]:
         """Entries to train on, and entries held out. A single row serves as both."""
         rows = sorted({entry.row for entry in self.entries})

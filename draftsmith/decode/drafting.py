@@ -26,8 +26,6 @@ class Drafting:
             reach = [drafter.depth for drafter in drafters if not drafter.free and drafter.depth]
             self.paths = standard_paths(self.size, tree.depth or max(reach, default=8))
         self.branches = 1 if self.chains else MAX_BRANCHES
-        for drafter in drafters if self.paths is None else []:
-            drafter.plan(self.size, self.branches, tree.depth or self.size)
         self.pacer: Pacer | None = None
         self.levels = 0
 
@@ -35,6 +33,8 @@ class Drafting:
         self.pacer = Pacer(self.costs) if self.costs and self.paths is None else None
         for drafter in self.drafters:
             drafter.rewind(length)
+            if self.paths is None:
+                drafter.plan(self.size, self.branches, self.config.depth or self.size)
 
     def observe(self, tokens: list[int], features: Tensor) -> None:
         for drafter in self.drafters:

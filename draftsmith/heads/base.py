@@ -89,6 +89,9 @@ class Head(nn.Module):
             if isinstance(first, nn.Linear) and first.in_features == self.target.hidden_size:
                 first.weight.copy_(self.frozen.unembedding[self.vocabulary])
 
+    def start_copying(self, features: Tensor, tokens: Tensor) -> None:
+        """Follows `initialise`, for heads that can copy from the context. `features` are those of `tokens`."""
+
     def logits(self, state: Tensor, depth: int) -> Tensor:
         """Logits over `vocabulary`."""
         first, *others = self.readout(depth)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from draftsmith.errors import require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
+from draftsmith.heads.copying import attend_to_own_token, attend_to_what_followed
 from draftsmith.heads.layers import (
     DecoderLayer,
     Rotary,
@@ -32,20 +33,6 @@ class FirstLayer(DecoderLayer):
         return torch.cat(
             [self.input_layernorm(embedding), normed], dim=-1
         ), normed if self.norm_before_residual else state
-
-
-def _attend_to_own_token(attention: Any, shape: Shape) -> None:
-    """The token reaches the state only through attention, so most heads start out copying it from their own row.
-
-    A query that equals its key scores highest on itself.
-    """
-    count, size, width = round(shape.num_kv_heads * 2 / 3), shape.head_dim, shape.hidden_size
-    keys = torch.randn(count, 1, size, 2 * width) * (2 * width) ** -0.5
-    queries = keys.expand(-1, shape.num_heads // shape.num_kv_heads, -1, -1).flatten(0, 2)
-    attention.q_proj.weight[: len(queries)] = queries
-    attention.k_proj.weight[: count * size] = keys.flatten(0, 2)
-    attention.v_proj.weight[: count * size] = 0
-    attention.v_proj.weight[: count * size, :width] = nn.init.orthogonal_(torch.empty(count * size, width), gain=1.5)
 
 
 class Eagle3(Head):
@@ -93,7 +80,10 @@ class Eagle3(Head):
         # Layers and channels differ in size by orders of magnitude. Exports fold this scale into `fc`.
         self.input_scale.copy_(1 / typical_size(self._normed(features)))
         self.norm.weight.fill_(modest_gain(self.lm_head.weight))
-        _attend_to_own_token(self.layers[0].self_attn, self.shape)
+        attend_to_own_token(self.layers[0].self_attn, self.shape)
+
+    def start_copying(self, features: Tensor, tokens: Tensor) -> None:
+        attend_to_what_followed(self, self._normed(features) * self.input_scale, tokens)
 
     def fuse(self, features: Tensor) -> Tensor:
         return self.fc(self._normed(features) * self.input_scale).to(features.dtype)

@@ -1,5 +1,6 @@
 """Training documents with their features, read from the store or computed as they are needed."""
 
+import itertools
 import random
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from draftsmith.target.spec import Frozen
 from draftsmith.target.target import Target
 
 COUNTED_DOCUMENTS = 20_000
+SAMPLES_FOR_EACH_CHANNEL = 6
 
 
 class Examples:
@@ -47,20 +49,37 @@ class Examples:
         return [self.layers.index(tap) for tap in taps]
 
     def tokens_by_frequency(self) -> Tensor:
-        """The whole vocabulary. Ties go to low ids, which tokenizers give to common words."""
-        counts = torch.zeros(self.store.spec.vocab_size, dtype=torch.long)
+        """The whole vocabulary, by how likely each token is to be needed for other prompts than these."""
+        size = self.store.spec.vocab_size
+        spread = torch.zeros(size)
         for entry in random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training))):
             document = self.store.read(entry, annotated=False)
-            # A token in an answer counts four times one in a prompt.
-            counts.index_add_(0, torch.tensor(document.tokens), 1 + 3 * torch.tensor(document.written))
-        return counts.argsort(descending=True, stable=True)
+            # A token in an answer counts four times one in a prompt, and the teacher's other choices count too.
+            mass = torch.zeros(size).index_add_(
+                0, torch.tensor(document.tokens), 0.1 + 0.3 * torch.tensor(document.written)
+            )
+            if self.store.layers:
+                ids, logprobs = self.store.teacher(entry)
+                known = logprobs.any(1)
+                mass.index_add_(0, ids[known].flatten().long(), logprobs[known].flatten().float().exp())
+            # Many uses in one document say less than one use in each of many.
+            spread += mass.sqrt_()
+        # Where the data says little, low ids win: tokenizers give those to common words.
+        return ((spread + 0.3) * (torch.arange(size) + 500.0).rsqrt()).argsort(descending=True, stable=True)
 
     @torch.no_grad()
     def initialise(self, head: Head, ranked: Tensor) -> None:
         """Give a new head its vocabulary and starting weights."""
         head.vocabulary.copy_(ranked[: len(head.vocabulary)].sort().values)
-        documents = [self.load(entry) for entry in self.training[:8]]
-        # The first token's features are far larger than all others, so only answers are sampled.
-        samples = [d.annotation.features[torch.tensor(d.written[:-1])] for d in documents if d.annotation]
+        samples, tokens = [], list[int]()
+        for number, entry in enumerate(self.training):
+            if number >= 8 and len(tokens) >= SAMPLES_FOR_EACH_CHANNEL * self.store.spec.hidden_size:
+                break
+            document = self.load(entry)
+            assert document.annotation is not None
+            # The first token's features are far larger than all others, so only answers are sampled.
+            samples.append(document.annotation.features[torch.tensor(document.written[:-1])])
+            tokens += itertools.compress(document.tokens, document.written[:-1])
         features = torch.cat(samples).to(head.vocabulary.device, torch.float32)
-        head.initialise(features[:, self.places(head.taps)], features[:, -1])
+        head.initialise(tapped := features[:, self.places(head.taps)], features[:, -1])
+        head.start_copying(tapped, torch.tensor(tokens, device=features.device))

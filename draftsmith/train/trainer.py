@@ -71,11 +71,11 @@ class Trainer:
         self.ranked = examples.tokens_by_frequency().to(device)
         self.head = head.to(device).train()
         head.attach(examples.frozen)
-        if not config.init_from:
+        self.progress, tensors = plan.checkpoints.load(examples.identity) or (Progress(), {})
+        if not (config.init_from or tensors):
             examples.initialise(head, self.ranked)
         if config.lora_rank:
             add_lora(head, config.lora_rank)
-        self.progress, tensors = plan.checkpoints.load(examples.identity) or (Progress(), {})
         if tensors:
             head.load_state_dict({name: tensor for name, tensor in tensors.items() if ":" not in name})
         self.unsharded = copy_head(head) if config.fsdp else head

@@ -7,21 +7,32 @@ from pathlib import Path
 
 import torch
 
-
-def head_options(file: Path, method: str, count: int) -> list[str]:
-    return [
-        "-md",
-        str(file),
-        "--spec-type",
-        f"draft-{method}",
-        "--spec-draft-n-max",
-        str(count),
-        "--spec-draft-p-min",
-        "0",
-    ]
+# Each mode's n-gram length and continuation, and its head's most drafted tokens and least probability.
+MODES = {
+    "plain": ((1024, 1024), None),  # the program needs a drafter, and this one never finds a match
+    "n-grams": ((3, 4), None),
+    "head-1": (None, (1, 0.0)),
+    "head-2": (None, (2, 0.0)),
+    "head-sure": (None, (4, 0.5)),
+    "both": ((3, 4), (2, 0.0)),
+    "both-sure": ((3, 4), (4, 0.5)),
+}
 
 
-def run(program: Path, target: Path, text: str, new_tokens: int, options: list[str]) -> str:
+def head_options(file: Path, method: str, count: int, least: float = 0.0) -> list:
+    return ["-md", file, "--spec-type", f"draft-{method}", "--spec-draft-n-max", count, "--spec-draft-p-min", least]
+
+
+def mode_options(mode: str, head_file: Path) -> list:
+    grams, head = MODES[mode]
+    options = head_options(head_file, "eagle3", *head) if head else []
+    if grams:
+        options += ["--spec-type", "ngram-simple"]
+        options += ["--spec-ngram-simple-size-n", grams[0], "--spec-ngram-simple-size-m", grams[1]]
+    return [*options, "--top-k", 1]
+
+
+def run(program: Path, target: Path, text: str, new_tokens: int, options: list) -> str:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as prompt:
         prompt.write(text.replace("\\", "\\\\") + "\n")  # llama.cpp reads escapes, and drops a last newline
         prompt.flush()
@@ -33,10 +44,14 @@ def run(program: Path, target: Path, text: str, new_tokens: int, options: list[s
     return done.stderr
 
 
-def trace(log: str, prompt: list[int]) -> dict:
-    """The tokens and drafts of a run with `-v`."""
+def _check_prompt(log: str, prompt: list[int]) -> None:
     if int(re.search(r"encoded +(\d+) tokens", log)[1]) != len(prompt):
         raise SystemExit("llama.cpp tokenised the prompt differently. Check that TARGET.gguf is of the head's target.")
+
+
+def trace(log: str, prompt: list[int]) -> dict:
+    """The tokens and drafts of a run with `-v`."""
+    _check_prompt(log, prompt)
     tokens, drafts, draft = list(prompt), [], []
     pattern = (
         r"draft candidate +0, pos +\d+: +(\d+)|accepted (\d+)/\d+ draft tokens, the last target token is: \((\d+)\)"
@@ -50,7 +65,8 @@ def trace(log: str, prompt: list[int]) -> dict:
     return {"tokens": tokens, "drafts": drafts}
 
 
-def speed(log: str) -> tuple[int, float]:
-    """Tokens decoded, and seconds."""
+def speed(log: str, prompt: list[int]) -> dict:
+    _check_prompt(log, prompt)
     tokens, seconds = re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", log).groups()
-    return int(tokens), float(seconds)
+    accepted = int(re.search(r"n_accept += (\d+)", log)[1])
+    return {"decoded": int(tokens), "seconds": float(seconds), "rounds": int(tokens) - accepted}
