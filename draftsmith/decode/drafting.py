@@ -54,11 +54,11 @@ class Drafting:
         if pacer and pacer.paused:
             drafters = [drafter for drafter in drafters if drafter.free]
         stepwise = {drafter.name for drafter in drafters if not drafter.free and not drafter.one_pass}
-        least_level = pacer.least_level if pacer and stepwise else 0.0
-        nodes = grow(root, drafters, self.size if drafters else 1, depth, self.branches, self.paths, least_level)
+        prices = pacer.prices(bool(stepwise)) if pacer else None
+        nodes = grow(root, drafters, self.size if drafters else 1, depth, self.branches, self.paths, prices)
         passes = [node.depth + 1 for node in nodes if stepwise & node.notes.keys()]
         self.levels = max(passes, default=int(any(drafter.one_pass for drafter in drafters)))
-        return Tree.of(pacer.trim(nodes, self.levels) if pacer else nodes)
+        return Tree.of(pacer.trim(nodes) if pacer else nodes)
 
     def record(self, tree: Tree, tokens: int) -> None:
         if self.pacer:

@@ -2,13 +2,30 @@
 
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from draftsmith.decode.tree import Drafter, Guesses, Node
 
 MAX_BRANCHES = 10
 # What a good child is likely to keep of its parent's score. Nodes whose children could not make the cut stay leaves.
 CHILD_SHARE = 0.8
+USUAL_SHARE = 0.55  # and what the best child keeps on average
 Paths = frozenset[tuple[int, ...]]
+
+
+class Prices(NamedTuple):
+    """The least score that repays verifying each place in the tree, and drafting one more level with a network."""
+
+    nodes: list[float]
+    level: float
+
+    def affordable(self, nodes: list[Node]) -> int:
+        return next((place for place, node in enumerate(nodes) if node.score < self.nodes[place]), len(nodes))
+
+    def gain(self, node: Node, kept: list[Node], share: float) -> float:
+        """What a child with `share` of the node's score would add, beyond its price or the node that it displaces."""
+        next_price = self.nodes[len(kept)] if len(kept) < len(self.nodes) else 1.0
+        return node.score * share - min(next_price, kept[-1].score)
 
 
 def standard_paths(nodes: int, depth: int) -> Paths:
@@ -48,17 +65,18 @@ def grow(
     depth: int,
     branches: int = MAX_BRANCHES,
     paths: Paths | None = None,
-    least_level: float = 0.0,
+    prices: Prices | None = None,
 ) -> list[Node]:
     """The `size` likeliest nodes, best first, which puts parents before children.
 
-    With `paths`, the nodes at those ranks. A level whose parents' scores sum to less than `least_level` is not
-    worth a pass of a network, and is left to the free drafters.
+    With `paths`, the nodes at those ranks. With `prices`, only those that are worth their time; levels that are not
+    worth a pass of a network are left to the free drafters.
     """
     kept = frontier = [Node(root)]
+    prices = prices or Prices([0.0] * size, 0.0)
     count = min(branches, size - 1) if paths is None else 1 + max(max(path, default=0) for path in paths)
     for level in range(depth if size > 1 else 0):
-        if level and sum(node.score for node in frontier) < least_level:
+        if level and prices.level and sum(max(0, prices.gain(n, kept, USUAL_SHARE)) for n in frontier) < prices.level:
             drafters = [drafter for drafter in drafters if drafter.free]
         answers = [(drafter, drafter.expand(frontier, count)) for drafter in drafters if drafter.depth > level]
         floor = kept[-1].score if len(kept) == size else 0.0
@@ -71,11 +89,12 @@ def grow(
                     children.append(Node(token, node, score, source, ranks))
         # The sort is stable, so a child that ties with its parent stays behind it.
         kept = sorted(kept + children, key=lambda node: -node.score)[:size]
+        del kept[prices.affordable(kept) :]
         frontier = [node for node in kept if node.depth > level]
         if paths is not None:
             frontier = [node for node in frontier if (*node.ranks, 0) in paths]
-        elif len(kept) == size:
-            frontier = [node for node in frontier if node.score * CHILD_SHARE > kept[-1].score]
+        else:
+            frontier = [node for node in frontier if prices.gain(node, kept, CHILD_SHARE) > 0]
         if not frontier:
             break
     return kept

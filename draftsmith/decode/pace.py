@@ -1,5 +1,6 @@
 """How much to draft: from measured costs, and from how well drafts have lately done."""
 
+import itertools
 import statistics
 import time
 from dataclasses import dataclass
@@ -7,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from draftsmith.decode.grow import MAX_BRANCHES
+from draftsmith.decode.grow import MAX_BRANCHES, Prices
 from draftsmith.decode.tree import Drafter, Node
 from draftsmith.target.target import Target
 
 CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 ACCELERATOR_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 LONGEST_PAUSE = 64
+FADING = 0.97
 
 
 def clock(device: torch.device | None = None) -> float:
@@ -72,37 +74,50 @@ def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...]
 
 
 class Pacer:
-    """Trims each tree to the size that yields most tokens a second, and pauses drafting while it does not pay.
+    """Prices nodes and levels in the tokens that their time would otherwise earn, and pauses drafting that does not pay.
 
     It reads no clock, so the same costs and text give the same trees.
     """
 
     def __init__(self, costs: Costs) -> None:
-        self.costs = costs
-        self.verifying = [costs.verifying(size) for size in range(costs.nodes + 1)]
-        self.hoped = self.gained = 2.0  # fading sums of drafted tokens expected, and accepted
+        # Times are counted in plain steps.
+        verifying = np.array([costs.verifying(size) for size in range(1, costs.nodes + 1)]) / costs.verifying(1)
+        self.verifying: list[float] = verifying.tolist()
+        self.level = costs.level / costs.verifying(1)
+        # A node may be worth a steep step in cost if cheap ones follow, so each gets the best average from there on.
+        self.margins = [0.0] + [
+            float(((verifying[place:] - verifying[place - 1]) / np.arange(1, costs.nodes - place + 1)).min())
+            for place in range(1, costs.nodes)
+        ]
+        # Fading sums: of drafted tokens expected and accepted, and of all tokens and their time.
+        self.hoped = self.gained = 6.0
+        self.tokens, self.time = 12.0, 8.0
         self.balance, self.paused, self.next_pause = 2.0, 0, 4
         self.last_hope = 0.0
 
     @property
-    def least_level(self) -> float:
-        """A level adds about half its parents' scores, and must outearn its share of a round of two tokens."""
-        return 3 * self.costs.level / self.verifying[1] * self.hoped / max(self.gained, 1e-3)
+    def step_price(self) -> float:
+        """The score that nodes must add to repay the time of one plain step."""
+        return max(1.0, self.tokens / self.time) / min(1.5, self.gained / self.hoped)
 
-    def trim(self, nodes: list[Node], levels: int) -> list[Node]:
-        realism, drafting = min(1.5, self.gained / self.hoped), self.costs.level * levels
-        hopes = np.cumsum([node.score for node in nodes]) - 1
-        size = 1 + int(np.argmax((1 + realism * hopes) / (drafting + np.array(self.verifying[1 : len(nodes) + 1]))))
-        self.last_hope = float(hopes[size - 1])
-        return nodes[:size]
+    def prices(self, stepwise: bool) -> Prices:
+        price = self.step_price
+        return Prices([price * margin for margin in self.margins], price * self.level * stepwise)
+
+    def trim(self, nodes: list[Node]) -> list[Node]:
+        hopes, price = list(itertools.accumulate(node.score for node in nodes)), self.step_price
+        last = max(range(len(nodes)), key=lambda place: hopes[place] - price * self.verifying[place])
+        self.last_hope = hopes[last] - 1
+        return nodes[: last + 1]
 
     def record(self, size: int, levels: int, tokens: int) -> None:
-        self.hoped, self.gained = 0.95 * self.hoped + self.last_hope + 0.01, 0.95 * self.gained + tokens - 1 + 0.01
+        spent = self.verifying[size - 1] + levels * self.level
+        self.hoped, self.gained = FADING * self.hoped + self.last_hope + 0.03, FADING * self.gained + tokens - 1 + 0.03
+        self.tokens, self.time = FADING * self.tokens + tokens, FADING * self.time + spent
         if self.paused:
             self.paused -= 1
             return
         # The balance counts plain steps saved. Credit is capped, so that a long good run cannot hide a bad one.
-        spent = (self.verifying[size] + levels * self.costs.level) / self.verifying[1]
         self.balance = min(4.0, self.balance + tokens - spent)
         if self.balance >= 2:
             self.next_pause = 4
