@@ -1,12 +1,14 @@
 """The cost of a decoding round beside the limit that memory bandwidth sets. It downloads nothing."""
 
 import argparse
+import itertools
 import statistics
 import time
 from types import SimpleNamespace
 
 import torch
 from common import print_table
+from lockstep import primed
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from draftsmith.decode.config import TreeConfig
@@ -54,13 +56,12 @@ def load(runtime: str) -> Team:
 
 def rounds_after(team: Team, context: int, nodes: int):
     """Decoding from a cache of noise, which costs what a real one does."""
-    engine = Engine(team, TreeConfig(nodes), None if nodes > 1 else [])
-    (session, drafting), text = engine.idle[0], torch.randint(config.vocab_size, (context,)).tolist()
-    session.tokens, session.cache = list(text), team.target.backend.new_cache(1, context + 256)
-    for block in session.cache.blocks:
+    text, cache = torch.randint(config.vocab_size, (context,)).tolist(), team.target.backend.new_cache(1, context)
+    for block in cache.blocks:
         block.uniform_(-1, 1)
-    drafting.observe([*text, 0], torch.randn(context, len(drafting.taps), config.hidden_size, device=device))
-    return engine.decode(text, Sampler(), Stop(context + 200, device=device))
+    features = torch.randn(context, len(team.drafts.head.taps), config.hidden_size, device=device)
+    engine = primed(Engine(team, TreeConfig(nodes), None if nodes > 1 else []), text, cache, features)
+    return itertools.islice(engine.decode(text, Sampler(), Stop(context + 200, device=device)), 1 + WARM_UP + ROUNDS)
 
 
 def bytes_per_second() -> float:
@@ -74,17 +75,14 @@ def bytes_per_second() -> float:
 
 teams, bandwidth, rows = [load(runtime) for runtime in options.runtimes], bytes_per_second(), []
 weights = 2 * sum(parameter.numel() for name, parameter in model.named_parameters() if "embed" not in name)
-for context in options.contexts:
-    with torch.inference_mode():
-        cases = {(team, nodes): rounds_after(team, context, nodes) for team in teams for nodes in options.nodes}
-    timed = [[next(rounds) for rounds in cases.values()] for _ in range(1 + WARM_UP + ROUNDS)][-ROUNDS:]
+cases = {case: rounds_after(*case) for case in itertools.product(teams, options.contexts, options.nodes)}
+timed = list(zip(*cases.values(), strict=True))[-ROUNDS:]  # each takes one round in turn
+for (team, context, nodes), rounds in zip(cases, zip(*timed, strict=True), strict=True):
     cached = (
         2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * context * model.dtype.itemsize
     )
-    for (team, nodes), rounds in zip(cases, zip(*timed, strict=True), strict=True):
-        parts = [[one.draft_seconds, one.verify_seconds, one.seconds] for one in rounds]
-        seconds = [*map(statistics.median, zip(*parts, strict=True)), (weights + cached) / bandwidth]
-        cases[team, nodes].close()
-        rows.append([team.target.runtime, context, nodes, *(f"{1000 * part:.1f}" for part in seconds)])
+    parts = [[one.draft_seconds, one.verify_seconds, one.seconds] for one in rounds]
+    seconds = [*map(statistics.median, zip(*parts, strict=True)), (weights + cached) / bandwidth]
+    rows.append([team.target.runtime, context, nodes, *(f"{1000 * part:.1f}" for part in seconds)])
 print(f"{hardware(device)}, {model.dtype}. Limit: 16-bit weights and the cache, at {bandwidth / 1e9:.0f} GB/s.")
 print_table(["Runtime", "Context", "Nodes", "Draft, ms", "Verify, ms", "Round, ms", "Limit, ms"], rows)

@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 from common import draftsmith, print_table, standard_slice
 from engines import llama_cpp
+from lockstep import in_lockstep, primed
 from scipy import stats
 
 from draftsmith.cli.config import load_config
 from draftsmith.cli.decoding import open_drafts
 from draftsmith.cli.workspace import Workspace, chosen_head
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.engine import Drafts, Engine, Team
+from draftsmith.decode.loop import Generation
 from draftsmith.decode.tuning import hardware
-from draftsmith.eval.contenders import Ours, Transformers
+from draftsmith.eval.contenders import Transformers
 from draftsmith.eval.questions import prompt_tokens, read_questions
 from draftsmith.eval.tuner import tune, tuning_documents
 from draftsmith.files import append_line, digest, read_lines
@@ -35,7 +36,7 @@ parser.add_argument("--nodes", type=int, nargs="+", default=[2, 3, 4, 6, 8, 12, 
 parser.add_argument("--llama-cpp", type=Path, help="a native build of llama-speculative-simple")
 parser.add_argument("--target-gguf", type=Path, help="the target in bfloat16, as its checkpoint is")
 parser.add_argument("--llama-modes", nargs="+", choices=llama_cpp.MODES, default=list(llama_cpp.MODES))
-parser.add_argument("--llama-flash", choices=["on", "off"], default="off", help="use the faster on your machine")
+parser.add_argument("--llama-flash", choices=["on", "off"], default="on", help="use the faster on your machine")
 options = parser.parse_args()
 
 words = [f"output_dir={options.run}", "target.dtype=float32", *standard_slice(options.spec_bench), *options.settings]
@@ -51,41 +52,49 @@ if not (folder / "tuning.json").exists():
     tune(Engine(trained, TreeConfig(1)), tuning_documents(target, space.existing_store(), 0), folder / "tuning.json")
 
 
-def ours(engine: Engine):
-    return functools.partial(Ours("", 0, config.eval, engine).answer, seed=0)
+def ours(prompt: list[int]) -> dict:
+    session = target.session(auto.idle[0][1].taps)
+    with torch.inference_mode():
+        features = session.prefill(prompt).features
+    ready = {name: primed(engine, prompt, session.cache, features) for name, engine in engines.items()}
+    streams = {name: one.rounds(prompt, config.eval.max_new_tokens, 0, None, None, None) for name, one in ready.items()}
+    return {
+        name: {
+            "tokens": Generation("", passes).tokens,
+            "lengths": [len(one.tokens) for one in passes[1:]],
+            "seconds": sum(one.seconds for one in passes[1:]),
+        }
+        for name, passes in in_lockstep(streams).items()
+    }
 
 
-def theirs(**arguments):
-    return functools.partial(Transformers("", 0, config.eval, target, arguments).answer, seed=0)
+def in_transformers(name: str, arguments: dict, prompt: list[int]) -> dict:
+    return {f"transformers {name}": Transformers(name, 0, config.eval, target, arguments).answer(prompt, 0)}
 
 
 def in_llama_cpp(mode: str, prompt: list[int]) -> dict:
     words = [*llama_cpp.mode_options(mode, folder / "gguf/head.gguf"), "-fa", options.llama_flash]
     text = target.chat.decode(prompt, special=True)
     log = llama_cpp.run(options.llama_cpp, options.target_gguf, text, config.eval.max_new_tokens - 1, words)
-    return llama_cpp.speed(log, prompt)
+    return {f"llama.cpp {mode}": llama_cpp.speed(log, prompt)}
 
 
 auto = Engine(trained, TreeConfig())
-contenders = {AUTO: ours(auto), UNTRAINED: ours(Engine(untrained, TreeConfig()))}
-for nodes in [1, *options.nodes]:
-    engine = Engine(trained, TreeConfig(nodes), None if nodes > 1 else [])
-    if nodes > 1:
-        # Sharing the target's cache and the drafters spares reading each prompt again for each size.
-        session, drafting = auto.idle[0]
-        engine.idle = [(session, Drafting(drafting.drafters, engine.tree))]
-    contenders[f"{nodes} nodes" if nodes > 1 else PLAIN] = ours(engine)
-contenders |= {"transformers generate": theirs(), "transformers prompt lookup": theirs(prompt_lookup_num_tokens=10)}
+engines = {AUTO: auto} | {f"{nodes} nodes": Engine(trained, TreeConfig(nodes)) for nodes in options.nodes}
+engines |= {PLAIN: Engine(trained, TreeConfig(1), []), UNTRAINED: Engine(untrained, TreeConfig())}
+modes = {"generate": {}, "prompt lookup": {"prompt_lookup_num_tokens": 10}}
+racers = [ours, *(functools.partial(in_transformers, *mode) for mode in modes.items())]
 if options.llama_cpp:
     if not (folder / "gguf").exists():
         draftsmith("export", words[0], "export.format=gguf", "export.dtype=bfloat16", f"export.path={folder / 'gguf'}")
-    contenders |= {f"llama.cpp {mode}": functools.partial(in_llama_cpp, mode) for mode in options.llama_modes}
+    racers += [functools.partial(in_llama_cpp, mode) for mode in options.llama_modes]
 
-questions, names = read_questions(config.eval, target.chat, target.spec), list(contenders)
+questions = read_questions(config.eval, target.chat, target.spec)
 for number in range(len(read_lines(folder / "answers.jsonl")), len(questions)):
-    prompt, shift = prompt_tokens(target.chat, questions[number], questions[number].messages), 5 * number % len(names)
+    prompt, shift = prompt_tokens(target.chat, questions[number], questions[number].messages), number % len(racers)
     # The order rotates, so that drift in the machine's speed favours nobody.
-    append_line(folder / "answers.jsonl", {name: contenders[name](prompt) for name in names[shift:] + names[:shift]})
+    answered = [pair for racer in racers[shift:] + racers[:shift] for pair in racer(prompt).items()]
+    append_line(folder / "answers.jsonl", dict(answered))
     print(f"{number + 1} of {len(questions)} questions", flush=True)
 
 
@@ -102,7 +111,7 @@ def lead(tokens, seconds, their_tokens, their_seconds, axis=-1):
 
 
 answers, rows = read_lines(folder / "answers.jsonl"), []
-for name in names:
+for name in answers[0]:
     (tokens, seconds), paired = columns(name), columns(AUTO) + columns(name)
     rounds = sum(one[name].get("rounds") or len(one[name]["lengths"]) for one in answers)
     low, high = stats.bootstrap(paired, lead, paired=True, method="percentile", rng=0).confidence_interval

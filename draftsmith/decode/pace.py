@@ -74,7 +74,7 @@ def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...]
 
 
 class Pacer:
-    """Prices nodes and levels in the tokens that their time would otherwise earn, and pauses drafting that does not pay.
+    """Prices nodes and levels in the tokens that their time would otherwise earn, and pauses drafting when it loses.
 
     It reads no clock, so the same costs and text give the same trees.
     """

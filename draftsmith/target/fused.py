@@ -40,11 +40,12 @@ def gate(gate_up: Tensor) -> Tensor:
 class Operators:
     def __init__(self, compiled: bool) -> None:
         self.compiled = compiled
-        self.add_and_norm, self.rotate, self.gate = (
-            self._compile(function) if compiled else function for function in (add_and_norm, rotate, gate)
-        )
+        self.add_and_norm, self.rotate = self._compile(add_and_norm), self._compile(rotate)
+        self.gate = self._compile(gate)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.compiled:
+            return function
         fused = torch.compile(function, fullgraph=True)
 
         def call(*arguments: Any) -> Any:

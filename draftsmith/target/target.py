@@ -46,7 +46,7 @@ class Target:
         target.rounds_data = checkpoint.settings.dtype == "auto" and target.spec.hidden_size >= TOY_WIDTH
         return target
 
-    def _builders(self, runtime: str) -> list[Callable[[Any], Backend | None]]:
+    def _builders(self, runtime: str) -> list[Callable[..., Any]]:
         """The runtimes to try, fastest first."""
         if runtime == "generic":
             return [GenericBackend]
@@ -58,12 +58,10 @@ class Target:
         wide_and_halved = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
         # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
         compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH and self.device.type == "cuda")
-        return [
-            *([NativeBackend.for_model] if automatic and not wide_and_halved else []),
-            *([functools.partial(TunedBackend, compiled=True)] if compiled else []),
-            TunedBackend,
-            GenericBackend,
-        ]
+        builders: list[Callable[..., Any]] = [NativeBackend.for_model] if automatic and not wide_and_halved else []
+        if compiled:
+            builders.append(functools.partial(TunedBackend, compiled=True))
+        return [*builders, TunedBackend, GenericBackend]
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
