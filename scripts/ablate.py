@@ -1,4 +1,6 @@
-"""Train variants on one store for equal time, and score them on its held-out rows. No benchmark prompt is used.
+"""Train variants on one store for equal time, and score them at 16 nodes by replaying the target's answers.
+
+The prompts are those of validation.jsonl, which are model-written and in no benchmark.
 
 Each variant is a quoted list of settings, as in: ablate.py runs/a/data "" "train.optimizer=adamw train.lr=1e-3"
 """
@@ -17,6 +19,7 @@ from draftsmith.heads.folder import load_head
 from draftsmith.train.examples import Examples
 from draftsmith.train.validation import acceptance_length
 
+TOKENS = 96
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("store", type=Path, help="a data folder with stored features")
 parser.add_argument("variants", nargs="+")
@@ -25,14 +28,23 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
 parser.add_argument("--out", type=Path, default=Path("runs/ablate"))
 options = parser.parse_args()
 
-examples, rows = Examples(Store(options.store), (), None, torch.device("cpu")), []
-held_out = [examples.load(entry) for entry in examples.held_out]
+prompts, answers = Path(__file__).with_name("validation.jsonl"), options.out / "validation"
+data = [f"target.name={Store(options.store).spec.name}", f"data.path={prompts}", f"data.max_new_tokens={TOKENS}"]
+if not Store.exists(answers / "data") or not Store(answers / "data").manifest["finished"]:
+    draftsmith("data", *data, f"output_dir={answers}")
+examples, rows = Examples(Store(answers / "data"), (), None, torch.device("cpu")), []
+documents = [examples.load(entry) for entry in examples.store.entries]
 for variant in options.variants:
     scores = []
     for seed in options.seeds:
         words = [f"data.store={options.store}", f"budget={options.budget}", f"seed={seed}", *shlex.split(variant)]
         draftsmith("train", "train.evaluations=1", *words, f"output_dir={(folder := options.out / digest(words))}")
-        scores.append(acceptance_length(load_head(folder), examples, held_out, 128))
+        scores.append(
+            [acceptance_length(load_head(folder), examples, documents, TOKENS, both) for both in (False, True)]
+        )
+    alone, with_lookup = zip(*scores, strict=True)
     steps = read_lines(folder / "metrics.jsonl")[-1]["step"]
-    rows.append([variant or "defaults", steps, statistics.mean(scores), max(scores) - min(scores)])
-print_table(["Variant", "Steps", "Held-out acceptance, 16 nodes", "Range over seeds"], rows)
+    rows.append(
+        [variant or "defaults", steps, statistics.mean(alone), max(alone) - min(alone), statistics.mean(with_lookup)]
+    )
+print_table(["Variant", "Steps", "Head alone", "Range over seeds", "With lookup"], rows)

@@ -17,7 +17,7 @@ from draftsmith.decode.lookup import LookupDrafter
 from draftsmith.decode.loop import Generation, decode
 from draftsmith.decode.model_drafter import ModelDrafter
 from draftsmith.decode.pace import Costs
-from draftsmith.decode.sampling import Stop, generate_arguments, prepare
+from draftsmith.decode.sampling import Sampler, Stop, generate_arguments, prepare
 from draftsmith.decode.tree import Node
 from draftsmith.heads.folder import save_head
 from draftsmith.target.chat import Chat
@@ -135,6 +135,37 @@ def test_useless_drafts_are_paused_and_useful_ones_are_not(target):
     assert useless.tokens == useful.tokens == text[len(PROMPT) :]
     assert sum(drafted) < 20 and any(drafted[20:])
     assert useful.acceptance_length > 6
+
+
+class Steady(Oracle):
+    """Always makes the same guesses, and counts how often it is asked."""
+
+    def __init__(self, guesses):
+        self.guesses, self.levels = guesses, 0
+
+    def expand(self, nodes, count):
+        self.levels += 1
+        for node in nodes:
+            node.notes[self.name] = None
+        return [self.guesses] * len(nodes)
+
+
+def test_a_node_is_verified_only_where_it_repays_its_time():
+    def grown(verify):
+        drafter = Steady([(1, 0.6), (2, 0.2), (3, 0.05)])
+        drafting = Drafting([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
+        drafting.rewind(0)
+        return len(drafting.propose(0, 20, Sampler()).tokens), drafter.levels
+
+    # Each further node costs a third of a plain step on the one machine, and nothing on the other.
+    assert grown([1.0, 1 + 7 / 3]) == (2, 1)
+    assert grown([1.0, 1.0])[0] == 8
+
+
+def test_a_cheap_head_that_offers_nothing_is_seldom_asked(target):
+    drafter, costs = Steady([(1, 0.001)]), Costs([1, 8], [1.0, 2.0], level=0.05, nodes=8)
+    output = run(target, Drafting([drafter], TreeConfig(), costs), PROMPT, 128, min_new_tokens=128)
+    assert output.rounds == 127 and 8 < drafter.levels < 20
 
 
 def test_a_second_turn_reuses_the_cache(model_dir, trained, monkeypatch):

@@ -8,10 +8,12 @@ from safetensors.torch import load_file
 from tiny import save_model, write_rows
 
 import draftsmith
-from draftsmith.data.store import Store
+from draftsmith.data.document import Annotation, Document
+from draftsmith.data.store import Store, write_shard
 from draftsmith.files import read_lines
 from draftsmith.target.loading import Checkpoint
 from draftsmith.train import trainer
+from draftsmith.train.examples import Examples
 
 
 def weights(folder):
@@ -154,3 +156,22 @@ def test_wandb_continues_one_run_and_tensorboard_is_written(on_store, tmp_path, 
     assert {log.name for log in logs} == {f"run-{(tmp_path / 'wandb-id').read_text()}.wandb"}
     assert any(b"eval/head+lookup" in log.read_bytes() for log in logs)
     assert any(b"loss" in file.read_bytes() for file in tmp_path.glob("tensorboard/events*"))
+
+
+def test_the_vocabulary_prefers_tokens_of_many_documents_and_of_the_teacher(target, tmp_path):
+    spread, repeated, runner_up, unseen = 203, 201, 202, 200
+    documents = []
+    for row in range(10):
+        tokens = [1, spread, *[repeated if row == 0 else 2] * 20]
+        teacher = torch.tensor([[2, runner_up]] * 21, dtype=torch.int32), torch.tensor([[0.9, 0.01]] * 21).log().half()
+        documents.append(Document(row, tokens, [False] + [True] * 21, Annotation(torch.zeros(21, 1, 32), *teacher)))
+    Store.create(tmp_path, target.spec, target.frozen, {}, (4,))
+    write_shard(tmp_path, documents, {}, 0, 1.0)
+    ranked = Examples(Store(tmp_path), (), None, torch.device("cpu")).tokens_by_frequency().tolist()
+    assert sorted([unseen, 0, repeated, runner_up, spread], key=ranked.index) == [
+        spread,
+        runner_up,
+        repeated,
+        0,
+        unseen,
+    ]

@@ -53,9 +53,12 @@ class Drafting:
             return drafters[0].sample_chain(min(depth, self.size - 1), sampler)
         if pacer and pacer.paused:
             drafters = [drafter for drafter in drafters if drafter.free]
+        if not drafters:
+            self.levels = 0
+            return Tree([root], [-1], ["target"])
         stepwise = {drafter.name for drafter in drafters if not drafter.free and not drafter.one_pass}
         prices = pacer.prices(bool(stepwise)) if pacer else None
-        nodes = grow(root, drafters, self.size if drafters else 1, depth, self.branches, self.paths, prices)
+        nodes = grow(root, drafters, self.size, depth, self.branches, self.paths, prices)
         passes = [node.depth + 1 for node in nodes if stepwise & node.notes.keys()]
         self.levels = max(passes, default=int(any(drafter.one_pass for drafter in drafters)))
         return Tree.of(pacer.trim(nodes) if pacer else nodes)

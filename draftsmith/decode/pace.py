@@ -15,6 +15,7 @@ from draftsmith.target.target import Target
 CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 ACCELERATOR_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 LONGEST_PAUSE = 64
+DRY_ROUNDS, RETRIES = 8, 2  # rounds with no accepted draft before a pause, and between pauses
 FADING = 0.97
 
 
@@ -93,7 +94,7 @@ class Pacer:
         self.hoped = self.gained = 6.0
         self.tokens, self.time = 12.0, 8.0
         self.balance, self.paused, self.next_pause = 2.0, 0, 4
-        self.last_hope = 0.0
+        self.last_hope, self.patience = 0.0, DRY_ROUNDS
 
     @property
     def step_price(self) -> float:
@@ -113,13 +114,17 @@ class Pacer:
     def record(self, size: int, levels: int, tokens: int) -> None:
         spent = self.verifying[size - 1] + levels * self.level
         self.hoped, self.gained = FADING * self.hoped + self.last_hope + 0.03, FADING * self.gained + tokens - 1 + 0.03
+        self.last_hope = 0.0
         self.tokens, self.time = FADING * self.tokens + tokens, FADING * self.time + spent
         if self.paused:
             self.paused -= 1
             return
         # The balance counts plain steps saved. Credit is capped, so that a long good run cannot hide a bad one.
         self.balance = min(4.0, self.balance + tokens - spent)
-        if self.balance >= 2:
+        # A head that offers nothing worth verifying drains the balance too slowly, so dry rounds are counted too.
+        self.patience = DRY_ROUNDS if tokens > 1 else self.patience - 1
+        if self.balance < 0 or not self.patience:
+            self.paused, self.next_pause = self.next_pause, min(LONGEST_PAUSE, 2 * self.next_pause)
+            self.balance, self.patience = max(0.3, self.balance), RETRIES
+        elif self.balance >= 2 and tokens > 1:
             self.next_pause = 4
-        elif self.balance < 0:
-            self.balance, self.paused, self.next_pause = 0.3, self.next_pause, min(LONGEST_PAUSE, 2 * self.next_pause)

@@ -62,6 +62,8 @@ def attend_to_what_followed(head: Any, features: Tensor, tokens: Tensor) -> None
     count, group, code = shape.num_kv_heads - first, shape.num_heads // shape.num_kv_heads, size // 4 * 2
     if not count or not 0 < 4 * code <= width or count * size + 2 > width or len(tokens) < width:
         return
+    if not features.isfinite().all():
+        return  # the first training step explains this better than a failed decomposition would
     device = features.device if features.is_cuda else "cpu"  # not every accelerator has these decompositions
 
     def normed(table: Tensor, rows: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ def attend_to_what_followed(head: Any, features: Tensor, tokens: Tensor) -> None
     directions = torch.linalg.eigh(outputs.T @ outputs).eigenvectors[:, -2 - count * size : -2]
     directions = directions[:, torch.randperm(count * size)]
     carried = outputs @ directions
-    share = float(carried.square().sum() / outputs.square().sum())
+    share = max(1e-6, float(carried.square().sum() / outputs.square().sum()))
     attention.v_proj.weight[first * size :] = F.pad(_regress(inputs, carried).T, (0, width))
     writes = directions.view(width, count, 1, size).expand(-1, -1, group, -1).flatten(1) / group
     attention.o_proj.weight[:, first * group * size :] = writes * min(2.0, COPY_STRENGTH / width**0.5 / share)

@@ -12,6 +12,7 @@ from draftsmith.target.chat import Chat
 from draftsmith.target.generic import GenericBackend
 from draftsmith.target.linear import cpu_has_bfloat16
 from draftsmith.target.loading import KERNEL_WIDTH, Checkpoint
+from draftsmith.target.native import product
 from draftsmith.target.native.backend import NativeBackend
 from draftsmith.target.selfcheck import find_fault
 from draftsmith.target.session import ChainSession, Session, TreeSession
@@ -43,7 +44,10 @@ class Target:
     def load(cls, checkpoint: Checkpoint) -> "Target":
         model = checkpoint.load_model().requires_grad_(False)
         target = cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
-        target.rounds_data = checkpoint.settings.dtype == "auto" and target.spec.hidden_size >= TOY_WIDTH
+        # That takes one more copy of the weights, which a wide model cannot spare.
+        target.rounds_data = (
+            checkpoint.settings.dtype == "auto" and TOY_WIDTH <= target.spec.hidden_size <= KERNEL_WIDTH
+        )
         return target
 
     def _builders(self, runtime: str) -> list[Callable[..., Any]]:
@@ -108,7 +112,7 @@ class Target:
 
     def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
         backend = self.backend
-        if self.rounds_data and isinstance(backend, NativeBackend) and not backend.stack.bits:
+        if self.rounds_data and isinstance(backend, NativeBackend) and not backend.stack.bits and product.available():
             backend = NativeBackend.for_model(self.model, rounded=True)
         if backend:
             return BatchedSlots(backend, count, capacity, layers, prefix)

@@ -16,7 +16,6 @@ from draftsmith.target.spec import Frozen
 from draftsmith.target.target import Target
 
 COUNTED_DOCUMENTS = 20_000
-SAMPLES_FOR_EACH_CHANNEL = 6
 
 
 class Examples:
@@ -71,9 +70,11 @@ class Examples:
     def initialise(self, head: Head, ranked: Tensor) -> None:
         """Give a new head its vocabulary and starting weights."""
         head.vocabulary.copy_(ranked[: len(head.vocabulary)].sort().values)
-        samples, tokens = [], list[int]()
+        samples, tokens, width = [], list[int](), self.store.spec.hidden_size
+        # Enough to fit a linear map of this width, in a few GB.
+        wanted = min(6 * width, max(2 * width, 12_000))
         for number, entry in enumerate(self.training):
-            if number >= 8 and len(tokens) >= SAMPLES_FOR_EACH_CHANNEL * self.store.spec.hidden_size:
+            if number >= 8 and len(tokens) >= wanted:
                 break
             document = self.load(entry)
             assert document.annotation is not None

@@ -7,6 +7,7 @@ import torch
 from draftsmith.data.document import Document
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.lookup import LookupDrafter
 from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.replay import replay
 from draftsmith.heads.base import Head
@@ -19,8 +20,10 @@ NODES = 16
 TOKENS_PER_DOCUMENT = 64
 
 
-def acceptance_length(head: Head, examples: Examples, documents: list[Document], tokens_each: int) -> float:
-    drafting = Drafting([ReadyHead(head, examples.frozen).drafter()], TreeConfig(NODES))
+def acceptance_length(
+    head: Head, examples: Examples, documents: list[Document], tokens_each: int, lookup: bool = False
+) -> float:
+    drafting = Drafting([ReadyHead(head, examples.frozen).drafter(), *[LookupDrafter()] * lookup], TreeConfig(NODES))
     rounds = []
     for document in documents:
         assert document.annotation is not None

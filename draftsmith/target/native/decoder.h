@@ -89,9 +89,10 @@ static void rotate_and_cache(const Model& model, const Pass& pass, Int index, fl
 }
 
 // With few rows there is too little work to go round, so a long context is cut into parts that even it out.
+// Batches are left whole, so that a row of training data does not depend on its company.
 static Int attention_parts(const Model& model, const Pass& pass, Int threads) {
     const Int jobs = pass.sequences * model.kv_heads * ((pass.rows + QUERY_ROWS - 1) / QUERY_ROWS);
-    if (pass.sequences > 1 || jobs >= 4 * threads) return 1;
+    if (pass.slots > 1 || jobs >= 4 * threads) return 1;
     return std::clamp<Int>(pass.starts[0] / (2 * PANEL), 1, threads / std::gcd(jobs, threads));
 }
 
