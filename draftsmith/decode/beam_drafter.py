@@ -17,22 +17,21 @@ from draftsmith.heads.context import StaticContext, reserve
 from draftsmith.target.graphs import Graphs, coarse_span
 
 NEW_ROWS = 16  # the positions that a round takes in are padded to this; a longer run is read beforehand
-WIDEST_BEAM = 10
-Beam = tuple[int, int, int]  # levels, nodes expanded at each, and guesses for each node
+Beam = tuple[int, int]  # levels, and width: both the nodes expanded at a level and the guesses for each
 
 
 class BeamDrafter(HeadDrafter):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
-        self.graphs, self.beam = Graphs(self.device), (1, 1, 1)
+        self.graphs, self.beam = Graphs(self.device), (1, 1)
         self.guesses: dict[tuple[int, ...], Guesses] = {}  # by the path of tokens after the root
         self.newest = torch.empty(0)
 
     def plan(self, size: int, branches: int, depth: int) -> None:
-        count = max(1, min(branches, size - 1, len(self.vocabulary)))
+        width = max(1, min(branches, size - 1, len(self.vocabulary)))
         # A bushy tree gains about one level as it doubles. Deeper ones would seldom be kept.
         levels = min(self.depth, depth, size - 1, size if branches == 1 else size.bit_length() + 1)
-        self.beam, self.one_pass = (max(1, levels), min(WIDEST_BEAM, count), count), True
+        self.beam, self.one_pass = (max(1, levels), width), True
 
     def _remember(self, features: Tensor, start: int) -> None:
         places = [block.data_ptr() for block in self.memory.values()]
@@ -43,7 +42,7 @@ class BeamDrafter(HeadDrafter):
 
     def _search(self, beam: Beam, span: int, features: Tensor, numbers: Tensor) -> tuple[Tensor]:
         """`numbers` holds the first new position, the newest row, and each row's root."""
-        head, (levels, width, count) = self.head, beam
+        head, (levels, width) = self.head, beam
         newest, roots, positions = numbers[1:2], numbers[2:], numbers[0] + torch.arange(NEW_ROWS, device=self.device)
         summary = head.remember(features, roots, StaticContext(self.memory, positions, span))
         tokens, position = roots.index_select(0, newest), positions.index_select(0, newest)
@@ -53,26 +52,26 @@ class BeamDrafter(HeadDrafter):
             state, carry = head.step(
                 carry, tokens, depth, StaticContext(self.memory, position.expand(len(tokens)), span)
             )
-            scored = self.score(state, depth, count)
+            scored = self.score(state, depth, width)
             table.append(torch.cat([chosen[:, None].float(), scored.flatten(1)], dim=1))
             if head.path_dependent and depth + 1 < levels:
                 scores, chosen = (scores[:, None] * scored[:, 1]).flatten().topk(width)
                 tokens = head.vocabulary[scored[:, 0].flatten()[chosen].long()]
-                carry = tuple(part.index_select(0, chosen // count) for part in carry)
+                carry = tuple(part.index_select(0, chosen // width) for part in carry)
         return (torch.cat(table),)
 
     def _read(self, table: Tensor) -> None:
         """A row of `table` is one expanded node: which guess of the level before it is, and its own guesses."""
-        _, width, count = self.beam
+        _, width = self.beam
         origins, guesses = table[:, 0].long().tolist(), self.as_guesses(table[:, 1:].unflatten(1, (2, -1)).tolist())
         if not self.head.path_dependent:
             self.guesses = {(depth,): row for depth, row in enumerate(guesses)}
             return
         self.guesses, paths = {(): guesses[0]}, list[tuple[int, ...]]([()])
-        places = table[:, 1 : 1 + count].long().tolist()
+        places = table[:, 1 : 1 + width].long().tolist()
         for row in range(1, len(table)):
             level_before = max(0, (row - 1) // width * width + 1 - width)
-            parent, rank = level_before + origins[row] // count, origins[row] % count
+            parent, rank = level_before + origins[row] // width, origins[row] % width
             paths.append((*paths[parent], self.vocabulary[places[parent][rank]]))
             self.guesses[paths[-1]] = guesses[row]
 

@@ -8,7 +8,7 @@ import torch
 
 from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.pace import clock
-from draftsmith.decode.sampling import Chooser, Sampler, Stop
+from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.tree import Tree
 from draftsmith.target.backend import index_for
 from draftsmith.target.chat import shared_length
@@ -57,9 +57,11 @@ class Generation:
         return (len(self.tokens) - 1) / self.rounds if self.rounds else 1.0
 
 
-def _walk(tree: Tree, choose: Chooser, tokens: list[int], stop: Stop) -> tuple[list[int], list[str], bool]:
+def _walk(
+    tree: Tree, logits: torch.Tensor, tokens: list[int], sampler: Sampler, stop: Stop
+) -> tuple[list[int], list[str], bool]:
     """Extend `tokens` while the target's choices are in the tree. Returns the path, sources, and if it is over."""
-    path, sources = [0], []
+    choose, path, sources = sampler.chooser(tree, logits), [0], []
     while True:
         tokens.append(choose(path[-1], tokens))
         child = tree.children(path[-1]).get(tokens[-1])
@@ -76,7 +78,7 @@ def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sam
     session.rewind(max(0, shared_length(session.tokens, prompt) - 1))
     drafting.rewind(len(session.tokens))
     output, tree = session.prefill(prompt[len(session.tokens) :]), Tree([prompt[-1]], [-1], ["target"])
-    path, sources, done = _walk(tree, sampler.chooser(tree, output.logits), tokens, stop)
+    path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
     drafting.observe(tokens, output.features)
     drafting.catch_up()
     yield Round(tokens[-1:], sources, tree, path, clock(stop.device) - start)
@@ -86,7 +88,7 @@ def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sam
         tree = drafting.propose(tokens[-1], stop.max_length - len(tokens) - 1, sampler)
         drafted = time.perf_counter()
         output = session.verify(tree.tokens, tree.parents)
-        path, sources, done = _walk(tree, sampler.chooser(tree, output.logits), tokens, stop)
+        path, sources, done = _walk(tree, output.logits, tokens, sampler, stop)
         verified = time.perf_counter()
         session.keep(path)
         drafting.observe(tokens, output.features.index_select(0, index_for(output.features, path)))

@@ -13,7 +13,6 @@ from draftsmith.errors import UserError, first_line, require_at_least
 from draftsmith.target.target import Target
 
 TYPICAL_THRESHOLD, TYPICAL_ALPHA = 0.09, 0.3
-Chooser = Callable[[int, list[int]], int]  # from a node and the tokens up to it to the next token
 
 
 @dataclass
@@ -39,7 +38,8 @@ class Sampler:
             scores = processor(tokens, scores)
         return scores[0]
 
-    def chooser(self, tree: Tree, logits: Tensor) -> Chooser:
+    def chooser(self, tree: Tree, logits: Tensor) -> Callable[[int, list[int]], int]:
+        """A function from a node and the tokens up to it to the next token."""
         if not self.sample and not self.processors:
             # On a CPU only the rows on the path are worth reading. Elsewhere one transfer beats several.
             if logits.device.type == "cpu":

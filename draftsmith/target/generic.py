@@ -76,7 +76,8 @@ class GenericBackend:
 
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
         assert isinstance(cache, _LayeredCache)
-        model, device, span, places = self.model, self.model.device, step.end, step.places(self.model.device)
+        model, device = self.model, self.model.device
+        span, places = step.end, step.places(device)
         masks = {
             "sliding_attention" if window else "full_attention": additive(
                 step.visible(span, window, device), model.dtype

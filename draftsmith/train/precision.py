@@ -30,9 +30,9 @@ class _IntegerLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return integer_product(gradient, weight) if for_x else None, integer_product(
-            gradient.T, x
-        ) if for_weight else None
+        x_gradient = integer_product(gradient, weight) if for_x else None
+        weight_gradient = integer_product(gradient.T, x) if for_weight else None
+        return x_gradient, weight_gradient
 
 
 def _integer_forward(linear: nn.Linear, x: Tensor) -> Tensor:

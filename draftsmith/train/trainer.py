@@ -1,5 +1,6 @@
 """The one trainer."""
 
+import functools
 import math
 import os
 import signal
@@ -68,7 +69,6 @@ class Trainer:
         config = plan.config
         unused = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         self.accelerator = Accelerator(cpu=device.type == "cpu", device_placement=False, kwargs_handlers=[unused])
-        self.ranked = examples.tokens_by_frequency().to(device)
         self.head = head.to(device).train()
         head.attach(examples.frozen)
         self.progress, tensors = plan.checkpoints.load(examples.identity) or (Progress(), {})
@@ -86,6 +86,11 @@ class Trainer:
         restore_optimizers(head, self.optimizers, tensors)
         sampling = config.anchor_share, config.depth_keep, config.feature_noise
         self.packer = Packer(examples.places(head.taps), head.trained_depth, device, *sampling)
+
+    @functools.cached_property
+    def ranked(self) -> Tensor:
+        """Ranking reads the store, and only a new head or a sampled softmax needs it."""
+        return self.examples.tokens_by_frequency().to(self.device)
 
     def _distribute(self, objective: Objective) -> Any:
         if not self.config.fsdp:
