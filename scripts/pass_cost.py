@@ -19,6 +19,7 @@ from draftsmith.decode.tuning import hardware
 from draftsmith.heads.folder import build_head
 from draftsmith.target.loading import choose_device, choose_dtype
 from draftsmith.target.target import Target
+from draftsmith.train.config import TrainConfig
 from draftsmith.train.sizing import sized_options
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -49,7 +50,7 @@ def load(runtime: str) -> Team:
     start, target = time.monotonic(), Target(model, SimpleNamespace(encode=lambda text: []), runtime, options.shape)
     print(f"{target.runtime} started in {time.monotonic() - start:.0f} s", flush=True)
     head = {"_target_": "draftsmith.heads.eagle3.Eagle3", "vocab_size": "auto", "shape": "auto"}
-    head = build_head(target.spec, sized_options(head, target.spec, None if large else 200_000))
+    head = build_head(target.spec, sized_options(head, target.spec, None if large else 200_000, TrainConfig()))
     head.norm.weight.data.fill_(12)  # as sure of itself as a trained head, so that trees grow as deep
     return Team(target, Drafts(head, lookup=True))
 

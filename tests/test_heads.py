@@ -12,6 +12,8 @@ from draftsmith.data.document import Document, annotate
 from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.decode.tree import Node
 from draftsmith.heads import context
+from draftsmith.heads.context import CachedContext
+from draftsmith.heads.copying import SLOW_ROPE_THETA
 from draftsmith.heads.folder import build_head, load_head, save_head
 from draftsmith.target.native import binding
 from draftsmith.train.batches import Packer
@@ -133,3 +135,51 @@ def test_a_new_eagle3_head_continues_a_repeat(heads, kv_heads, tied):
     assert share_guessed() < 0.15
     head.start_copying(features[:, 1:4], torch.tensor([token for sample in samples for token in sample.tokens[:-1]]))
     assert share_guessed() > 0.5
+
+
+@torch.no_grad()
+def test_the_token_before_decides_between_two_earlier_occurrences():
+    sizes = {"hidden_size": 128, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64}
+    target = make_target("qwen3", **sizes, tie_word_embeddings=True, initializer_range=0.02)
+    table = torch.nn.functional.rms_norm(target.frozen.embedding, (128,))
+
+    def features_of(tokens):
+        return torch.stack([table[tokens], table[tokens].roll(1, 0), torch.randn(len(tokens), 128)], dim=1)
+
+    def share_right(theta):
+        options = {"_target_": "draftsmith.heads.eagle3.Eagle3", "taps": [1, 2, 3], "shape": {"rope_theta": theta}}
+        head, sample, right = build_head(target.spec, options), torch.randint(256, (1500,)), 0
+        head.attach(target.frozen)
+        head.initialise(features := features_of(sample), features[:, 0])
+        head.start_copying(features, sample)
+        for _ in range(60):
+            start, a, b, shared, after_a, after_b = torch.randperm(256)[:6].tolist()
+            text = torch.tensor([start, a, shared, after_a, b, shared, after_b, a, shared])
+            context = CachedContext({}, torch.arange(8), 8, True)
+            summary = head.remember(features_of(text[:-1]), text[1:], context)
+            logits = head.logits(head.step((summary,), text[1:], 0, context)[0], 0)[-1]
+            right += bool(logits[after_a] > logits[after_b])
+        return right / 60
+
+    assert share_right(1e9) < 0.7 < 0.85 < share_right(SLOW_ROPE_THETA)
+
+
+@pytest.mark.parametrize("kv_heads", [3, 6])
+@torch.no_grad()
+def test_a_new_eagle3_head_forecasts_what_is_linear_in_features_and_token(kv_heads):
+    sizes = {"hidden_size": 128, "num_attention_heads": 6, "num_key_value_heads": kv_heads, "head_dim": 32}
+    target = make_target("qwen3", **sizes)
+    head = build_head(target.spec, {"_target_": "draftsmith.heads.eagle3.Eagle3", "taps": [1, 2, 3]})
+    head.attach(target.frozen)
+    features, tokens = torch.randn(2000, 3, 128), torch.randint(256, (2000,))
+    parts = features[:, 2].roll(1, 0), torch.nn.functional.rms_norm(target.frozen.embedding[tokens], (128,))
+    head.initialise(features, sum(parts))
+
+    def likeness():
+        context = CachedContext({}, torch.arange(20), 20, True)
+        state, _ = head.step((head.remember(features[:20], tokens[1:21], context),), tokens[1:21], 0, context)
+        return [float(torch.cosine_similarity(state, part[1:21]).mean()) for part in parts]
+
+    assert max(likeness()) < 0.1
+    head.start_forecasting(features, tokens, sum(parts))
+    assert min(likeness()) > 0.25

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from draftsmith.data.store import Outline
 from draftsmith.train import losses
 from draftsmith.train.config import LossConfig
+from draftsmith.train.softmax import SoftmaxSampler
 
 
 def by_the_book(term, logits, teacher, kept, labels):
@@ -40,3 +42,25 @@ def test_no_overlap_at_all_stays_finite():
     teacher = losses.Teacher(torch.tensor([[1, -1, -1]]), torch.tensor([[1.0, 0.0]]))
     loss, _, _ = losses.output_loss(states, torch.eye(2), teacher, LossConfig(hard=1, tv=1, lk_log=1, lk_hybrid=1))
     assert loss.isfinite() and torch.autograd.grad(loss, states)[0].isfinite().all()
+
+
+def test_a_sampled_softmax_covers_the_batch_and_sums_to_the_whole_on_average():
+    vocabulary, ranked = torch.arange(0, 2000, 2), torch.randperm(2000)
+    rare = [token for token in ranked.tolist() if token % 2 == 0][-3:]
+    document = Outline(torch.tensor([rare[0], 1]), None, torch.tensor(rare[1:]), torch.tensor([0.3, 0.001]))
+    draws = [SoftmaxSampler(vocabulary, ranked, 100).draw([document], step) for step in range(200)]
+    frequent = [token for token in ranked.tolist() if token % 2 == 0][:100]
+    assert set(vocabulary[draws[0].rows[: draws[0].certain]].tolist()) == {*frequent, *rare[:2]}
+    assert all(len(draw.rows.unique()) == len(draw.rows) < 200 for draw in draws)
+    masses = torch.rand(1000)
+    sums = torch.stack([(masses[draw.rows] * draw.offsets.exp()).sum() for draw in draws])
+    assert float(sums.mean()) == pytest.approx(float(masses.sum()), rel=0.04)
+
+
+def test_an_offset_counts_a_row_as_that_many():
+    states, matrix = torch.randn(20, 6, requires_grad=True), torch.randn(4, 6)
+    teacher = losses.Teacher(torch.tensor([[0, 1, 0]] * 20), torch.tensor([[0.8, 0.2]] * 20))
+    offset = losses.output_loss(states, matrix, teacher, LossConfig(), torch.tensor([1, 1, 1, 3.0]).log())
+    repeated = losses.output_loss(states, matrix[[0, 1, 2, 3, 3, 3]], teacher, LossConfig())
+    torch.testing.assert_close(offset, repeated)
+    torch.testing.assert_close(*(torch.autograd.grad(result[0], states) for result in (offset, repeated)))

@@ -13,6 +13,7 @@ from tiny import save_model, spawn
 
 from draftsmith import files
 from draftsmith.cli.main import main
+from draftsmith.heads.folder import load_head
 from draftsmith.train import checkpoints, objective, trainer
 
 STEPS = 30
@@ -28,7 +29,7 @@ def unbroken(tmp_path_factory):
         *SMALL_DATA,
         "head.vocab_size=150",
     ]
-    words += [f"train.max_steps={STEPS}", "train.batch_tokens=100", "train.save_every=1"]
+    words += [f"train.max_steps={STEPS}", "train.batch_tokens=100", "train.save_every=1", "train.softmax_size=32"]
     assert main([*words, f"output_dir={folder}"]) == 0
     return words, folder
 
@@ -92,6 +93,24 @@ def test_a_full_disk_or_a_bad_loss_leaves_the_last_checkpoint(fault, unbroken, t
     said = cli(*words).err
     assert "is cut off or damaged" in said and "Resuming from step 4" in said
     assert_same_end(tmp_path, unbroken)
+
+
+def test_a_run_that_predates_the_fitted_start_goes_on_without_it(on_store, tmp_path, cli, monkeypatch):
+    words, off = ["train", *on_store, "train.max_steps=6"], ["train.fitted_start=false", "train.freeze_output=false"]
+    cli(*words, *off, f"output_dir={tmp_path / 'unbroken'}")
+    words.append(f"output_dir={tmp_path / 'old'}")
+    for step, extra in ((1, off), (3, [])):
+        with monkeypatch.context() as patch:
+            at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGINT))
+            cli(*words, *extra, status=130)
+        if extra:
+            state = files.read_json(path := tmp_path / "old/checkpoints/step-000000002/state.json")
+            del state["settings"]["train"]["fitted_start"], state["settings"]["train"]["freeze_output"]
+            files.write_json(path, state)
+    assert "Resuming from step 4" in cli(*words).err
+    ends = [load_head(tmp_path / name) for name in ("old", "unbroken")]
+    assert ends[0].options == ends[1].options
+    torch.testing.assert_close(*(head.state_dict() for head in ends), atol=0, rtol=0)
 
 
 def test_other_settings_and_a_second_run_are_refused(unbroken, cli):

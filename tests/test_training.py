@@ -11,6 +11,7 @@ import draftsmith
 from draftsmith.data.document import Annotation, Document
 from draftsmith.data.store import Store, write_shard
 from draftsmith.files import read_lines
+from draftsmith.heads.folder import load_head
 from draftsmith.target.loading import Checkpoint
 from draftsmith.train import trainer
 from draftsmith.train.examples import Examples
@@ -40,7 +41,7 @@ def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, 
         f"output_dir={tmp_path}",
         "train.max_steps=40",
         "train.lr=0.02",
-        "train.softmax_size=128",
+        "train.softmax_size=64",
     )
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(1, 41))
@@ -125,6 +126,16 @@ def test_warm_start_and_lora_keep_the_vocabulary(on_store, tmp_path, cli):
     assert (
         "Leave out head.vocab_size" in cli(*words, f"output_dir={tmp_path / 'x'}", "head.vocab_size=50", status=2).err
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "frozen"), [("seed=0", True), ("train.freeze_output=false", False), ("head=medusa", False)]
+)
+def test_eagle3_keeps_the_targets_output_rows_on_little_data(setting, frozen, on_store, trained, tmp_path, cli):
+    cli("train", *on_store, setting, "head.vocab_size=100", f"output_dir={tmp_path}", "train.max_steps=2")
+    head = load_head(tmp_path)
+    rows = Store(trained / "data").frozen().unembedding[head.vocabulary]
+    assert torch.equal(head.readout(0)[0].weight, rows.float()) == frozen
 
 
 def test_a_budget_ends_training_with_the_schedule_run_down(on_store, tmp_path, cli):

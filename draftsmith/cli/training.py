@@ -31,7 +31,7 @@ INCIDENTAL = ("save_every", "accumulation", "fsdp")
 def make_head(request: Request, spec: TargetSpec, supervised_tokens: int | None = None) -> Head:
     config = request.config
     if not config.train.init_from:
-        return build_head(spec, sized_options(config.head, spec, supervised_tokens))
+        return build_head(spec, sized_options(config.head, spec, supervised_tokens, config.train))
     head = load_head(config.train.init_from, spec)
     if "steps" in config.head and "steps" in head.options:
         head.trained_depth = head.options["steps"] = config.head["steps"]
@@ -79,7 +79,7 @@ def data(request: Request) -> None:
 def train_stage(request: Request, space: Workspace) -> None:
     config, sketch = request.config, sketch_head(request, space.checkpoint.spec)
     checkpoints = Checkpoints(config.folder, _identity(config))
-    checkpoints.refuse_other_settings()
+    config.train = replace(config.train, **checkpoints.refuse_other_settings())
     check_trackers(config.track)
     if (config.folder / "head").exists() and not checkpoints.folder.exists():
         raise UserError(
@@ -96,9 +96,9 @@ def train_stage(request: Request, space: Workspace) -> None:
     if seconds and not config.data.store and store.manifest["finished"]["budget"] == seconds:
         seconds = max(seconds - store.seconds, seconds * (1 - config.data.share) / 2)
     torch.manual_seed(config.seed)
-    head = make_head(request, store.spec, store.counts()["supervised_tokens"])
+    head = make_head(request, store.spec, tokens := store.counts()["supervised_tokens"])
     examples = Examples(store, head.taps, lambda: space.target, space.device)
-    sized = sized_training(config.train, space.device, store.spec)
+    sized = sized_training(config.train, space.device, store.spec, type(head), tokens)
     if space.rank == 0:
         checkpoints.folder.mkdir(exist_ok=True)
         write_text(config.folder / "config.yaml", to_yaml(replace(config, prompt=None)))

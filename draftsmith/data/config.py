@@ -52,7 +52,7 @@ class DataConfig:
     mix: list[Source] = field(default_factory=list)
     regenerate: bool = True
     rows: int | None = None
-    share: float = 0.55
+    share: float = 0.7
     max_length: int | None = None
     max_new_tokens: int | None = None
     temperature: float = 0.0

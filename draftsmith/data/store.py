@@ -31,6 +31,15 @@ class Entry(NamedTuple):
     shard: str
 
 
+class Outline(NamedTuple):
+    """A document without its features. `candidates` are all of the teacher's, end to end, if they are stored."""
+
+    tokens: torch.Tensor
+    written: torch.Tensor
+    candidates: torch.Tensor
+    chances: torch.Tensor
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -114,11 +123,15 @@ class Store:
                 document.annotation = Annotation(*parts)
         return document
 
-    def teacher(self, entry: Entry) -> tuple[torch.Tensor, torch.Tensor]:
-        """The likeliest tokens and their log-probabilities, without reading features."""
+    def outline(self, entry: Entry) -> Outline:
         with self._open(entry.shard) as shard:
-            span = slice(entry.start, entry.start + entry.length - 1)
-            return shard.get_slice("teacher_ids")[span].clone(), shard.get_slice("teacher_logprobs")[span].clone()
+            span = slice(entry.start, entry.start + entry.length)
+            tokens, written = shard.get_slice("tokens")[span].long(), shard.get_slice("written")[span].clone()
+            if not self.layers:
+                return Outline(tokens, written, tokens[:0], torch.empty(0))
+            ids, logprobs = (shard.get_slice(name)[span][:-1] for name in ("teacher_ids", "teacher_logprobs"))
+            known = logprobs.any(1)
+            return Outline(tokens, written, ids[known].flatten().long(), logprobs[known].flatten().float().exp())
 
     def split(self) -> tuple[list[Entry], list[Entry]]:
         """Entries to train on, and entries held out. A single row serves as both."""

@@ -22,7 +22,7 @@ def _ratio(top: float, bottom: float) -> float | None:
     return float(top / bottom) if bottom else None
 
 
-def _interval(tops: list[Any], bottoms: list[Any]) -> list[float] | None:
+def interval(tops: list[Any], bottoms: list[Any]) -> list[float] | None:
     """The 95% bootstrap interval, over prompts, of a product of sums divided by another."""
     columns = np.array(tops + bottoms, dtype=float)
     columns = columns[:, columns.all(axis=0)]
@@ -53,10 +53,10 @@ def core_figures(turns: list[Turn], label: str, plain: str, generate: str | None
     whole, plain_whole = (side["seconds"] + side["first_seconds"] for side in (total, plains))
     figures = {
         "acceptance_length": _ratio(total["decoded"], total["rounds"]) or 1.0,
-        "acceptance_length_interval": _interval([own["decoded"]], [own["rounds"]]),
+        "acceptance_length_interval": interval([own["decoded"]], [own["rounds"]]),
         "tokens_per_second": _ratio(total["decoded"], total["seconds"]),
         "speedup": _ratio(total["decoded"] * plains["seconds"], total["seconds"] * plains["decoded"]),
-        "speedup_interval": _interval([own["decoded"], base["seconds"]], [own["seconds"], base["decoded"]]),
+        "speedup_interval": interval([own["decoded"], base["seconds"]], [own["seconds"], base["decoded"]]),
         "end_to_end_speedup": _ratio(total["tokens"] * plain_whole, whole * plains["tokens"]),
         "time_to_first_token": _ratio(total["first_seconds"], len(turns)),
         "identical_outputs": sum("difference" not in turn["answers"][label] for turn in turns) if greedy else None,

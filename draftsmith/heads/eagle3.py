@@ -9,6 +9,7 @@ from draftsmith.errors import require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
 from draftsmith.heads.copying import attend_to_own_token, attend_to_what_followed
+from draftsmith.heads.forecast import forecast_final_state
 from draftsmith.heads.layers import (
     DecoderLayer,
     Rotary,
@@ -84,6 +85,9 @@ class Eagle3(Head):
 
     def start_copying(self, features: Tensor, tokens: Tensor) -> None:
         attend_to_what_followed(self, self._normed(features) * self.input_scale, tokens)
+
+    def start_forecasting(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        forecast_final_state(self, self._normed(features) * self.input_scale, tokens, final)
 
     def fuse(self, features: Tensor) -> Tensor:
         return self.fc(self._normed(features) * self.input_scale).to(features.dtype)

@@ -16,6 +16,8 @@ from draftsmith.terminal import log
 from draftsmith.train.optimizers import placed_like, whole
 
 FORMAT_VERSION = 1
+# What these `train.*` settings were in a run whose checkpoints do not name them.
+UNNAMED_SETTINGS = {"fitted_start": False, "freeze_output": False}
 
 
 @dataclass
@@ -65,14 +67,19 @@ class Checkpoints:
             f"To go on from its head, add train.init_from={self.folder.parent / 'head'}."
         )
 
-    def refuse_other_settings(self) -> None:
+    def refuse_other_settings(self) -> dict[str, Any]:
+        """Returns the `train.*` settings that the stored run predates, with the values that it must go on with."""
+        implied = {}
         for path in self._newest_first():
             try:
-                stored = read_json(path / "state.json")
+                stored = read_json(path / "state.json")["settings"]
             except UserError:
                 continue
-            if changes := differences(stored["settings"], self.settings):
+            implied |= {key: value for key, value in UNNAMED_SETTINGS.items() if key not in stored["train"]}
+            self.settings["train"] = {key: value for key, value in self.settings["train"].items() if key not in implied}
+            if changes := differences(stored, self.settings):
                 raise self._refuse(changes)
+        return implied
 
     def load(self, data: str) -> tuple[Progress, dict[str, Tensor]] | None:
         """The newest whole checkpoint."""

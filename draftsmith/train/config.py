@@ -53,6 +53,8 @@ class TrainConfig:
     depth_keep: float = 0.5
     feature_noise: float = 0.0
     softmax_size: int | None = None
+    fitted_start: bool = True
+    freeze_output: bool | None = None
     init_from: str | None = None
     lora_rank: int | None = None
     fsdp: bool = False
@@ -70,21 +72,22 @@ class TrainConfig:
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 
-    def sized_for(self, device_type: str, fastest_precision: str, width: int) -> "TrainConfig":
-        """Fill in what depends on the machine and the target."""
+    def sized_for(self, device_type: str, fastest_precision: str, width: int, fitted: bool) -> "TrainConfig":
+        """Fill in what depends on the machine and the target. `fitted` says that the head starts as a forecast."""
         small, precision = device_type == "cpu", fastest_precision if self.precision == "auto" else self.precision
         if precision == "int16" and not small:
             raise UserError("train.precision=int16 is for CPUs. Use auto or bfloat16.")
         # Muon learns more from each token, but on a CPU without bfloat16 its own arithmetic takes back the gain.
         muon = self.optimizer == "muon" or (self.optimizer == "auto" and (precision == "bfloat16" or not small))
-        # Wider layers need smaller steps, and so do weights that are already trained.
-        lr = (4e-3 if muon else 1.5e-3) * min(1.0, 576 / width) / (4 if self.init_from and not self.lora_rank else 1)
+        # Wider layers need smaller steps, and so do weights that are already trained or fitted.
+        head_start = 1 if self.lora_rank else 4 if self.init_from else 2 if fitted else 1
+        lr = (4e-3 if muon else 1.5e-3) * min(1.0, 576 / width) / head_start
         return replace(
             self,
             optimizer="muon" if muon else "adamw",
             precision=precision,
             batch_tokens=self.batch_tokens or ((768 if muon else 256) if small else 8192),
-            softmax_size=self.softmax_size or (4096 if small else 32_000),
+            softmax_size=self.softmax_size or (1024 if small else 32_000),
             lr=lr if self.lr is None else self.lr,
         )
 

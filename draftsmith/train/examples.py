@@ -12,6 +12,7 @@ from draftsmith.data.store import Entry, Store
 from draftsmith.errors import UserError
 from draftsmith.files import digest
 from draftsmith.heads.base import Head
+from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.target.spec import Frozen
 from draftsmith.target.target import Target
 
@@ -52,27 +53,21 @@ class Examples:
         size = self.store.spec.vocab_size
         spread = torch.zeros(size)
         for entry in random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training))):
-            document = self.store.read(entry, annotated=False)
+            tokens, written, ids, chances = self.store.outline(entry)
             # A token in an answer counts four times one in a prompt, and the teacher's other choices count too.
-            mass = torch.zeros(size).index_add_(
-                0, torch.tensor(document.tokens), 0.1 + 0.3 * torch.tensor(document.written)
-            )
-            if self.store.layers:
-                ids, logprobs = self.store.teacher(entry)
-                known = logprobs.any(1)
-                mass.index_add_(0, ids[known].flatten().long(), logprobs[known].flatten().float().exp())
+            mass = torch.zeros(size).index_add_(0, tokens, 0.1 + 0.3 * written).index_add_(0, ids, chances)
             # Many uses in one document say less than one use in each of many.
             spread += mass.sqrt_()
         # Where the data says little, low ids win: tokenizers give those to common words.
         return ((spread + 0.3) * (torch.arange(size) + 500.0).rsqrt()).argsort(descending=True, stable=True)
 
     @torch.no_grad()
-    def initialise(self, head: Head, ranked: Tensor) -> None:
+    def initialise(self, head: Head, ranked: Tensor, fitted: bool = True) -> None:
         """Give a new head its vocabulary and starting weights."""
         head.vocabulary.copy_(ranked[: len(head.vocabulary)].sort().values)
         samples, tokens, width = [], list[int](), self.store.spec.hidden_size
         # Enough to fit a linear map of this width, in a few GB.
-        wanted = min(6 * width, max(2 * width, 12_000))
+        wanted = max(2 * width, min(18 * width, 2**27 // width))
         for number, entry in enumerate(self.training):
             if number >= 8 and len(tokens) >= wanted:
                 break
@@ -83,4 +78,8 @@ class Examples:
             tokens += itertools.compress(document.tokens, document.written[:-1])
         features = torch.cat(samples).to(head.vocabulary.device, torch.float32)
         head.initialise(tapped := features[:, self.places(head.taps)], features[:, -1])
-        head.start_copying(tapped, torch.tensor(tokens, device=features.device))
+        # The first training step explains features that are not finite better than a failed fit would.
+        if fitted and features.isfinite().all():
+            head.start_copying(tapped, read := torch.tensor(tokens, device=features.device))
+            if isinstance(head, Eagle3):
+                head.start_forecasting(tapped, read, features[:, -1])

@@ -47,22 +47,31 @@ class _PiecewiseLoss(torch.autograd.Function):
     """Finds the gradients of each piece while its logits are at hand, so that none is stored or recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig, learn: bool) -> Any:
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        matrix: Tensor,
+        teacher: Teacher,
+        config: LossConfig,
+        offsets: Tensor | None,
+        learn: bool,
+    ) -> Any:
         size = max(1, PIECE_LOGITS.get(states.device.type, ACCELERATOR_PIECE_LOGITS) // len(matrix))
         states_gradient = torch.zeros_like(states)
         matrix_gradient = torch.zeros_like(matrix) if learn and ctx.needs_input_grad[1] else None
         total, overlaps, hits = states.new_zeros((), dtype=torch.float32), [], []
         for start in range(0, len(states), max(size, 64)):
             piece = slice(start, start + max(size, 64))
-            part, log_q = teacher.rows(piece), product(states[piece], matrix.T).float().log_softmax(-1)
+            part, logits = teacher.rows(piece), product(states[piece], matrix.T).float()
             columns = part.columns.clamp_min(0)
+            hits.append((logits.gather(1, columns[:, :1])[:, 0] >= logits.amax(-1)) & (part.columns[:, 0] >= 0))
+            log_q = (logits if offsets is None else logits.add_(offsets)).log_softmax(-1)
             with torch.enable_grad():
                 draft = log_q.gather(1, columns).requires_grad_()
                 losses, overlap = token_losses(draft, part, config)
                 (slope,) = torch.autograd.grad(losses.sum(), draft)
             total += losses.sum()
             overlaps.append(overlap)
-            hits.append((draft[:, 0] >= log_q.amax(-1)) & (part.columns[:, 0] >= 0))
             if learn:
                 # The floor keeps subnormal numbers, which are very slow on CPUs, out of the products.
                 gradient = (
@@ -78,9 +87,11 @@ class _PiecewiseLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *unused: Tensor) -> Any:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.gradients), None, None, None
+        return *(None if gradient is None else gradient * scale for gradient in ctx.gradients), None, None, None, None
 
 
-def output_loss(states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig) -> tuple[Tensor, Tensor, Tensor]:
+def output_loss(
+    states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss of the logits, each row's overlap with the teacher, and if their first choices agree."""
-    return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, torch.is_grad_enabled())
+    return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, offsets, torch.is_grad_enabled())

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.errors import UserError
-from draftsmith.heads.base import Carry, Head, TargetOutput, readouts_of
+from draftsmith.heads.base import Carry, Head, readouts_of
 from draftsmith.heads.context import Memory, PackedContext
 from draftsmith.train.batches import Batch, Level
 from draftsmith.train.config import LossConfig
 from draftsmith.train.losses import Teacher, output_loss
+from draftsmith.train.softmax import Softmax
 
 
 def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
@@ -38,32 +39,27 @@ class Objective(nn.Module):
     def __init__(self, head: Head, config: LossConfig) -> None:
         super().__init__()
         self.head, self.config = head, config
-        readouts = readouts_of(head)
-        if any(linear.bias is not None for linear in readouts):
+        if any(linear.bias is not None for linear in readouts_of(head)):
             raise UserError("A head's readout must have no bias. Build it with bias=False.")
-        self.uses_target_output = any(isinstance(linear, TargetOutput) for linear in readouts)
 
-    def forward(self, batch: Batch, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The weighted sum of losses, and for each depth its weight, rows and correct first guesses.
-
-        With `tokens`, the softmax covers those alone. That is for heads that draft the whole vocabulary.
-        """
+    def forward(self, batch: Batch, softmax: Softmax | None = None) -> tuple[Tensor, Tensor]:
+        """The weighted sum of losses, and for each depth its weight, rows and correct first guesses."""
         head, config = self.head, self.config
-        chosen = head.vocabulary if tokens is None else tokens
-        column = chosen.new_full((head.target.vocab_size,), -1)
-        column[chosen] = torch.arange(len(chosen), device=chosen.device)
+        taught = head.vocabulary[softmax.rows[: softmax.certain]] if softmax else head.vocabulary
+        column = taught.new_full((head.target.vocab_size,), -1)
+        column[taught] = torch.arange(len(taught), device=taught.device)
         matrices: dict[tuple[nn.Module, ...], Tensor] = {}
         total, tallies = batch.features.new_zeros(()), []
         for depth, (level, state) in enumerate(unroll(head, batch)):
             if (readout := tuple(head.readout(depth))) not in matrices:
-                parts = [
-                    linear.weight if tokens is None else linear.weight.index_select(0, tokens) for linear in readout
-                ]
+                parts = [part.weight.index_select(0, softmax.rows) if softmax else part.weight for part in readout]
                 matrices[readout] = torch.cat([part.float() for part in parts], dim=1) if parts[1:] else parts[0]
             at = (level.rows + depth + 1).clamp_max(len(batch.roots) - 1)
             columns = column[torch.cat([batch.teacher_ids[at], batch.roots[at, None]], dim=1)]
             teacher = Teacher(columns, (batch.teacher_logprobs[at] / config.temperature).softmax(-1))
-            loss, overlap, hits = output_loss(state, matrices[readout], teacher, config)
+            loss, overlap, hits = output_loss(
+                state, matrices[readout], teacher, config, softmax.offsets if softmax else None
+            )
             if config.features:
                 final = batch.final[at].float()
                 if state.shape[1] < final.shape[1]:

@@ -32,14 +32,17 @@ def orthogonalise(matrix: Tensor, precision: str) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-12)
     x, (a, b, c) = x.to(torch.bfloat16 if precision == "bfloat16" else torch.float32), NEWTON_SCHULZ
-    multiply = integer_product if precision == "int16" else torch.matmul
+    integers = precision == "int16"
     for iteration in range(ITERATIONS):
-        gram = multiply(x, x.T)
+        gram = integer_product(x, x.T) if integers else x @ x.T
         if iteration == 0:
             # This is a tighter bound on the largest singular value, so fewer iterations will do.
             bound = gram.norm().clamp_min(1e-12)
             x, gram = x / bound.sqrt(), gram / bound
-        x = multiply(multiply(gram, gram).mul_(c).add_(gram, alpha=b), x).add_(x, alpha=a)
+        if integers:
+            x = integer_product(integer_product(gram, gram).mul_(c).add_(gram, alpha=b), x).add_(x, alpha=a)
+        else:
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if tall else x).to(matrix.dtype)
 
 

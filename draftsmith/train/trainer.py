@@ -29,6 +29,7 @@ from draftsmith.train.examples import Examples
 from draftsmith.train.objective import Objective
 from draftsmith.train.optimizers import build_optimizers, set_learning_rates, whole
 from draftsmith.train.precision import computing_in
+from draftsmith.train.softmax import SoftmaxSampler
 from draftsmith.train.tracking import Tracker
 from draftsmith.train.validation import validate
 
@@ -73,15 +74,19 @@ class Trainer:
         head.attach(examples.frozen)
         self.progress, tensors = plan.checkpoints.load(examples.identity) or (Progress(), {})
         if not (config.init_from or tensors):
-            examples.initialise(head, self.ranked)
+            examples.initialise(head, self.ranked, config.fitted_start)
         if config.lora_rank:
             add_lora(head, config.lora_rank)
         if tensors:
             head.load_state_dict({name: tensor for name, tensor in tensors.items() if ":" not in name})
         self.unsharded = copy_head(head) if config.fsdp else head
-        objective = Objective(head, config.loss)
-        self.samples_softmax = objective.uses_target_output and len(self.ranked) > int(config.softmax_size or 0) * 1.25
-        self.objective = self._distribute(objective)
+        outputs = {head.readout(depth)[0].weight for depth in range(head.trained_depth)}
+        for output in outputs if config.freeze_output else ():
+            output.requires_grad_(False)
+        size = int(config.softmax_size or 0)
+        samples = len(head.vocabulary) > 2 * size and not any(output.requires_grad for output in outputs)
+        self.sampler = SoftmaxSampler(head.vocabulary, self.ranked, size) if samples else None
+        self.objective = self._distribute(Objective(head, config.loss))
         self.optimizers = build_optimizers(head, config)
         restore_optimizers(head, self.optimizers, tensors)
         sampling = config.anchor_share, config.depth_keep, config.feature_noise
@@ -101,17 +106,10 @@ class Trainer:
 
         return fully_shard(objective, mesh=init_device_mesh(self.device.type, (self.accelerator.num_processes,)))
 
-    def _softmax_tokens(self) -> Tensor | None:
-        """The frequent tokens, and a changing sample of the others so that those too are held down."""
-        if not self.samples_softmax:
-            return None
-        size, chance = int(self.config.softmax_size or 0), torch.Generator().manual_seed(self.progress.step)
-        others = torch.randperm(len(self.ranked) - size, generator=chance)[: size // 4] + size
-        return torch.cat([self.ranked[:size], self.ranked[others.to(self.device)]])
-
     def _step(self, entries: list[Entry]) -> dict[str, Any]:
         accelerator, config, step = self.accelerator, self.config, self.progress.step
-        world, tokens, sums = accelerator.num_processes, self._softmax_tokens(), []
+        world, sums = accelerator.num_processes, []
+        softmax = self.sampler and self.sampler.draw([self.examples.store.outline(entry) for entry in entries], step)
         for turn in range(config.accumulation):
             share = entries[accelerator.process_index :: world][turn :: config.accumulation]
             documents = [self.examples.load(entry) for entry in share or entries[:1]]
@@ -119,7 +117,7 @@ class Trainer:
             waits = turn + 1 < config.accumulation and not config.fsdp
             with accelerator.no_sync(self.objective) if waits else nullcontext():
                 with computing_in(config.precision, self.head, self.device):
-                    loss, tallies = self.objective(batch, tokens)
+                    loss, tallies = self.objective(batch, softmax)
                 accelerator.backward(loss)
             sums.append(torch.cat([loss.detach()[None], tallies.flatten()]))
         total = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
@@ -158,7 +156,7 @@ class Trainer:
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise UserError("The weights are not finite. The last checkpoint is untouched. Lower train.lr.")
         count = 32 if self.plan.seconds is None else max(2, min(32, int(self.plan.seconds / 15)))
-        figures = validate(head, self.examples, self.config.loss, count, self._softmax_tokens())
+        figures = validate(head, self.examples, self.config.loss, count)
         # A short decode is noisy, so a later head gives way only to one that is clearly better.
         if figures["acceptance_length"] >= 0.98 * self.progress.best:
             self.progress.best = max(self.progress.best, figures["acceptance_length"])

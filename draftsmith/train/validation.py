@@ -33,13 +33,11 @@ def acceptance_length(
 
 
 @torch.no_grad()
-def validate(
-    head: Head, examples: Examples, config: LossConfig, count: int, tokens: torch.Tensor | None
-) -> dict[str, Any]:
+def validate(head: Head, examples: Examples, config: LossConfig, count: int) -> dict[str, Any]:
     documents = [examples.load(entry) for entry in examples.held_out[:count]]
     packer = Packer(examples.places(head.taps), head.trained_depth, head.vocabulary.device, anchor_share=0.5)
     objective = Objective(head, config)
-    losses, tallies = zip(*(objective(packer.pack([document]), tokens) for document in documents), strict=True)
+    losses, tallies = zip(*(objective(packer.pack([document])) for document in documents), strict=True)
     weights, rows, hits = torch.stack(tallies).sum(0)
     return {
         "held_out_loss": float(sum(losses) / weights.sum().clamp_min(1e-9)),

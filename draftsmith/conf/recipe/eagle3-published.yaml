@@ -6,6 +6,8 @@ head:
   shape: null
 train:
   optimizer: adamw
+  fitted_start: false
+  freeze_output: false
   depth_keep: 1.0
   loss:
     temperature: 1.0
