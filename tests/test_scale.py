@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from draftsmith.cli.config import CONF, load_config
 from draftsmith.files import read_lines
 
-TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.precision=float32", "train.save_every=3"]
+TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.softmax_size=32", "train.save_every=3"]
 
 
 def assert_close_runs(first, second):
