@@ -69,7 +69,7 @@ class Checkpoints:
 
     def refuse_other_settings(self) -> dict[str, Any]:
         """Returns the `train.*` settings that the stored run predates, with the values that it must go on with."""
-        implied = {}
+        implied: dict[str, Any] = {}
         for path in self._newest_first():
             try:
                 stored = read_json(path / "state.json")["settings"]
