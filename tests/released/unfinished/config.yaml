@@ -1,0 +1,121 @@
+target:
+  name: model
+  adapter: null
+  dtype: float32
+  device: cpu
+  device_map: null
+  runtime: auto
+  trust_remote_code: false
+  template_args: {}
+head:
+  _target_: draftsmith.heads.eagle3.Eagle3
+  vocab_size: auto
+  shape: auto
+data:
+  path: null
+  split: null
+  subset: null
+  streaming: false
+  columns: {}
+  mix: []
+  regenerate: true
+  rows: null
+  share: 0.7
+  max_length: null
+  max_new_tokens: null
+  temperature: 0.0
+  batch_size: null
+  features: stored
+  top_k: 32
+  store: finished/data
+  preview: false
+  server:
+    url: null
+    model: null
+    api_key_env: null
+    concurrency: 16
+    retries: 4
+    timeout: 300.0
+train:
+  max_steps: 8
+  max_epochs: 20.0
+  save_every: null
+  evaluations: 3
+  batch_tokens: 32
+  accumulation: 1
+  optimizer: muon
+  lr: null
+  weight_decay: 0.1
+  warmup: 0.02
+  clip: 1.0
+  precision: float32
+  anchor_share: 1.0
+  depth_keep: 0.5
+  feature_noise: 0.0
+  softmax_size: null
+  fitted_start: true
+  freeze_output: null
+  init_from: null
+  lora_rank: null
+  fsdp: false
+  loss:
+    soft: 1.0
+    hard: 0.0
+    tv: 0.0
+    lk_log: 0.0
+    lk_hybrid: 0.0
+    features: 0.0
+    confidence: 1.0
+    lk_eta: 3.0
+    temperature: 0.5
+    depth_decay: 0.8
+    depth_weights: null
+track:
+  wandb: false
+  project: draftsmith
+  tensorboard: false
+drafter:
+  head: null
+  model: null
+  lookup: true
+tree:
+  nodes: auto
+  kind: dynamic
+  depth: null
+  paths: null
+  rule: exact
+eval:
+  path: null
+  split: null
+  subset: null
+  columns: {}
+  limit: null
+  stride: 1
+  turns: null
+  max_new_tokens: 128
+  temperature: 0.0
+  top_k: null
+  top_p: null
+  drafters: []
+  nodes: []
+  baselines:
+  - generate
+  answers: false
+  min_speedup: null
+  min_acceptance: null
+export:
+  format: null
+  path: null
+  dtype: float32
+  push_to: null
+  private: true
+generate:
+  max_new_tokens: 256
+  temperature: 0.0
+  top_k: null
+  top_p: null
+prompt: null
+budget: null
+seed: 0
+output_dir: unfinished
+dry_run: false
