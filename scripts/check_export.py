@@ -16,15 +16,15 @@ import torch
 from engines import llama_cpp
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import Drafts, Engine, Team
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine
 from draftsmith.decode.grow import grow
-from draftsmith.decode.ready_head import ReadyHead
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions
 from draftsmith.export.portability import method_of
 from draftsmith.heads.folder import load_head
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -42,7 +42,7 @@ if options.llama_cpp and not options.target_gguf:
     parser.error("--llama-cpp needs --target-gguf")
 
 head = load_head(options.head)
-target = Target.load(Checkpoint.find(TargetConfig(head.target.name, dtype="float32")))
+target = Target.load(ModelSource.find(TargetConfig(head.target.name, dtype="float32")))
 method = method_of(head)
 count = min(3, head.depth) if method in ("eagle", "eagle3") else head.depth
 questions = read_questions(EvalConfig(options.prompts, limit=options.limit), target.chat, target.spec)
@@ -72,8 +72,8 @@ def run_llama_cpp(prompt: list[int]) -> dict:
 
 # A trace is the engine's whole sequence, and its drafts by the length of the sequence when it made them.
 traces = run_vllm() if options.vllm else [run_llama_cpp(prompt) for prompt in prompts]
-exact, agreed, their_rounds, our_rounds = ReadyHead(head, target.frozen, exact=True), [], [], []
-chain = Engine(Team(target, Drafts(head)), TreeConfig(count + 1, "chain"))
+exact, agreed, their_rounds, our_rounds = HeadRuntime(head, target.frozen, exact=True), [], [], []
+chain = Engine(DrafterWeights(target, DrafterSpec(head)), TreeConfig(count + 1, "chain"))
 with torch.inference_mode():
     for prompt, trace in zip(prompts, traces, strict=True):
         drafter, tokens, read = exact.drafter(), trace["tokens"], 0

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from draftsmith.heads.context import PackedContext
 from draftsmith.heads.folder import load_head
-from draftsmith.target.spec import Frozen
+from draftsmith.target.spec import SharedEmbeddings
 
 TEXT = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book."
 STEPS, TOLERANCE = 3, 1e-4
@@ -29,7 +29,7 @@ options = parser.parse_args()
 torch.set_grad_enabled(False)
 spec = (source := load_head(options.head)).target
 model = AutoModelForCausalLM.from_pretrained(spec.name, dtype=torch.float32)
-frozen = Frozen(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+frozen = SharedEmbeddings(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
 tokens = AutoTokenizer.from_pretrained(spec.name)(TEXT, return_tensors="pt").input_ids
 states, rows = model(tokens, output_hidden_states=True).hidden_states, tokens.shape[1] - STEPS
 features, positions = torch.cat([states[tap][:, :rows] for tap in source.taps], dim=-1), torch.arange(rows)

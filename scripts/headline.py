@@ -10,11 +10,11 @@ from common import SMALL, draftsmith, print_table
 
 from draftsmith import load
 from draftsmith.eval.config import EvalConfig
-from draftsmith.eval.figures import interval, loops
+from draftsmith.eval.metrics import interval, loops
 from draftsmith.eval.questions import prompt_tokens, read_questions
 from draftsmith.files import append_line, read_lines
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.source import ModelSource
 
 MT_BENCH_ROWS = 20
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -24,7 +24,7 @@ parser.add_argument("--budget", default="15m")
 parser.add_argument("--head", type=Path, help="measure this head, and train none")
 parser.add_argument("--out", type=Path, default=Path("runs/headline"))
 options = parser.parse_args()
-checkpoint = Checkpoint.find(TargetConfig(name=options.model))
+checkpoint = ModelSource.find(TargetConfig(name=options.model))
 options.out.mkdir(parents=True, exist_ok=True)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.loop import Round
-from draftsmith.target.backend import KVCache
+from draftsmith.target.backends.base import KVCache
 
 
 @torch.inference_mode()

@@ -12,12 +12,12 @@ from lockstep import primed
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import Drafts, Engine, Team
-from draftsmith.decode.pace import clock
+from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine
+from draftsmith.decode.pacing import clock
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.tuning import hardware
 from draftsmith.heads.folder import build_head
-from draftsmith.target.loading import choose_device, choose_dtype
+from draftsmith.target.source import choose_device, choose_dtype
 from draftsmith.target.target import Target
 from draftsmith.train.config import TrainConfig
 from draftsmith.train.sizing import sized_options
@@ -46,16 +46,16 @@ for parameter in model.requires_grad_(False).parameters():
     parameter.copy_(parameter.bfloat16())  # as in real checkpoints
 
 
-def load(runtime: str) -> Team:
+def load(runtime: str) -> DrafterWeights:
     start, target = time.monotonic(), Target(model, SimpleNamespace(encode=lambda text: []), runtime, options.shape)
     print(f"{target.runtime} started in {time.monotonic() - start:.0f} s", flush=True)
     head = {"_target_": "draftsmith.heads.eagle3.Eagle3", "vocab_size": "auto", "shape": "auto"}
     head = build_head(target.spec, sized_options(head, target.spec, None if large else 200_000, TrainConfig()))
     head.norm.weight.data.fill_(12)  # as sure of itself as a trained head, so that trees grow as deep
-    return Team(target, Drafts(head, lookup=True))
+    return DrafterWeights(target, DrafterSpec(head, lookup=True))
 
 
-def rounds_after(team: Team, context: int, nodes: int):
+def rounds_after(team: DrafterWeights, context: int, nodes: int):
     """Decoding from a cache of noise, which costs what a real one does."""
     text, cache = torch.randint(config.vocab_size, (context,)).tolist(), team.target.backend.new_cache(1, context)
     for block in cache.blocks:

@@ -18,7 +18,7 @@ from draftsmith.cli.config import load_config
 from draftsmith.cli.decoding import open_drafts
 from draftsmith.cli.workspace import Workspace, chosen_head
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import Drafts, Engine, Team
+from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine
 from draftsmith.decode.loop import Generation
 from draftsmith.decode.tuning import hardware
 from draftsmith.eval.contenders import Transformers
@@ -44,9 +44,9 @@ request = load_config(words)
 chosen_head(request)
 config, space = request.config, Workspace(request.config)
 target, folder = space.target, options.run / f"speed-{digest(vars(options))}"
-trained = Team(target, replace(open_drafts(space), tunings=[folder / "tuning.json"]))
+trained = DrafterWeights(target, replace(open_drafts(space), tunings=[folder / "tuning.json"]))
 torch.manual_seed(0)
-untrained = Team(target, Drafts(build_head(target.spec, trained.drafts.head.options)))
+untrained = DrafterWeights(target, DrafterSpec(build_head(target.spec, trained.drafts.head.options)))
 untrained.drafts.head.vocabulary.copy_(trained.drafts.head.vocabulary)
 if not (folder / "tuning.json").exists():
     tune(Engine(trained, TreeConfig(1)), tuning_documents(target, space.existing_store(), 0), folder / "tuning.json")

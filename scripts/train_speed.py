@@ -15,7 +15,7 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from transformers import LlamaConfig
 
 from draftsmith.data.store import Store
-from draftsmith.decode.pace import clock
+from draftsmith.decode.pacing import clock
 from draftsmith.export.common import decoder_config
 from draftsmith.heads.folder import build_head
 from draftsmith.train.batches import global_batches
@@ -63,7 +63,7 @@ def theirs(like: Trainer):
     def step(entries) -> None:
         documents = [examples.load(entry) for entry in entries]
         batch = like.packer.pack(documents)
-        written = torch.tensor([flag for document in documents for flag in document.written[1:]], device=device)
+        written = torch.tensor([flag for document in documents for flag in document.loss_mask[1:]], device=device)
         inputs = {
             "hidden_states": batch.features.flatten(1),
             "input_ids": batch.roots,
@@ -97,7 +97,7 @@ for number in range(options.rounds + 1):
         start = clock(device)
         step(entries)
         seconds[name] += (clock(device) - start) * bool(number)  # the first round warms up
-    tokens += sum(entry.pairs for entry in entries) * bool(number)
+    tokens += sum(entry.supervised_tokens for entry in entries) * bool(number)
 print_table(
     ["Trainer", "Supervised tokens/s", "Over speculators"],
     [[name, round(tokens / spent), seconds["speculators"] / spent] for name, spent in seconds.items()],

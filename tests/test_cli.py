@@ -9,7 +9,7 @@ from tiny import reference, save_model, write_rows
 import draftsmith
 from draftsmith.cli.config import Config, _leaves, load_config, to_yaml
 from draftsmith.cli.main import COMMANDS, main
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.source import ModelSource
 
 AWKWARD = "a=b, 'c' \"d\" ${e} \\${f} [g] {h: 1} é"
 
@@ -69,7 +69,7 @@ def test_mistakes_get_a_short_error_before_any_long_work(
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "long.jsonl", [{"prompt": "a" * 900}])
     save_model(tmp_path / "wide", hidden_size=64)
-    monkeypatch.setattr(Checkpoint, "load_model", None)
+    monkeypatch.setattr(ModelSource, "load_model", None)
     command, *rest = words.replace("TRAINED", str(trained)).split()
     said = cli(command, f"target.name={model_dir}", *rest, status=2).err
     assert message in said and len(said.split("Error:")[1]) < 600

@@ -7,11 +7,12 @@ from conftest import SMALL_DATA
 from tiny import STOP, TEMPLATE, make_tokenizer, reference, save_model, write_rows
 
 from draftsmith.data import build
-from draftsmith.data.document import annotate, likeliest
-from draftsmith.data.formats import Conversation
+from draftsmith.data.document import annotate
+from draftsmith.data.readers.formats import Conversation
 from draftsmith.data.render import written_documents
 from draftsmith.data.store import Store
 from draftsmith.target.chat import Chat
+from draftsmith.target.signals import topk_logprobs
 from draftsmith.train.batches import Packer
 
 TURNS = [
@@ -48,7 +49,7 @@ def test_each_answer_follows_its_own_generation_prompt(think):
     documents = written_documents(chat, Conversation(TURNS), 0, 200, {STOP})
     assert len(documents) == 2
     for document, turn in zip(documents, (1, 3), strict=True):
-        start = document.written.index(True)
+        start = document.loss_mask.index(True)
         assert document.tokens[:start] == chat.prompt_tokens(TURNS[:turn])
         assert (
             chat.decode(document.tokens[start:], special=True)
@@ -60,11 +61,11 @@ def test_stored_answers_and_features_are_the_targets_own(target, trained):
     documents, opening = documents_of(trained / "data"), target.chat.encode("<s>user\n")
     assert len({tuple(document.tokens) for document in documents}) > 30
     for document in documents[:6]:
-        start, stored = document.written.index(True), document.annotation
+        start, stored = document.loss_mask.index(True), document.signals
         assert document.tokens[: len(opening)] == opening
         assert target.chat.decode(document.tokens[:start], special=True).endswith("</s>\n<s>assistant\n")
         assert document.tokens[start:] == reference(target.model, document.tokens[:start], 16)
-        fresh = annotate(target, document, Store(trained / "data").layers, 32).annotation
+        fresh = annotate(target, document, Store(trained / "data").layers, 32).signals
         torch.testing.assert_close(stored.features, fresh.features, atol=0.02, rtol=0.02)
         torch.testing.assert_close(
             stored.teacher_logprobs[start:], fresh.teacher_logprobs[start:], atol=0.01, rtol=0.01
@@ -80,7 +81,7 @@ def test_base_models_and_hybrids_invent_data_and_train(kind, tmp_path, cli):
 
 def test_likeliest_equals_a_full_sort():
     logits = torch.randn(3, 9001)
-    torch.testing.assert_close(likeliest(logits, 8), tuple(logits.log_softmax(-1).topk(8)))
+    torch.testing.assert_close(topk_logprobs(logits, 8), tuple(logits.log_softmax(-1).topk(8)))
 
 
 @pytest.mark.parametrize("regenerate", [True, False])

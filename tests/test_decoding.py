@@ -12,11 +12,11 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 import draftsmith
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.lookup import LookupDrafter
+from draftsmith.decode.drafters.lookup import LookupDrafter
+from draftsmith.decode.drafters.model import ModelDrafter
 from draftsmith.decode.loop import Generation, decode
-from draftsmith.decode.model_drafter import ModelDrafter
-from draftsmith.decode.pace import Costs
+from draftsmith.decode.pacing import Costs
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop, generate_arguments, prepare
 from draftsmith.decode.tree import Node
 from draftsmith.heads.folder import save_head
@@ -43,7 +43,7 @@ def run(target, drafting, prompt, limit, **arguments):
 def test_greedy_output_equals_generate(target, prompt, nodes, kind, limit, stop_places, penalty, rank):
     free = reference(target.model, prompt, 24, repetition_penalty=penalty, min_new_tokens=24)
     settings = {"repetition_penalty": penalty, "eos_token_id": [257, *(free[place] for place in stop_places)]}
-    drafting = Drafting([Oracle(prompt + free, rank), LookupDrafter()], TreeConfig(nodes, kind))
+    drafting = TreeProposer([Oracle(prompt + free, rank), LookupDrafter()], TreeConfig(nodes, kind))
     output = run(target, drafting, prompt, limit, **settings)
     assert output.tokens == reference(target.model, prompt, limit, **settings)
     assert all(len(one.tree.tokens) <= nodes for one in output.passes)
@@ -85,7 +85,7 @@ def test_sampled_output_has_the_targets_distribution(rule, top_k, top_p, lossles
     target, draft = (Target(make_model(seed=seed, **small), Chat(make_tokenizer())) for seed in (0, 1))
     prompt, arguments, draws = [1, 2, 1], generate_arguments(target, 0.8, top_k, top_p), 1500
     sampler, session = prepare(target, prompt, 3, arguments)[0], target.session()
-    sampler.rule, drafting = rule, Drafting([ModelDrafter(draft, 4)], TreeConfig(3, rule=rule))
+    sampler.rule, drafting = rule, TreeProposer([ModelDrafter(draft, 4)], TreeConfig(3, rule=rule))
     outputs = [Generation("", list(decode(session, drafting, prompt, sampler, Stop(6)))) for _ in range(draws)]
     seen, exact = (
         collections.Counter(tuple(output.tokens) for output in outputs),
@@ -128,7 +128,7 @@ def test_useless_drafts_are_paused_and_useful_ones_are_not(target):
     costs = Costs([1, 8], [1.0, 1.5], level=0.1, nodes=8)
     text = PROMPT + reference(target.model, PROMPT, 200, min_new_tokens=200)
     useless, useful = (
-        run(target, Drafting([Oracle(text, rank)], TreeConfig(), costs), PROMPT, 200, min_new_tokens=200)
+        run(target, TreeProposer([Oracle(text, rank)], TreeConfig(), costs), PROMPT, 200, min_new_tokens=200)
         for rank in (None, 0)
     )
     drafted = [len(one.tree.tokens) > 1 for one in useless.passes]
@@ -153,7 +153,7 @@ class Steady(Oracle):
 def test_a_node_is_verified_only_where_it_repays_its_time():
     def grown(verify):
         drafter = Steady([(1, 0.6), (2, 0.2), (3, 0.05)])
-        drafting = Drafting([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
+        drafting = TreeProposer([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
         drafting.rewind(0)
         return len(drafting.propose(0, 20, Sampler()).tokens), drafter.levels
 
@@ -164,7 +164,7 @@ def test_a_node_is_verified_only_where_it_repays_its_time():
 
 def test_a_cheap_head_that_offers_nothing_is_seldom_asked(target):
     drafter, costs = Steady([(1, 0.001)]), Costs([1, 8], [1.0, 2.0], level=0.05, nodes=8)
-    output = run(target, Drafting([drafter], TreeConfig(), costs), PROMPT, 128, min_new_tokens=128)
+    output = run(target, TreeProposer([drafter], TreeConfig(), costs), PROMPT, 128, min_new_tokens=128)
     assert output.rounds == 127 and 8 < drafter.levels < 20
 
 

@@ -5,10 +5,10 @@ import pytest
 from scripted import Oracle
 from tiny import reference, write_rows
 
-from draftsmith.decode.engine import Team
+from draftsmith.decode.engine import DrafterWeights
 from draftsmith.eval import runner
 from draftsmith.eval.contenders import Ours
-from draftsmith.eval.figures import loops
+from draftsmith.eval.metrics import loops
 from draftsmith.files import read_lines
 
 MARKUP = '<script>alert(1)</script><img src="x"> $\\frac{$ [bold]{{ 7 * 7 }}'
@@ -63,7 +63,9 @@ def test_figures_follow_from_the_recorded_rounds(evaluate, model_dir, tmp_path):
 @pytest.mark.parametrize(("rank", "length", "depths"), [(0, 4.0, [1, 1, 1]), (None, 1.0, [])])
 def test_scripted_drafters_score_what_they_must(rank, length, depths, evaluate, target, monkeypatch):
     prompt = target.chat.prompt_tokens(MARKUP)
-    monkeypatch.setattr(Team, "drafter", lambda *_: Oracle(prompt + reference(target.model, prompt, 13), rank))
+    monkeypatch.setattr(
+        DrafterWeights, "drafter", lambda *_: Oracle(prompt + reference(target.model, prompt, 13), rank)
+    )
     (entry,) = evaluate("drafter.lookup=false", "eval.limit=1", "eval.turns=1")[0]["results"]
     assert (entry["acceptance_length"], entry["acceptance_by_depth"], entry["rounds"]) == (length, depths, 12 / length)
 

@@ -85,7 +85,7 @@ def test_stores(tmp_path):
     save_file(shard, tmp_path / "shard-000000007.safetensors", {"notes": json.dumps(notes)})
     store = Store(tmp_path)
     document = store.read(store.entries[0])
-    assert (document.row, document.tokens, document.annotation.features.shape) == (7, [4, 5, 6], (2, 1, 8))
+    assert (document.row, document.tokens, document.signals.features.shape) == (7, [4, 5, 6], (2, 1, 8))
     assert store.rows_done == {7, 8} and store.frozen().unembedding.shape == (20, 8)
 
 

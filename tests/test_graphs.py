@@ -9,21 +9,21 @@ from tiny import make_head, make_model, make_target, reference
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
-from draftsmith.decode.beam_drafter import BeamDrafter
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.head_drafter import HeadDrafter
-from draftsmith.decode.lookup import LookupDrafter
+from draftsmith.decode.drafters.head import HeadDrafter
+from draftsmith.decode.drafters.head_beam import BeamDrafter
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.lookup import LookupDrafter
 from draftsmith.decode.loop import Generation, decode
-from draftsmith.decode.ready_head import ReadyHead
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads import flex
 from draftsmith.heads.context import flex_error
-from draftsmith.target import graphs
-from draftsmith.target.backend import Step
-from draftsmith.target.native import binding
+from draftsmith.kernel import binding
+from draftsmith.target.backends import graphs
+from draftsmith.target.backends.base import Step
+from draftsmith.target.backends.llama_torch import LlamaTorchBackend
 from draftsmith.target.session import TreeSession
-from draftsmith.target.tuned import TunedBackend
 
 # Decoding from here crosses the end of the first span.
 PROMPT = torch.randint(256, (488,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -47,7 +47,7 @@ def traced(monkeypatch):
 
 
 def run(target, drafters, tree, count):
-    drafting = Drafting(drafters, tree)
+    drafting = TreeProposer(drafters, tree)
     return Generation(
         "", list(decode(target.session(drafting.taps), drafting, PROMPT, Sampler(), Stop(len(PROMPT) + count)))
     )
@@ -66,7 +66,7 @@ def test_replayed_passes_are_lossless_and_need_few_graphs(kind, traced, caplog):
 @pytest.mark.parametrize("name", ["medusa", "hydra-prefix", "eagle", "eagle3.1", "dflash", "dspark"])
 def test_a_replayed_beam_drafts_the_trees_of_stepping(name, traced, caplog):
     target = make_target(runtime="generic", max_position_embeddings=1024)
-    head = ReadyHead(make_head(target, name), target.frozen, exact=True).head
+    head = HeadRuntime(make_head(target, name), target.frozen, exact=True).head
     stepped, searched = (run(target, [kind(head)], TreeConfig(7, depth=3), 14) for kind in (HeadDrafter, BeamDrafter))
     assert [one.tree for one in searched.passes] == [one.tree for one in stepped.passes]
     assert len(traced) == 2 and "failed" not in caplog.text
@@ -75,8 +75,8 @@ def test_a_replayed_beam_drafts_the_trees_of_stepping(name, traced, caplog):
 @torch.inference_mode()
 def test_a_beam_catches_up_after_a_pause_and_beyond_its_memory(traced):
     target = make_target(runtime="generic")
-    head = ReadyHead(make_head(target, "eagle3"), target.frozen, exact=True).head
-    draftings = [Drafting([kind(head)], TreeConfig(4, "chain")) for kind in (HeadDrafter, BeamDrafter)]
+    head = HeadRuntime(make_head(target, "eagle3"), target.frozen, exact=True).head
+    draftings = [TreeProposer([kind(head)], TreeConfig(4, "chain")) for kind in (HeadDrafter, BeamDrafter)]
     text, features, start = PROMPT * 3, torch.randn(1400, len(head.taps), 32), 0
     draftings[1].rewind(0)
     assert draftings[1].drafters[0].one_pass
@@ -101,7 +101,7 @@ def test_no_pass_waits_for_the_compiler_after_loading(monkeypatch):
     count = functools.partial(torch.compile, backend=lambda graph, _: compiled.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", count)
     model = make_model("qwen3")
-    backend, after_loading = TunedBackend(model, compiled=True), len(compiled)
+    backend, after_loading = LlamaTorchBackend(model, compiled=True), len(compiled)
     session = TreeSession(backend, (1,))
     logits = session.prefill(PROMPT[:300]).logits
     for size in (1, 2, 16):

@@ -9,13 +9,13 @@ from tiny import HEADS, make_head, make_target, reference
 
 import draftsmith
 from draftsmith.data.document import Document, annotate
-from draftsmith.decode.ready_head import ReadyHead
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.decode.tree import Node
 from draftsmith.heads import context
 from draftsmith.heads.context import CachedContext
 from draftsmith.heads.copying import SLOW_ROPE_THETA
 from draftsmith.heads.folder import build_head, load_head, save_head
-from draftsmith.target.native import binding
+from draftsmith.kernel import binding
 from draftsmith.train.batches import Packer
 from draftsmith.train.objective import unroll
 
@@ -47,9 +47,9 @@ def test_training_logits_equal_stepping_logits(target, name, kernel, monkeypatch
         monkeypatch.setattr(binding, "library", lambda: None)
     head, document = make_head(target, name), document_of(target, 20)
     trained, tokens = training_logits(head, [document]), document.tokens
-    drafter, start = ReadyHead(head, target.frozen, exact=True).drafter(), 0
+    drafter, start = HeadRuntime(head, target.frozen, exact=True).drafter(), 0
     for row in (4, 5, 8):
-        drafter.observe(tokens[: row + 2], document.annotation.features[start : row + 1, list(drafter.taps)])
+        drafter.observe(tokens[: row + 2], document.signals.features[start : row + 1, list(drafter.taps)])
         start, level = row + 1, [Node(tokens[row + 1])]
         for depth in range(head.depth):
             chances = dict(drafter.expand(level, len(head.vocabulary))[-1])
@@ -64,9 +64,9 @@ def test_training_logits_equal_stepping_logits(target, name, kernel, monkeypatch
 @every_head
 def test_future_features_change_nothing(target, name):
     head, document = make_head(target, name), document_of(target, 20)
-    features = document.annotation.features.clone()
+    features = document.signals.features.clone()
     features[7:] = torch.randn_like(features[7:])
-    changed = replace(document, annotation=document.annotation._replace(features=features))
+    changed = replace(document, signals=document.signals._replace(features=features))
     before, after = training_logits(head, [document]), training_logits(head, [changed])
     for depth in range(head.depth):
         torch.testing.assert_close(before[6, depth], after[6, depth])
@@ -123,7 +123,7 @@ def test_a_new_eagle3_head_continues_a_repeat(heads, kv_heads, tied):
     head = build_head(target.spec, {"_target_": "draftsmith.heads.eagle3.Eagle3", "taps": [1, 2, 3]})
     head.attach(target.frozen)
     samples = [document_of(target, 200, seed) for seed in range(4)]
-    features = torch.cat([sample.annotation.features.float() for sample in samples])
+    features = torch.cat([sample.signals.features.float() for sample in samples])
     text = torch.randperm(256)[:40].tolist() * 2
     repeat = annotate(target, Document(0, text, [False] * 40 + [True] * 40), LAYERS, 8)
 

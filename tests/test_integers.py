@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from test_heads import document_of
 from tiny import make_head, make_target
 
-from draftsmith.target.linear import PanelLinear
-from draftsmith.target.native import binding, product
+from draftsmith.kernel import binding, product
+from draftsmith.kernel.linear import PanelLinear
 from draftsmith.train.batches import Packer
 from draftsmith.train.config import LossConfig
 from draftsmith.train.objective import Objective

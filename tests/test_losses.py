@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftsmith.data.store import Outline
+from draftsmith.data.store import TokenStats
 from draftsmith.train import losses
 from draftsmith.train.config import LossConfig
 from draftsmith.train.softmax import SoftmaxSampler
@@ -47,7 +47,7 @@ def test_no_overlap_at_all_stays_finite():
 def test_a_sampled_softmax_covers_the_batch_and_sums_to_the_whole_on_average():
     vocabulary, ranked = torch.arange(0, 2000, 2), torch.randperm(2000)
     rare = [token for token in ranked.tolist() if token % 2 == 0][-3:]
-    document = Outline(torch.tensor([rare[0], 1]), None, torch.tensor(rare[1:]), torch.tensor([0.3, 0.001]))
+    document = TokenStats(torch.tensor([rare[0], 1]), None, torch.tensor(rare[1:]), torch.tensor([0.3, 0.001]))
     draws = [SoftmaxSampler(vocabulary, ranked, 100).draw([document], step) for step in range(200)]
     frequent = [token for token in ranked.tolist() if token % 2 == 0][:100]
     assert set(vocabulary[draws[0].rows[: draws[0].certain]].tolist()) == {*frequent, *rare[:2]}

@@ -7,8 +7,8 @@ from tiny import write_rows
 
 from draftsmith import UserError
 from draftsmith.data.config import Source
-from draftsmith.data.formats import Dropped
-from draftsmith.data.records import MAX_ROW_CHARACTERS
+from draftsmith.data.readers.formats import Dropped
+from draftsmith.data.readers.records import MAX_ROW_CHARACTERS
 from draftsmith.data.sources import mix, read_conversations
 
 PAIRS = [("Hi, you; there", "Hello"), ("Two\nlines", 'Say "é"'), ("3", "4")]

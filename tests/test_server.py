@@ -138,6 +138,6 @@ def test_answers_from_a_real_llama_server(model_dir, target, tmp_path, cli):
     letters, store = target.chat.encode("abcdefghijklmnopqrstuvwxyz"), Store(tmp_path / "data")
     banned, same = [token for token in range(259) if token not in [*letters, STOP]], 0
     for document in map(store.read, store.entries):
-        start = document.written.index(True)
+        start = document.loss_mask.index(True)
         same += document.tokens[start:] == reference(target.model, document.tokens[:start], 6, suppress_tokens=banned)
     assert same >= 5

@@ -9,21 +9,21 @@ from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditiona
 
 import draftsmith
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.loop import Generation, decode
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads.folder import save_head
-from draftsmith.target import fused, tuned
-from draftsmith.target.generic import GenericBackend
-from draftsmith.target.native import binding
-from draftsmith.target.native.backend import NativeBackend
+from draftsmith.kernel import binding
+from draftsmith.target.backends import fused, llama_torch
+from draftsmith.target.backends.generic import GenericBackend
+from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
 from draftsmith.target.session import TreeSession
 
 PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
 BACKENDS = {
     "generic": GenericBackend,
-    "tuned": tuned.TunedBackend,
-    "kernel": lambda model: NativeBackend.for_model(model) or pytest.skip("no compiler"),
+    "tuned": llama_torch.LlamaTorchBackend,
+    "kernel": lambda model: LlamaCpuBackend.for_model(model) or pytest.skip("no compiler"),
 }
 
 
@@ -39,10 +39,10 @@ def test_every_architecture_decodes_as_generate_does(kind, tmp_path):
     assert output.tokens == reference(target.model, PROMPT, 30)
     assert (target.backend is None) == (twin is None)
     assert twin is None or output.acceptance_length > 1.2
-    assert target.runtime.startswith("tuned") == (kind in tuned.FAMILY)
+    assert target.runtime.startswith("tuned") == (kind in llama_torch.FAMILY)
 
 
-@pytest.mark.parametrize(("kind", "backend"), list(itertools.product(tuned.FAMILY, BACKENDS)))
+@pytest.mark.parametrize(("kind", "backend"), list(itertools.product(llama_torch.FAMILY, BACKENDS)))
 @torch.inference_mode()
 def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
     model, text = make_model(kind), torch.randint(256, (300,)).tolist()
@@ -91,7 +91,7 @@ def test_a_hybrid_accepts_chains_and_measures_its_own_costs():
     target = make_target("qwen3_5_text")
     expected = reference(target.model, PROMPT, 30)
     text = PROMPT + [0 if index % 7 == 6 else token for index, token in enumerate(expected)]
-    drafting = Drafting([Oracle(text)], TreeConfig(5), chains=True)
+    drafting = TreeProposer([Oracle(text)], TreeConfig(5), chains=True)
     output = Generation("", list(decode(target.session(), drafting, PROMPT, Sampler(), Stop(len(text)))))
     assert output.tokens == expected and output.acceptance_length > 2
     decoder = draftsmith.load(target.model, lookup=True, tokenizer=target.chat.tokenizer)

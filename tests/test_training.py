@@ -8,11 +8,12 @@ from safetensors.torch import load_file
 from tiny import save_model, write_rows
 
 import draftsmith
-from draftsmith.data.document import Annotation, Document
+from draftsmith.data.document import Document
 from draftsmith.data.store import Store, write_shard
 from draftsmith.files import read_lines
 from draftsmith.heads.folder import load_head
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.signals import TargetSignals
+from draftsmith.target.source import ModelSource
 from draftsmith.train import trainer
 from draftsmith.train.examples import Examples
 
@@ -33,7 +34,7 @@ def losses(folder):
     ],
 )
 def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(Checkpoint, "load_model", None)
+    monkeypatch.setattr(ModelSource, "load_model", None)
     cli(
         "train",
         *on_store,
@@ -77,7 +78,7 @@ def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):
 def test_replayed_acceptance_is_that_of_real_decoding(model_dir, trained):
     store, decoder = Store(trained / "data"), draftsmith.load(model_dir, trained / "head", nodes=16, dtype="float32")
     documents = [store.read(entry) for entry in store.split()[1]]
-    outputs = [decoder.generate(document.tokens[: document.written.index(True)], 16) for document in documents]
+    outputs = [decoder.generate(document.tokens[: document.loss_mask.index(True)], 16) for document in documents]
     real = sum(len(output.tokens) - 1 for output in outputs) / sum(output.rounds for output in outputs)
     assert json.loads((trained / "head/config.json").read_text())["training"]["acceptance_length"] == pytest.approx(
         real
@@ -175,7 +176,7 @@ def test_the_vocabulary_prefers_tokens_of_many_documents_and_of_the_teacher(targ
     for row in range(10):
         tokens = [1, spread, *[repeated if row == 0 else 2] * 20]
         teacher = torch.tensor([[2, runner_up]] * 21, dtype=torch.int32), torch.tensor([[0.9, 0.01]] * 21).log().half()
-        documents.append(Document(row, tokens, [False] + [True] * 21, Annotation(torch.zeros(21, 1, 32), *teacher)))
+        documents.append(Document(row, tokens, [False] + [True] * 21, TargetSignals(torch.zeros(21, 1, 32), *teacher)))
     Store.create(tmp_path, target.spec, target.frozen, {}, (4,))
     write_shard(tmp_path, documents, {}, 0, 1.0)
     ranked = Examples(Store(tmp_path), (), None, torch.device("cpu")).tokens_by_frequency().tolist()

@@ -10,8 +10,8 @@ from rich.console import Console
 
 from draftsmith.cli.config import Config, Request
 from draftsmith.cli.workspace import Workspace, chosen_head
-from draftsmith.data.formats import Conversation
-from draftsmith.decode.engine import Drafts, Engine, Team, check_prompt
+from draftsmith.data.readers.formats import Conversation
+from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine, check_prompt
 from draftsmith.decode.loop import Generation, sourced_tokens
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.errors import UserError
@@ -28,14 +28,14 @@ from draftsmith.train.tracking import start_wandb
 COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green"}
 
 
-def open_drafts(space: Workspace) -> Drafts:
+def open_drafts(space: Workspace) -> DrafterSpec:
     config = space.config
-    drafts = Drafts.open(config.drafter, config.target, space.checkpoint.spec, space.checkpoint.chat)
+    drafts = DrafterSpec.open(config.drafter, config.target, space.checkpoint.spec, space.checkpoint.chat)
     drafts.tunings.insert(0, config.folder / "tuning.json")
     return drafts
 
 
-def tune_stage(space: Workspace, team: Team) -> None:
+def tune_stage(space: Workspace, team: DrafterWeights) -> None:
     config, path = space.config, space.config.folder / "tuning.json"
     documents = tuner.tuning_documents(team.target, space.existing_store(), config.seed)
     best = tuner.tune(Engine(team, replace(config.tree, nodes=1)), documents, path)
@@ -50,7 +50,7 @@ def tune(request: Request) -> None:
     if not (drafts := open_drafts(space)).names:
         raise UserError("There is no drafter to tune. Set drafter.head, drafter.model or drafter.lookup=true.")
     with exclusive(request.config.folder):
-        tune_stage(space, Team(space.target, drafts))
+        tune_stage(space, DrafterWeights(space.target, drafts))
 
 
 def _show(runs: dict[str, Any], results: dict[str, Any], folder: Path) -> None:
@@ -70,7 +70,7 @@ def _send_to_wandb(config: Config, results: dict[str, Any]) -> None:
     tracker.finish()
 
 
-def eval_stage(config: Config, team: Team, questions: list[Conversation], head_folder: Path | None) -> int:
+def eval_stage(config: Config, team: DrafterWeights, questions: list[Conversation], head_folder: Path | None) -> int:
     settings = asdict(config)
     results = run_evaluation(
         team, Evaluation(config.eval, config.tree, questions, config.folder, head_folder, config.seed, settings)
@@ -89,7 +89,7 @@ def evaluate(request: Request) -> int:
     drafts, questions = open_drafts(space), read_questions(config.eval, space.checkpoint.chat, space.checkpoint.spec)
     check_lineup(config.eval, drafts.names)
     with exclusive(config.folder):
-        return eval_stage(config, Team(space.target, drafts), questions, head_folder)
+        return eval_stage(config, DrafterWeights(space.target, drafts), questions, head_folder)
 
 
 def generate(request: Request) -> None:
@@ -101,7 +101,7 @@ def generate(request: Request) -> None:
         raise UserError("There is no prompt. Add 'prompt=<your text>', or pipe it in.")
     prompt, drafts, options = space.checkpoint.chat.prompt_tokens(text), open_drafts(space), config.generate
     check_prompt(prompt, space.checkpoint.spec)
-    engine, output = Engine(Team(space.target, drafts), config.tree), Console()
+    engine, output = Engine(DrafterWeights(space.target, drafts), config.tree), Console()
     sampling = options.temperature, options.top_k, options.top_p, config.seed
     rounds, passed = itertools.tee(engine.rounds(prompt, options.max_new_tokens, *sampling))
     for piece, source in text_pieces(space.checkpoint.chat, sourced_tokens(rounds)):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from draftsmith.cli.config import Request
 from draftsmith.cli.training import sketch_head
 from draftsmith.data.build import bytes_per_token, stored_layers
-from draftsmith.target.loading import choose_device, choose_dtype, read_config
+from draftsmith.target.source import choose_device, choose_dtype, read_config
 from draftsmith.target.spec import TargetSpec
 from draftsmith.train.sizing import sized_training
 

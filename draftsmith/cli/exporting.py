@@ -7,7 +7,7 @@ from draftsmith.cli.workspace import chosen_head
 from draftsmith.errors import UserError
 from draftsmith.export import exporter
 from draftsmith.heads.folder import load_head
-from draftsmith.target.loading import read_config
+from draftsmith.target.source import read_config
 from draftsmith.target.spec import TargetSpec
 
 

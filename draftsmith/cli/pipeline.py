@@ -3,7 +3,7 @@
 from draftsmith.cli.config import Request
 from draftsmith.cli.decoding import eval_stage, open_drafts, tune_stage
 from draftsmith.cli.training import open_workspace, show_preview, train_stage
-from draftsmith.decode.engine import Team
+from draftsmith.decode.engine import DrafterWeights
 from draftsmith.errors import UserError
 from draftsmith.eval.contenders import check_lineup
 from draftsmith.eval.questions import read_questions
@@ -27,7 +27,7 @@ def run(request: Request) -> int:
         if space.rank:
             return 0
         config.drafter.head = str(head_folder)
-        team = Team(space.target, open_drafts(space))
+        team = DrafterWeights(space.target, open_drafts(space))
         tune_stage(space, team)
         status = eval_stage(config, team, questions, head_folder)
     print(f"Head: {head_folder}")

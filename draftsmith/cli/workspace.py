@@ -15,7 +15,8 @@ from draftsmith.cli.config import Config, Request
 from draftsmith.data.store import Store
 from draftsmith.files import exclusive, read_json, recover
 from draftsmith.heads.folder import find_head
-from draftsmith.target.loading import Checkpoint, choose_device
+from draftsmith.target.record import recorded_target
+from draftsmith.target.source import ModelSource, choose_device
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
 
@@ -23,9 +24,10 @@ from draftsmith.terminal import log
 def adopt_target(config: Config, *records: Path) -> None:
     """With no `target.name`, take the target from the first head config or store manifest that names one."""
     for record in records:
-        if config.target.name is None and record.exists() and (made_for := read_json(record).get("target")):
-            config.target.name, _, adapter = made_for["name"].partition(" + ")
-            config.target.adapter = config.target.adapter or adapter or None
+        if config.target.name is None and record.exists() and "target" in (content := read_json(record)):
+            made_for = recorded_target(content, record.parent)
+            config.target.name = made_for.model
+            config.target.adapter = config.target.adapter or made_for.adapter
 
 
 def chosen_head(request: Request) -> Path | None:
@@ -46,7 +48,7 @@ def store_folder(config: Config) -> Path:
 
 class Workspace:
     def __init__(self, config: Config) -> None:
-        self.config, self.checkpoint = config, Checkpoint.find(config.target)
+        self.config, self.checkpoint = config, ModelSource.find(config.target)
         self.world, self.rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
         if self.world > 1:
             # A process may wait long for the others' data, or for the first one's validation.

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from draftsmith.data.config import DataConfig
-from draftsmith.data.document import Annotation, Document, condense
+from draftsmith.data.document import Document
 from draftsmith.data.invent import Invention
 from draftsmith.errors import UserError
+from draftsmith.target.signals import TargetSignals, to_signals
 from draftsmith.target.target import Target
 
 Job = tuple[int, list[int] | None]  # a row, and its prompt unless that is to be invented
@@ -31,7 +32,7 @@ def _draw(candidates: Candidates, temperature: float, chance: random.Random) -> 
 class _Live:
     document: Document
     script: Generator[None, Candidates, None]
-    pieces: list[Annotation] = field(default_factory=list)
+    pieces: list[TargetSignals] = field(default_factory=list)
 
 
 def batch_size(target: Target, capacity: int) -> int:
@@ -62,7 +63,7 @@ class Answerer:
 
         def append(token: int, written: bool) -> None:
             document.tokens.append(token)
-            document.written.append(written)
+            document.loss_mask.append(written)
 
         candidates, invention = (yield), self.invention
         if invent:
@@ -91,7 +92,7 @@ class Answerer:
         next(live.script)
         return live
 
-    def _advance(self, live: _Live, piece: Annotation) -> bool:
+    def _advance(self, live: _Live, piece: TargetSignals) -> bool:
         """Returns whether the row goes on."""
         live.pieces.append(piece)
         try:
@@ -104,8 +105,8 @@ class Answerer:
 
     def _finish(self, live: _Live) -> Document:
         if self.layers:
-            features, *teacher = Annotation.join(live.pieces)
-            live.document.annotation = Annotation(features, *(part[:, : self.config.top_k] for part in teacher))
+            features, *teacher = TargetSignals.join(live.pieces)
+            live.document.signals = TargetSignals(features, *(part[:, : self.config.top_k] for part in teacher))
         return live.document
 
     @torch.no_grad()
@@ -116,13 +117,13 @@ class Answerer:
         slots = self.target.slots(count, self.capacity, self.layers, self.invention.opening[: self.capacity][:-1])
         batch: list[_Live] = []
         usable = False
-        while not (out_of_time() and (usable or any(live.document.pairs >= LEAST_PAIRS for live in batch))):
+        while not (out_of_time() and (usable or any(live.document.supervised_tokens >= LEAST_PAIRS for live in batch))):
             if len(batch) < count and (job := next(jobs, None)):
                 batch.append(self._start(*job))
-                piece = condense(slots.add(batch[-1].document.tokens), top_k)
+                piece = to_signals(slots.add(batch[-1].document.tokens), top_k)
                 ended = [] if self._advance(batch[-1], piece) else [len(batch) - 1]
             elif batch:
-                pieces = condense(slots.step([live.document.tokens[-1] for live in batch]), top_k)
+                pieces = to_signals(slots.step([live.document.tokens[-1] for live in batch]), top_k)
                 ended = [i for i, live in enumerate(batch) if not self._advance(live, pieces.rows(i, i + 1))]
             else:
                 return
@@ -132,4 +133,4 @@ class Answerer:
                 slots.remove(index)
                 batch[index] = batch[-1]
                 batch.pop()
-        yield from (self._finish(live) for live in batch if live.document.pairs)
+        yield from (self._finish(live) for live in batch if live.document.supervised_tokens)

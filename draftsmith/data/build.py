@@ -11,14 +11,14 @@ from typing import Any
 from draftsmith.data.answers import Answerer, Job
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document, annotate
-from draftsmith.data.formats import Dropped
+from draftsmith.data.readers.formats import Dropped
 from draftsmith.data.render import prompt_to_answer, written_documents
 from draftsmith.data.server import ServerAnswerer
 from draftsmith.data.sources import Row, mix, source_identity
 from draftsmith.data.store import Store, write_shard
 from draftsmith.errors import UserError
 from draftsmith.files import digest
-from draftsmith.target.loading import Checkpoint, choose_device, choose_dtype
+from draftsmith.target.source import ModelSource, choose_device, choose_dtype
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
 from draftsmith.terminal import log, progress
@@ -36,7 +36,7 @@ class Goal:
     expected_rows: int | None = None
 
 
-def store_key(checkpoint: Checkpoint, config: DataConfig, seed: int) -> dict[str, Any]:
+def store_key(checkpoint: ModelSource, config: DataConfig, seed: int) -> dict[str, Any]:
     """All that shapes the content of a store, apart from its layers and its amount."""
     settings = checkpoint.settings
     target = {
@@ -120,9 +120,9 @@ class Builder:
     def rows(self, rows: Iterator[tuple[int, Row]], out_of_time: Callable[[], bool]) -> Iterator[list[Document]]:
         """The documents of each row that is kept."""
         for documents in self._unannotated(rows, out_of_time):
-            if not documents[0].pairs:
+            if not documents[0].supervised_tokens:
                 self.dropped[documents[0].row] = "no answer of two tokens or more"
-            elif self.layers and documents[0].annotation is None:
+            elif self.layers and documents[0].signals is None:
                 yield [annotate(self.target, document, self.layers, self.config.top_k) for document in documents]
             else:
                 yield documents

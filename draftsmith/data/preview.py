@@ -22,7 +22,7 @@ def preview(target: Target, config: DataConfig, seed: int) -> Text:
     text = Text()
     for document in documents:
         for written, run in itertools.groupby(
-            zip(document.tokens, document.written, strict=True), lambda pair: pair[1]
+            zip(document.tokens, document.loss_mask, strict=True), lambda pair: pair[1]
         ):
             words = printable(target.chat.decode([token for token, _ in run], special=True))
             text.append(f"⟦{words}⟧" if written else words, style="green" if written else "dim")

@@ -1,7 +1,7 @@
 """Turn conversations into tokens and masks, for any chat template."""
 
 from draftsmith.data.document import Document
-from draftsmith.data.formats import Conversation, Dropped
+from draftsmith.data.readers.formats import Conversation, Dropped
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat, shared_length
 
@@ -69,9 +69,9 @@ def written_documents(
             break
         tokens = (before + _answer_tokens(chat, prompt, whole, message["content"], stops))[:max_length]
         continues = documents and before[: len(documents[-1].tokens)] == documents[-1].tokens
-        written = documents.pop().written if continues else []
+        written = documents.pop().loss_mask if continues else []
         written += [False] * (len(before) - len(written)) + [True] * (len(tokens) - len(before))
         documents.append(Document(row, tokens, written))
-    if kept := [document for document in documents if document.pairs]:
+    if kept := [document for document in documents if document.supervised_tokens]:
         return kept
     raise Dropped(reason)

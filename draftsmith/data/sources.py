@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from draftsmith.data.config import Source
-from draftsmith.data.formats import Conversation, Dropped, to_conversation
-from draftsmith.data.records import read_records, source_files
+from draftsmith.data.readers.formats import Conversation, Dropped, to_conversation
+from draftsmith.data.readers.records import read_records, source_files
 from draftsmith.errors import UserError
 from draftsmith.files import digest, file_digest
 

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from draftsmith.data.document import Annotation, Document
+from draftsmith.data.document import Document
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import atomic, read_json, write_json
-from draftsmith.target.spec import Frozen, TargetSpec
+from draftsmith.target.record import recorded_target, target_record
+from draftsmith.target.signals import TargetSignals
+from draftsmith.target.spec import SharedEmbeddings, TargetSpec
 
 FORMAT_VERSION = 1
 HELD_OUT_ROWS = 32
@@ -27,11 +28,11 @@ class Entry(NamedTuple):
     row: int
     start: int
     length: int
-    pairs: int
+    supervised_tokens: int
     shard: str
 
 
-class Outline(NamedTuple):
+class TokenStats(NamedTuple):
     """A document without its features. `candidates` are all of the teacher's, end to end, if they are stored."""
 
     tokens: torch.Tensor
@@ -44,7 +45,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_json(folder / "manifest.json", FORMAT_VERSION)
-        self.spec = TargetSpec(**self.manifest["target"])
+        self.spec = recorded_target(self.manifest, folder)
         self.key: dict[str, Any] = self.manifest["key"]
         self.layers: tuple[int, ...] = tuple(self.manifest["layers"])
         self.entries: list[Entry] = []
@@ -64,13 +65,15 @@ class Store:
         return (folder / "manifest.json").exists()
 
     @staticmethod
-    def create(folder: Path, spec: TargetSpec, frozen: Frozen, key: dict[str, Any], layers: tuple[int, ...]) -> None:
+    def create(
+        folder: Path, spec: TargetSpec, frozen: SharedEmbeddings, key: dict[str, Any], layers: tuple[int, ...]
+    ) -> None:
         tensors = {"embedding": frozen.embedding.cpu().contiguous()}
         if not torch.equal(frozen.embedding, frozen.unembedding):
             tensors["unembedding"] = frozen.unembedding.cpu().contiguous()
         with atomic(folder / "frozen.safetensors") as scratch:
             save_file(tensors, scratch)
-        manifest = {"format_version": FORMAT_VERSION, "target": asdict(spec), "key": key, "layers": layers}
+        manifest = {"format_version": FORMAT_VERSION, **target_record(spec, folder), "key": key, "layers": layers}
         write_json(folder / "manifest.json", manifest | {"finished": None})
 
     @contextmanager
@@ -96,7 +99,7 @@ class Store:
             "rows_kept": kept,
             "rows_dropped": dict(Counter(self.dropped.values())),
             "tokens": sum(entry.length for entry in self.entries),
-            "supervised_tokens": sum(entry.pairs for entry in self.entries),
+            "supervised_tokens": sum(entry.supervised_tokens for entry in self.entries),
             "seconds": round(self.seconds, 1),
         }
 
@@ -109,29 +112,29 @@ class Store:
         for path in [*self.folder.glob("shard-*.safetensors"), self.folder / "manifest.json"]:
             path.unlink()
 
-    def frozen(self) -> Frozen:
+    def frozen(self) -> SharedEmbeddings:
         with self._open("frozen.safetensors") as file:
             embedding, names = file.get_tensor("embedding"), file.keys()
-            return Frozen(embedding, file.get_tensor("unembedding") if "unembedding" in names else embedding)
+            return SharedEmbeddings(embedding, file.get_tensor("unembedding") if "unembedding" in names else embedding)
 
     def read(self, entry: Entry, annotated: bool = True) -> Document:
         with self._open(entry.shard) as shard:
             span = slice(entry.start, entry.start + entry.length)
             document = Document(entry.row, *(shard.get_slice(name)[span].tolist() for name in ("tokens", "written")))
             if annotated and self.layers:
-                parts = (shard.get_slice(name)[span][:-1].clone() for name in Annotation._fields)
-                document.annotation = Annotation(*parts)
+                parts = (shard.get_slice(name)[span][:-1].clone() for name in TargetSignals._fields)
+                document.signals = TargetSignals(*parts)
         return document
 
-    def outline(self, entry: Entry) -> Outline:
+    def token_stats(self, entry: Entry) -> TokenStats:
         with self._open(entry.shard) as shard:
             span = slice(entry.start, entry.start + entry.length)
             tokens, written = shard.get_slice("tokens")[span].long(), shard.get_slice("written")[span].clone()
             if not self.layers:
-                return Outline(tokens, written, tokens[:0], torch.empty(0))
+                return TokenStats(tokens, written, tokens[:0], torch.empty(0))
             ids, logprobs = (shard.get_slice(name)[span][:-1] for name in ("teacher_ids", "teacher_logprobs"))
             known = logprobs.any(1)
-            return Outline(tokens, written, ids[known].flatten().long(), logprobs[known].flatten().float().exp())
+            return TokenStats(tokens, written, ids[known].flatten().long(), logprobs[known].flatten().float().exp())
 
     def split(self) -> tuple[list[Entry], list[Entry]]:
         """Entries to train on, and entries held out. A single row serves as both."""
@@ -144,16 +147,16 @@ class Store:
 def write_shard(folder: Path, documents: list[Document], dropped: dict[int, str], rank: int, seconds: float) -> None:
     index, start = [], 0
     for document in documents:
-        index.append([document.row, start, len(document.tokens), document.pairs])
+        index.append([document.row, start, len(document.tokens), document.supervised_tokens])
         start += len(document.tokens)
     tensors = {
         "index": torch.tensor(index, dtype=torch.long).reshape(-1, 4),
         "tokens": torch.tensor([token for document in documents for token in document.tokens], dtype=torch.int32),
-        "written": torch.tensor([flag for document in documents for flag in document.written], dtype=torch.bool),
+        "written": torch.tensor([flag for document in documents for flag in document.loss_mask], dtype=torch.bool),
     }
     # A last row is repeated as filler, so that all tensors share their offsets.
-    pieces = [part for d in documents if d.annotation for part in (d.annotation, d.annotation.rows(-1))]
-    tensors |= Annotation.join(pieces)._asdict() if pieces else {}
+    pieces = [part for d in documents if d.signals for part in (d.signals, d.signals.rows(-1))]
+    tensors |= TargetSignals.join(pieces)._asdict() if pieces else {}
     first_row = min([document.row for document in documents] + list(dropped))
     with atomic(folder / f"shard-{first_row:09d}.safetensors") as scratch:
         save_file(tensors, scratch, {"notes": json.dumps({"dropped": dropped, "rank": rank, "seconds": seconds})})

@@ -12,14 +12,14 @@ from transformers import AutoTokenizer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from draftsmith.decode.config import DrafterConfig, TreeConfig
-from draftsmith.decode.engine import Drafts, Engine, Team, check_prompt
+from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine, check_prompt
 from draftsmith.decode.loop import Generation, sourced_tokens
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat, Prompt
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 
 
@@ -151,9 +151,9 @@ def load(
         template_args=template_args or {},
     )
     if isinstance(model, str | Path):
-        checkpoint = Checkpoint.find(replace(settings, name=str(model)))
-        drafts = Drafts.open(named, settings, checkpoint.spec, checkpoint.chat)
-        return Decoder(Engine(Team(Target.load(checkpoint), drafts), shape))
+        checkpoint = ModelSource.find(replace(settings, name=str(model)))
+        drafts = DrafterSpec.open(named, settings, checkpoint.spec, checkpoint.chat)
+        return Decoder(Engine(DrafterWeights(Target.load(checkpoint), drafts), shape))
     if adapter or settings.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         raise UserError(
             "A model object is used as it is. Set its dtype and merge its adapter yourself, or pass its name."
@@ -164,5 +164,5 @@ def load(
         raise UserError("This model does not say where it came from. Pass tokenizer=<its tokenizer>.")
     chat = Chat(tokenizer or AutoTokenizer.from_pretrained(model.name_or_path), template_args)
     target = Target(model, chat, runtime)
-    drafts = Drafts.open(named, replace(settings, device=str(model.device)), target.spec, chat)
-    return Decoder(Engine(Team(target, drafts), shape))
+    drafts = DrafterSpec.open(named, replace(settings, device=str(model.device)), target.spec, chat)
+    return Decoder(Engine(DrafterWeights(target, drafts), shape))

@@ -10,12 +10,12 @@ import torch
 
 from draftsmith.decode import tuning
 from draftsmith.decode.config import DrafterConfig, TreeConfig
-from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.lookup import LookupDrafter
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.lookup import LookupDrafter
+from draftsmith.decode.drafters.model import ModelDrafter, require_same_tokens
 from draftsmith.decode.loop import Round, decode
-from draftsmith.decode.model_drafter import ModelDrafter, require_same_tokens
-from draftsmith.decode.pace import Costs, measure_costs
-from draftsmith.decode.ready_head import ReadyHead
+from draftsmith.decode.pacing import Costs, measure_costs
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop, generate_arguments, prepare
 from draftsmith.decode.tree import Drafter
 from draftsmith.errors import UserError, require_at_least
@@ -24,8 +24,8 @@ from draftsmith.heads.base import Head
 from draftsmith.heads.folder import find_head, load_head, warn_if_other_weights
 from draftsmith.target.chat import Chat, Prompt
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.loading import Checkpoint
 from draftsmith.target.session import Session
+from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
@@ -43,22 +43,22 @@ def check_prompt(tokens: list[int], spec: TargetSpec, label: str = "The prompt")
 
 
 @dataclass
-class Drafts:
+class DrafterSpec:
     """The drafters that the user named. Opening them is quick, and comes before the target's weights are loaded."""
 
     head: Head | None = None
-    model: Checkpoint | None = None
+    model: ModelSource | None = None
     lookup: bool = False
     tunings: list[Path] = field(default_factory=list)
 
     @classmethod
-    def open(cls, config: DrafterConfig, settings: TargetConfig, spec: TargetSpec, chat: Chat) -> "Drafts":
+    def open(cls, config: DrafterConfig, settings: TargetConfig, spec: TargetSpec, chat: Chat) -> "DrafterSpec":
         drafts = cls(lookup=config.lookup)
         if config.head:
             folder = find_head(config.head)
             drafts.head, drafts.tunings = load_head(folder, spec), [folder.parent / "tuning.json"]
         if config.model:
-            drafts.model = Checkpoint.find(replace(settings, name=config.model, adapter=None, device_map=None))
+            drafts.model = ModelSource.find(replace(settings, name=config.model, adapter=None, device_map=None))
             require_same_tokens(chat, drafts.model.chat, spec.name, config.model)
         return drafts
 
@@ -67,18 +67,18 @@ class Drafts:
         return [name for name in ("head", "model", "lookup") if getattr(self, name)]
 
 
-class Team:
+class DrafterWeights:
     """Drafters made ready for one target. Engines that share it share their weights."""
 
-    def __init__(self, target: Target, drafts: Drafts) -> None:
+    def __init__(self, target: Target, drafts: DrafterSpec) -> None:
         self.target, self.drafts = target, drafts
         if drafts.head:
             warn_if_other_weights(drafts.head, target.spec)
 
     @functools.cached_property
-    def head(self) -> ReadyHead:
+    def head(self) -> HeadRuntime:
         assert self.drafts.head
-        return ReadyHead(self.drafts.head, self.target.frozen)
+        return HeadRuntime(self.drafts.head, self.target.frozen)
 
     @functools.cached_property
     def model(self) -> Target:
@@ -92,7 +92,7 @@ class Team:
 
 
 class Engine:
-    def __init__(self, team: Team, tree: TreeConfig, names: list[str] | None = None) -> None:
+    def __init__(self, team: DrafterWeights, tree: TreeConfig, names: list[str] | None = None) -> None:
         """`names` picks from the team's drafters; all of them by default."""
         self.team, self.target, self.tree = team, team.target, tree
         self.names = team.drafts.names if names is None else names
@@ -110,15 +110,15 @@ class Engine:
         shapes = [drafts.head and drafts.head.options, drafts.model and drafts.model.spec.shape]
         return tuning.setting(self.target, f"{'+'.join(self.names)} {digest(shapes)}")
 
-    def new_drafting(self, costs: Costs | None) -> Drafting:
+    def new_drafting(self, costs: Costs | None) -> TreeProposer:
         drafters = [self.team.drafter(name) for name in self.names]
-        return Drafting(drafters, self.tree, costs, chains=self.target.backend is None)
+        return TreeProposer(drafters, self.tree, costs, chains=self.target.backend is None)
 
     def measure_costs(self, repeats: int = 5) -> Costs:
         drafting = self.new_drafting(None)
         return measure_costs(self.target, drafting.drafters, drafting.taps, repeats)
 
-    def _new_caches(self) -> tuple[Session, Drafting]:
+    def _new_caches(self) -> tuple[Session, TreeProposer]:
         drafting = self.new_drafting(self.costs)
         return self.target.session(drafting.taps), drafting
 

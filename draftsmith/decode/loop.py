@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.pace import clock
+from draftsmith.decode.pacing import clock
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.decode.tree import Tree
-from draftsmith.target.backend import index_for
+from draftsmith.target.backends.base import index_for
 from draftsmith.target.chat import shared_length
 from draftsmith.target.session import Session
 
@@ -72,7 +72,9 @@ def _walk(
 
 
 @torch.inference_mode()
-def decode(session: Session, drafting: Drafting, prompt: list[int], sampler: Sampler, stop: Stop) -> Iterator[Round]:
+def decode(
+    session: Session, drafting: TreeProposer, prompt: list[int], sampler: Sampler, stop: Stop
+) -> Iterator[Round]:
     start, tokens = clock(stop.device), list(prompt)
     # The last shared token is read again: its logits are needed, and a head pairs it with the token after it.
     session.rewind(max(0, shared_length(session.tokens, prompt) - 1))

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from draftsmith.data.document import Document
-from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.loop import Round, decode
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
-from draftsmith.target.backend import Output
+from draftsmith.target.backends.base import Output
 from draftsmith.target.session import Session
 
 
@@ -40,10 +39,8 @@ class _Recording(Session):
         del self.tokens[length:]
 
 
-def replay(drafting: Drafting, document: Document, features: Tensor, max_new_tokens: int) -> list[Round]:
-    """The verification rounds of the document's first answer. `features` hold the drafters' taps."""
-    start = document.written.index(True)
-    end = min([*document.written, False].index(False, start), start + max_new_tokens)
-    return list(decode(_Recording(document.tokens, features), drafting, document.tokens[:start], Sampler(), Stop(end)))[
-        1:
-    ]
+def replay(proposer: TreeProposer, tokens: list[int], answer: range, features: Tensor) -> list[Round]:
+    """The verification rounds that write the positions `answer` of `tokens`. `features` hold the drafters' taps."""
+    prompt = tokens[: answer.start]
+    passes = decode(_Recording(tokens, features), proposer, prompt, Sampler(), Stop(answer.stop))
+    return list(passes)[1:]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from draftsmith.decode.pace import Costs
+from draftsmith.decode.pacing import Costs
 from draftsmith.files import read_json, write_json
 from draftsmith.target.target import Target
 

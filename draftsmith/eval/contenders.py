@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import Engine, Team
-from draftsmith.decode.head_drafter import HeadDrafter
+from draftsmith.decode.drafters.head import HeadDrafter
+from draftsmith.decode.engine import DrafterWeights, Engine
 from draftsmith.decode.loop import Generation
-from draftsmith.decode.pace import clock
+from draftsmith.decode.pacing import clock
 from draftsmith.decode.sampling import generate_arguments
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
@@ -152,7 +152,7 @@ def check_lineup(config: EvalConfig, available: list[str]) -> None:
         raise UserError(f"eval.drafters or eval.baselines needs a {name}. Set drafter.{name}.")
 
 
-def lineup(team: Team, tree: TreeConfig, config: EvalConfig) -> tuple[list[Contender], list[Contender]]:
+def lineup(team: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> tuple[list[Contender], list[Contender]]:
     """The drafters, and the baselines. Plain decoding leads the baselines of each temperature."""
     engines = {}
     for names in [mix.split("+") for mix in config.drafters] or [team.drafts.names]:

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from draftsmith.data.config import Source
-from draftsmith.data.formats import Conversation, Dropped
-from draftsmith.data.records import source_files
+from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.data.readers.records import source_files
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
 from draftsmith.decode.engine import check_prompt

@@ -12,16 +12,16 @@ import torch
 import transformers
 
 import draftsmith
-from draftsmith.data.formats import Conversation
+from draftsmith.data.readers.formats import Conversation
 from draftsmith.data.store import Store
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import Team
+from draftsmith.decode.engine import DrafterWeights
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.decode.tuning import hardware
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.contenders import BASELINE_NAMES, Contender, lineup
-from draftsmith.eval.figures import all_figures
+from draftsmith.eval.metrics import all_figures
 from draftsmith.eval.questions import count_seen
 from draftsmith.eval.runner import Turn, run_questions
 from draftsmith.files import digest, read_json, read_lines, write_json, write_lines
@@ -44,7 +44,7 @@ class Evaluation:
     settings: dict[str, Any]
 
 
-def _environment(team: Team, head_folder: Path | None) -> dict[str, Any]:
+def _environment(team: DrafterWeights, head_folder: Path | None) -> dict[str, Any]:
     target = team.target
     return {
         "target": target.spec.name,
@@ -115,7 +115,7 @@ def _write_answers(turns: list[Turn], contenders: list[Contender], chat: Chat, f
         write_lines(folder / f"{name}.jsonl", lines)
 
 
-def evaluate(team: Team, evaluation: Evaluation) -> dict[str, Any]:
+def evaluate(team: DrafterWeights, evaluation: Evaluation) -> dict[str, Any]:
     config, folder, chat = evaluation.config, evaluation.output_dir, team.target.chat
     environment, warnings = _environment(team, evaluation.head_folder), _leak_warnings(evaluation, chat)
     drafters, baselines = lineup(team, evaluation.tree, config)

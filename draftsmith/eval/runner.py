@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from draftsmith.data.formats import Conversation
+from draftsmith.data.readers.formats import Conversation
 from draftsmith.eval.contenders import Answer, Contender
 from draftsmith.eval.questions import prompt_tokens
 from draftsmith.files import append_line, read_lines, write_lines

@@ -32,14 +32,16 @@ def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Doc
 def tune(engine: Engine, documents: list[Document], path: Path) -> dict[str, Any]:
     """Replay answers at each tree size: drafting is really timed, and verifying is priced from measured passes."""
     costs, taps = engine.measure_costs(repeats=9), engine.new_drafting(None).taps
-    texts = [document.tokens[: document.written.index(True) + TOKENS_EACH] for document in documents]
+    texts = [document.tokens[: document.loss_mask.index(True) + TOKENS_EACH] for document in documents]
     features = [engine.target.session(taps).prefill(text).features for text in texts]
     trials: list[dict[str, Any]] = []
     with progress("tune") as show:
         for index, size in enumerate(sizes := costs.sizes[1:] or [1]):
             drafting = engine.new_drafting(replace(costs, nodes=size))
             rounds = [
-                one for pair in zip(documents, features, strict=True) for one in replay(drafting, *pair, TOKENS_EACH)
+                one
+                for document, tapped in zip(documents, features, strict=True)
+                for one in replay(drafting, document.tokens, document.first_answer[:TOKENS_EACH], tapped)
             ]
             tokens = sum(len(one.tokens) for one in rounds)
             seconds = sum(one.draft_seconds + costs.verifying(len(one.tree.tokens)) for one in rounds)

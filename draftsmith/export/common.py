@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftsmith.files import write_json
 from draftsmith.heads.base import Head
-from draftsmith.target.loading import Checkpoint
+from draftsmith.target.source import ModelSource
 
 Tensors = dict[str, Tensor]
 
@@ -23,7 +23,7 @@ class Job:
     model: str  # what the engine is to load as the target
     folder: Path  # where the export will end up
     dtype: torch.dtype
-    checkpoint: Callable[[], Checkpoint]
+    checkpoint: Callable[[], ModelSource]
 
     @property
     def draft_tokens(self) -> int:

@@ -18,8 +18,8 @@ from draftsmith.heads.base import Head, TargetOutput
 from draftsmith.heads.context import CachedContext, Memory
 from draftsmith.heads.folder import build_head, load_head
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.loading import Checkpoint
-from draftsmith.target.spec import Frozen
+from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import SharedEmbeddings
 from draftsmith.terminal import log
 
 WRITERS: dict[str, Any] = {
@@ -40,7 +40,7 @@ def _probe(head: Head, like: Head, depth: int) -> list[Tensor]:
     chance, target, length = torch.Generator().manual_seed(0), head.target, PROBED_POSITIONS
     # Overlapping windows of one vector give every token its own embedding in little memory.
     table = torch.randn(target.vocab_size + target.hidden_size, generator=chance).unfold(0, target.hidden_size, 1)
-    head.attach(Frozen(table, table))
+    head.attach(SharedEmbeddings(table, table))
     features = torch.randn(length, len(head.taps), target.hidden_size, generator=chance)
     features /= getattr(like, "input_scale", torch.ones(features[0].numel()))[-features[0].numel() :].view_as(
         features[0]
@@ -118,7 +118,7 @@ def export(head: Head, source: Path, settings: TargetConfig, config: ExportConfi
         str(settings.name),
         folder.resolve(),
         getattr(torch, config.dtype),
-        lambda: Checkpoint.find(on_cpu),
+        lambda: ModelSource.find(on_cpu),
     )
     with atomic(folder) as scratch:
         scratch.mkdir()

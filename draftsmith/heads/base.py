@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 from draftsmith.errors import UserError, require_at_least
 from draftsmith.heads.context import Context
-from draftsmith.target.spec import Frozen, TargetSpec
+from draftsmith.target.spec import SharedEmbeddings, TargetSpec
 
 Carry = tuple[Tensor, ...]  # each tensor has one row for each draft in progress
+
+
+SMALL_WIDTH = 2048
+SMALL_VOCABULARY = 16_384
+LARGEST_VOCABULARY = 32_000
+TOKENS_FOR_EACH_ROW = 40
 
 
 class TargetOutput(nn.Module):
@@ -36,10 +42,14 @@ class Head(nn.Module):
     path_dependent = True
     #: How many steps training takes, where that may be fewer than `depth`.
     trained_depth: int
+    #: The head's recipe: settings, by their command-line keys, that apply unless the user gives others.
+    default_settings: ClassVar[dict[str, Any]] = {}
+    #: What a fitted start multiplies the default learning rate by.
+    fitted_lr_factor: ClassVar[float] = 1.0
     #: The precision of features and embeddings as the head receives them.
     dtype = torch.float32
     vocabulary: Tensor
-    frozen: Frozen
+    frozen: SharedEmbeddings
     options: dict[str, Any]
 
     def __init__(self, target: TargetSpec, taps: Sequence[int], depth: int, vocab_size: int | None = None) -> None:
@@ -52,7 +62,33 @@ class Head(nn.Module):
         self.target_output = TargetOutput()
         self.register_buffer("vocabulary", torch.arange(min(vocab_size or target.vocab_size, target.vocab_size)))
 
-    def attach(self, frozen: Frozen) -> None:
+    @classmethod
+    def freezes_output(cls, supervised_tokens: int | None) -> bool:
+        """Whether the output matrix stays as it starts, unless `train.freeze_output` says. None is plenty of data."""
+        return False
+
+    @classmethod
+    def auto_vocab_size(cls, target: TargetSpec, supervised_tokens: int | None, frozen_output: bool) -> int:
+        """The value of `head.vocab_size=auto`."""
+        if frozen_output:
+            # A frozen row costs training next to nothing. Drafting reads it, which matters beside a small target.
+            size = SMALL_VOCABULARY if target.hidden_size < SMALL_WIDTH else LARGEST_VOCABULARY
+        elif supervised_tokens is None:
+            size = LARGEST_VOCABULARY
+        else:
+            # A row that the data hardly trains costs as much as any other.
+            size = max(4096, supervised_tokens // TOKENS_FOR_EACH_ROW // 1024 * 1024)
+        return min(size, LARGEST_VOCABULARY, target.vocab_size)
+
+    @classmethod
+    def auto_shape(cls, target: TargetSpec, fitted_start: bool) -> dict[str, Any]:
+        """The value of `head.shape=auto`: the sizes that differ from the target's."""
+        if target.hidden_size >= SMALL_WIDTH:
+            return {}
+        # In a small target, grouped keys are too narrow a way in for the token, so the MLP gives up room for more.
+        return {"num_kv_heads": target.num_heads, "intermediate_size": max(32, target.intermediate_size // 64 * 32)}
+
+    def attach(self, frozen: SharedEmbeddings) -> None:
         self.frozen, self.target_output.weight = frozen, frozen.unembedding
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -91,6 +127,10 @@ class Head(nn.Module):
 
     def start_copying(self, features: Tensor, tokens: Tensor) -> None:
         """Follows `initialise`, for heads that can copy from the context. `features` are those of `tokens`."""
+
+    def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        """Fit starting weights in closed form to consecutive positions. Follows `initialise`."""
+        self.start_copying(features, tokens)
 
     def logits(self, state: Tensor, depth: int) -> Tensor:
         """Logits over `vocabulary`."""

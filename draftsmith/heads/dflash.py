@@ -1,6 +1,6 @@
 """DFlash: a whole block of tokens drafted in one pass, from mask tokens."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,11 @@ from draftsmith.target.spec import TargetSpec
 
 
 class DFlash(Head):
+    default_settings: ClassVar[dict[str, Any]] = {
+        "head.shape": "auto",
+        "train.anchor_share": 0.5,
+        "train.loss.features": 5.0,
+    }
     path_dependent = False
     #: The slot that predicts the token after the root. DFlash's slots predict their own position.
     first_slot = 1

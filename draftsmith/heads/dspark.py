@@ -1,6 +1,6 @@
 """DSpark: DFlash's block, corrected token by token with a Markov head, and a confidence for each token."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,10 @@ from draftsmith.target.spec import TargetSpec
 
 
 class DSpark(DFlash):
+    default_settings: ClassVar[dict[str, Any]] = DFlash.default_settings | {
+        "train.loss.soft": 0.0,
+        "train.loss.lk_hybrid": 1.0,
+    }
     path_dependent = True
     first_slot = 0
 

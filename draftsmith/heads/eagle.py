@@ -1,6 +1,6 @@
 """EAGLE-1: one layer that estimates the target's next final state. With a dynamic tree it is EAGLE-2."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,12 @@ from draftsmith.target.spec import TargetSpec
 
 
 class Eagle(Head):
+    default_settings: ClassVar[dict[str, Any]] = {
+        "head.shape": "auto",
+        "train.feature_noise": 0.1,
+        "train.loss.features": 1.0,
+        "train.loss.soft": 0.1,
+    }
     input_scale: Tensor
 
     def __init__(

@@ -1,6 +1,6 @@
 """EAGLE-3: fused features, a layer that feeds on its own output, and a reduced vocabulary."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from draftsmith.errors import require_at_least
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import Context
-from draftsmith.heads.copying import attend_to_own_token, attend_to_what_followed
+from draftsmith.heads.copying import SLOW_ROPE_THETA, attend_to_own_token, attend_to_what_followed
 from draftsmith.heads.forecast import forecast_final_state
 from draftsmith.heads.layers import (
     DecoderLayer,
@@ -20,6 +20,8 @@ from draftsmith.heads.layers import (
     typical_size,
 )
 from draftsmith.target.spec import TargetSpec
+
+TOKENS_TO_TRAIN_OUTPUT = 3_000_000
 
 
 class FirstLayer(DecoderLayer):
@@ -39,6 +41,8 @@ class FirstLayer(DecoderLayer):
 class Eagle3(Head):
     """The defaults are the variant that vLLM, SGLang and llama.cpp all run alike."""
 
+    default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto", "head.shape": "auto"}
+    fitted_lr_factor = 0.5
     input_scale: Tensor
 
     def __init__(
@@ -67,6 +71,21 @@ class Eagle3(Head):
         self.layers = nn.ModuleList([FirstLayer(sizes, norm_before_residual), *later])
         self.norm, self.lm_head = sizes.norm(), self.new_output()
         self.register_buffer("input_scale", torch.ones(fused))
+
+    @classmethod
+    def freezes_output(cls, supervised_tokens: int | None) -> bool:
+        return supervised_tokens is not None and supervised_tokens < TOKENS_TO_TRAIN_OUTPUT
+
+    @classmethod
+    def auto_shape(cls, target: TargetSpec, fitted_start: bool) -> dict[str, Any]:
+        shape = super().auto_shape(target, fitted_start)
+        if fitted_start:
+            shape["rope_theta"] = SLOW_ROPE_THETA
+        return shape
+
+    def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        self.start_copying(features, tokens)
+        self.start_forecasting(features, tokens, final)
 
     def _normed(self, features: Tensor) -> Tensor:
         fused = self.input_norm(features.flatten(1))

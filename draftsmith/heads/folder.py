@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from draftsmith.errors import UserError, first_line, suggest
 from draftsmith.files import atomic, digest, file_digest, read_json, recover, write_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.foreign import read_foreign
+from draftsmith.target.record import recorded_target, target_record
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 
@@ -56,7 +56,7 @@ def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
 
 
 def save_head(head: Head, folder: Path, training: dict[str, Any] | None = None) -> None:
-    config = {"format_version": FORMAT_VERSION, "head": head.options, "target": asdict(head.target)}
+    config = {"format_version": FORMAT_VERSION, "head": head.options, **target_record(head.target, folder)}
     config |= {"layers": head.taps, "layer_convention": LAYER_CONVENTION, "training": training}
     with atomic(folder) as scratch:
         scratch.mkdir()
@@ -87,6 +87,12 @@ def find_head(name: str | Path) -> Path:
     if not kind.startswith("draftsmith.heads."):
         raise UserError(f"{name} would import {kind}. If you trust it, download the head and give its folder.")
     return found
+
+
+def head_target(folder: Path) -> TargetSpec | None:
+    """The target that the head in `folder` was trained for. Other tools' heads and our exports name none."""
+    config = read_json(folder / "config.json")
+    return recorded_target(config, folder) if "format_version" in config else None
 
 
 def weights_digest(folder: Path) -> str:
@@ -130,7 +136,7 @@ def load_head(name: str | Path, target: TargetSpec | None = None) -> Head:
     else:
         config = read_json(folder / "config.json", FORMAT_VERSION)
         try:
-            made_for, options = TargetSpec(**config["target"]), config["head"]
+            made_for, options = recorded_target(config, folder), config["head"]
             tensors = load_file(folder / "model.safetensors")
         except (KeyError, TypeError, OSError, SafetensorError) as error:
             raise UserError(f"The head in {folder} is damaged ({first_line(error)}). Restore or retrain it.") from error

@@ -1,6 +1,6 @@
 """Hydra: a head for each depth, which also reads the tokens drafted before it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,7 @@ class NarrowingBlock(nn.Module):
 
 
 class Hydra(Head):
+    default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto"}
     embedding_scale: Tensor
 
     def __init__(

@@ -1,6 +1,6 @@
 """Medusa: independent heads on the final state, one for each depth."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from draftsmith.target.spec import TargetSpec
 
 
 class Medusa(Head):
+    default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto"}
     path_dependent = False
 
     def __init__(

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from draftsmith.target.backend import Backend, KVCache, Output, Step
-from draftsmith.target.generic import call_model
+from draftsmith.target.backends.base import Backend, KVCache, Output, Step
+from draftsmith.target.backends.generic import call_model
 
 # Prompts go through in pieces, which bounds the memory of masks and activations.
 PREFILL_ROWS = 512

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from draftsmith.target.backend import Backend, Output, Step
+from draftsmith.target.backends.base import Backend, Output, Step
 from draftsmith.target.session import PREFILL_ROWS, Session
 
 

@@ -25,6 +25,8 @@ class TargetSpec:
     rope_theta: float
     norm_eps: float
     fingerprint: str = ""
+    #: The adapter that is merged in. `name` then ends with it.
+    adapter: str | None = None
 
     @classmethod
     def from_config(cls, name: str, config: Any, fingerprint: str = "") -> "TargetSpec":
@@ -57,6 +59,11 @@ class TargetSpec:
         )
 
     @property
+    def model(self) -> str:
+        """The hub id or folder of the model, without its adapter."""
+        return self.name.removesuffix(f" + {self.adapter}") if self.adapter else self.name
+
+    @property
     def default_taps(self) -> tuple[int, ...]:
         """Inputs of an early, a middle and the last layer. Engines cannot tap later than that."""
         return tuple(sorted({min(2, self.num_layers // 4), self.num_layers // 2, self.num_layers - 1}))
@@ -67,7 +74,7 @@ class TargetSpec:
 
 
 @dataclass
-class Frozen:
+class SharedEmbeddings:
     """The target's input embedding and output matrix, both `[vocabulary, width]`, which heads borrow."""
 
     embedding: Tensor

@@ -2,23 +2,24 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from draftsmith.errors import UserError
-from draftsmith.target.backend import Backend
+from draftsmith.kernel import product
+from draftsmith.kernel.linear import cpu_has_bfloat16
+from draftsmith.target.backends.base import Backend
+from draftsmith.target.backends.generic import GenericBackend
+from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
+from draftsmith.target.backends.llama_torch import LlamaTorchBackend, why_not_tuned
 from draftsmith.target.chat import Chat
-from draftsmith.target.generic import GenericBackend
-from draftsmith.target.linear import cpu_has_bfloat16
-from draftsmith.target.loading import KERNEL_WIDTH, Checkpoint
-from draftsmith.target.native import product
-from draftsmith.target.native.backend import NativeBackend
 from draftsmith.target.selfcheck import find_fault
 from draftsmith.target.session import ChainSession, Session, TreeSession
 from draftsmith.target.slots import BatchedSlots, SerialSlots, Slots
-from draftsmith.target.spec import Frozen, TargetSpec, fingerprint
-from draftsmith.target.tuned import TunedBackend, why_not_tuned
+from draftsmith.target.source import KERNEL_WIDTH, ModelSource
+from draftsmith.target.spec import SharedEmbeddings, TargetSpec, fingerprint
 from draftsmith.terminal import log
 
 TOY_WIDTH = 256  # a narrower model repays neither compiling nor 16-bit products
@@ -41,9 +42,10 @@ class Target:
             self.backend = self._choose_backend(runtime)
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "Target":
+    def load(cls, checkpoint: ModelSource) -> "Target":
         model = checkpoint.load_model().requires_grad_(False)
         target = cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
+        target.spec = replace(target.spec, adapter=checkpoint.settings.adapter)
         # That takes one more copy of the weights, which a wide model cannot spare.
         target.rounds_data = (
             checkpoint.settings.dtype == "auto" and TOY_WIDTH <= target.spec.hidden_size <= KERNEL_WIDTH
@@ -62,10 +64,10 @@ class Target:
         wide_and_halved = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
         # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
         compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH and self.device.type == "cuda")
-        builders: list[Callable[..., Any]] = [NativeBackend.for_model] if automatic and not wide_and_halved else []
+        builders: list[Callable[..., Any]] = [LlamaCpuBackend.for_model] if automatic and not wide_and_halved else []
         if compiled:
-            builders.append(functools.partial(TunedBackend, compiled=True))
-        return [*builders, TunedBackend, GenericBackend]
+            builders.append(functools.partial(LlamaTorchBackend, compiled=True))
+        return [*builders, LlamaTorchBackend, GenericBackend]
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
@@ -97,14 +99,14 @@ class Target:
         return set() if stops is None else {stops} if isinstance(stops, int) else set(stops)
 
     @functools.cached_property
-    def frozen(self) -> Frozen:
+    def frozen(self) -> SharedEmbeddings:
         embed = self.model.get_input_embeddings()
         with torch.no_grad():
             # Calling the module applies any scaling, as Gemma's does.
             plain = type(embed) is torch.nn.Embedding
             table = embed.weight if plain else embed(torch.arange(self.spec.vocab_size, device=embed.weight.device))
         output = self.model.get_output_embeddings().weight
-        return Frozen(table.detach().to(self.device), output.detach().to(self.device))
+        return SharedEmbeddings(table.detach().to(self.device), output.detach().to(self.device))
 
     def session(self, layers: tuple[int, ...] = ()) -> Session:
         """A sequence whose features are the entries `layers` of transformers' `hidden_states`."""
@@ -112,8 +114,8 @@ class Target:
 
     def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
         backend = self.backend
-        if self.rounds_data and isinstance(backend, NativeBackend) and not backend.stack.bits and product.available():
-            backend = NativeBackend.for_model(self.model, rounded=True)
+        if self.rounds_data and isinstance(backend, LlamaCpuBackend) and not backend.stack.bits and product.available():
+            backend = LlamaCpuBackend.for_model(self.model, rounded=True)
         if backend:
             return BatchedSlots(backend, count, capacity, layers, prefix)
         return SerialSlots(lambda: self.session(layers))

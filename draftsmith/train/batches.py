@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftsmith.data.document import Annotation, Document
+from draftsmith.data.document import Document
 from draftsmith.data.store import Entry
+from draftsmith.target.signals import TargetSignals
 
 
 @dataclass
@@ -46,12 +47,12 @@ def reach(written: list[bool], depth: int) -> list[int]:
 
 def global_batches(entries: list[Entry], tokens: int, seed: int, start: int) -> Iterator[list[Entry]]:
     """Batches of about `tokens` supervised tokens, from document number `start` of an endless shuffled stream."""
-    batch, pairs, tokens = [], 0, min(tokens, sum(entry.pairs for entry in entries))
+    batch, pairs, tokens = [], 0, min(tokens, sum(entry.supervised_tokens for entry in entries))
     epoch, offset = divmod(start, len(entries))
     while True:
         for entry in random.Random(f"{seed}/{epoch}").sample(entries, len(entries))[offset:]:
             batch.append(entry)
-            pairs += entry.pairs
+            pairs += entry.supervised_tokens
             if pairs >= tokens:
                 yield batch
                 batch, pairs = [], 0
@@ -85,17 +86,17 @@ class Packer:
         """A document's random draws depend on `seed` and on itself, not on the process or pack it falls in."""
         reaches, inputs, annotations = [], [], []
         for document in documents:
-            assert document.annotation is not None
-            annotations.append(document.annotation)
+            assert document.signals is not None
+            annotations.append(document.signals)
             own_seed = random.Random(f"{seed}/{document.row}/{len(document.tokens)}").getrandbits(63)
-            chance, features = torch.Generator().manual_seed(own_seed), document.annotation.features[:, self.taps]
+            chance, features = torch.Generator().manual_seed(own_seed), document.signals.features[:, self.taps]
             bars = self.anchor_share * self.depth_keep ** torch.arange(self.depth)
             drawn = (torch.rand(len(features), 1, generator=chance) < bars).sum(1)
-            reaches.append(torch.tensor(reach(document.written, self.depth)).minimum(drawn))
+            reaches.append(torch.tensor(reach(document.loss_mask, self.depth)).minimum(drawn))
             if self.noise:
                 features = features + (2 * torch.rand(features.shape, generator=chance) - 1) * self.noise
             inputs.append(features)
-        whole, lengths = Annotation.join(annotations), [len(part) for part in reaches]
+        whole, lengths = TargetSignals.join(annotations), [len(part) for part in reaches]
         tensors = [
             torch.cat([torch.arange(length) for length in lengths]),
             torch.tensor([token for document in documents for token in document.tokens[1:]]),

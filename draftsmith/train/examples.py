@@ -12,8 +12,7 @@ from draftsmith.data.store import Entry, Store
 from draftsmith.errors import UserError
 from draftsmith.files import digest
 from draftsmith.heads.base import Head
-from draftsmith.heads.eagle3 import Eagle3
-from draftsmith.target.spec import Frozen
+from draftsmith.target.spec import SharedEmbeddings
 from draftsmith.target.target import Target
 
 COUNTED_DOCUMENTS = 20_000
@@ -36,7 +35,7 @@ class Examples:
         frozen = self.target.frozen if self.target else store.frozen()
         embedding = frozen.embedding.to(device)
         tied = frozen.unembedding.data_ptr() == frozen.embedding.data_ptr()
-        self.frozen = Frozen(embedding, embedding if tied else frozen.unembedding.to(device))
+        self.frozen = SharedEmbeddings(embedding, embedding if tied else frozen.unembedding.to(device))
         self.identity = digest([store.key, [(entry.row, entry.length) for entry in store.entries]])
 
     def load(self, entry: Entry) -> Document:
@@ -53,7 +52,7 @@ class Examples:
         size = self.store.spec.vocab_size
         spread = torch.zeros(size)
         for entry in random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training))):
-            tokens, written, ids, chances = self.store.outline(entry)
+            tokens, written, ids, chances = self.store.token_stats(entry)
             # A token in an answer counts four times one in a prompt, and the teacher's other choices count too.
             mass = torch.zeros(size).index_add_(0, tokens, 0.1 + 0.3 * written).index_add_(0, ids, chances)
             # Many uses in one document say less than one use in each of many.
@@ -72,14 +71,12 @@ class Examples:
             if number >= 8 and len(tokens) >= wanted:
                 break
             document = self.load(entry)
-            assert document.annotation is not None
+            assert document.signals is not None
             # The first token's features are far larger than all others, so only answers are sampled.
-            samples.append(document.annotation.features[torch.tensor(document.written[:-1])])
-            tokens += itertools.compress(document.tokens, document.written[:-1])
+            samples.append(document.signals.features[torch.tensor(document.loss_mask[:-1])])
+            tokens += itertools.compress(document.tokens, document.loss_mask[:-1])
         features = torch.cat(samples).to(head.vocabulary.device, torch.float32)
         head.initialise(tapped := features[:, self.places(head.taps)], features[:, -1])
         # The first training step explains features that are not finite better than a failed fit would.
         if fitted and features.isfinite().all():
-            head.start_copying(tapped, read := torch.tensor(tokens, device=features.device))
-            if isinstance(head, Eagle3):
-                head.start_forecasting(tapped, read, features[:, -1])
+            head.fit_start(tapped, torch.tensor(tokens, device=features.device), features[:, -1])

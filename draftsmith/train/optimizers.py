@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from draftsmith.heads.base import Head, readouts_of
-from draftsmith.target.native.product import integer_product
+from draftsmith.kernel.product import integer_product
 from draftsmith.train.config import TrainConfig
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)

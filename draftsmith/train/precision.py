@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.target.native.product import integer_product
+from draftsmith.kernel.product import integer_product
 
 _in_integers = ContextVar("in_integers", default=False)
 

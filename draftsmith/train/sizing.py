@@ -8,8 +8,8 @@ import torch
 from draftsmith.heads.copying import SLOW_ROPE_THETA
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.folder import head_class
-from draftsmith.target.loading import fast_bfloat16
-from draftsmith.target.native import product
+from draftsmith.kernel import product
+from draftsmith.target.source import fast_bfloat16
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import TOY_WIDTH
 from draftsmith.train.config import TrainConfig

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftsmith.data.store import Outline
+from draftsmith.data.store import TokenStats
 
 LIKELY = 0.05  # a candidate with this chance at any position is always covered
 
@@ -28,7 +28,7 @@ class SoftmaxSampler:
         self.device, self.vocabulary, self.size, self.total = vocabulary.device, vocabulary.cpu(), size, len(ranked)
         self.ranks = ranked.cpu().argsort()[self.vocabulary].argsort().argsort()
 
-    def draw(self, documents: list[Outline], step: int) -> Softmax:
+    def draw(self, documents: list[TokenStats], step: int) -> Softmax:
         """`documents` are those of all processes, so that the way a batch is split changes nothing."""
         needed = torch.zeros(self.total, dtype=torch.bool)
         for document in documents:

@@ -21,11 +21,11 @@ from draftsmith.errors import UserError
 from draftsmith.heads.base import Head, copy_head
 from draftsmith.heads.folder import save_head
 from draftsmith.terminal import log, progress
-from draftsmith.train.adapters import add_lora, merge_lora
 from draftsmith.train.batches import Packer, global_batches
 from draftsmith.train.checkpoints import Checkpoints, Progress, gather, restore_optimizers
 from draftsmith.train.config import TrackConfig, TrainConfig
 from draftsmith.train.examples import Examples
+from draftsmith.train.lora import add_lora, merge_lora
 from draftsmith.train.objective import Objective
 from draftsmith.train.optimizers import build_optimizers, set_learning_rates, whole
 from draftsmith.train.precision import computing_in
@@ -109,7 +109,9 @@ class Trainer:
     def _step(self, entries: list[Entry]) -> dict[str, Any]:
         accelerator, config, step = self.accelerator, self.config, self.progress.step
         world, sums = accelerator.num_processes, []
-        softmax = self.sampler and self.sampler.draw([self.examples.store.outline(entry) for entry in entries], step)
+        softmax = self.sampler and self.sampler.draw(
+            [self.examples.store.token_stats(entry) for entry in entries], step
+        )
         for turn in range(config.accumulation):
             share = entries[accelerator.process_index :: world][turn :: config.accumulation]
             documents = [self.examples.load(entry) for entry in share or entries[:1]]

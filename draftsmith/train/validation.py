@@ -6,9 +6,9 @@ import torch
 
 from draftsmith.data.document import Document
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafting import Drafting
-from draftsmith.decode.lookup import LookupDrafter
-from draftsmith.decode.ready_head import ReadyHead
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.lookup import LookupDrafter
+from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.replay import replay
 from draftsmith.heads.base import Head
 from draftsmith.train.batches import Packer
@@ -23,12 +23,14 @@ TOKENS_PER_DOCUMENT = 64
 def acceptance_length(
     head: Head, examples: Examples, documents: list[Document], tokens_each: int, lookup: bool = False
 ) -> float:
-    drafting = Drafting([ReadyHead(head, examples.frozen).drafter(), *[LookupDrafter()] * lookup], TreeConfig(NODES))
+    drafting = TreeProposer(
+        [HeadRuntime(head, examples.frozen).drafter(), *[LookupDrafter()] * lookup], TreeConfig(NODES)
+    )
     rounds = []
     for document in documents:
-        assert document.annotation is not None
-        features = document.annotation.features[:, examples.places(drafting.taps)].to(head.vocabulary.device)
-        rounds += replay(drafting, document, features, tokens_each)
+        assert document.signals is not None
+        features = document.signals.features[:, examples.places(drafting.taps)].to(head.vocabulary.device)
+        rounds += replay(drafting, document.tokens, document.first_answer[:tokens_each], features)
     return sum(len(one.tokens) for one in rounds) / len(rounds)
 
 

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from draftsmith.target.native import binding
+from draftsmith.kernel import binding
 
 # Below this size along any axis, rounding the factors costs more than it saves.
 SMALLEST = 32

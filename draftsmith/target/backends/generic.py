@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from draftsmith.target.backend import KVCache, Output, Step, additive, layer_windows, stack_features
+from draftsmith.target.backends.base import KVCache, Output, Step, additive, layer_windows, stack_features
 
 
 def call_model(

@@ -3,18 +3,18 @@
 import torch
 from torch import nn
 
-from draftsmith.decode.beam_drafter import BeamDrafter
-from draftsmith.decode.head_drafter import HeadDrafter
-from draftsmith.decode.kernel_drafter import KernelDrafter, pack_layers
+from draftsmith.decode.drafters.head import HeadDrafter
+from draftsmith.decode.drafters.head_beam import BeamDrafter
+from draftsmith.decode.drafters.head_cpu import KernelDrafter, pack_layers
 from draftsmith.heads.base import Head, TargetOutput, copy_head, readouts_of
-from draftsmith.target.linear import fastest_linear
-from draftsmith.target.spec import Frozen
+from draftsmith.kernel.linear import fastest_linear
+from draftsmith.target.spec import SharedEmbeddings
 
 
-class ReadyHead:
+class HeadRuntime:
     """A copy on the target's device, with 8-bit weights on a CPU. Rounding can change drafts, never the output."""
 
-    def __init__(self, source: Head, frozen: Frozen, exact: bool = False) -> None:
+    def __init__(self, source: Head, frozen: SharedEmbeddings, exact: bool = False) -> None:
         device = frozen.embedding.device
         dtype = torch.float32 if device.type == "cpu" else frozen.embedding.dtype
         source.attach(frozen)

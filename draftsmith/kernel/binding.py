@@ -13,7 +13,7 @@ from draftsmith.errors import first_line
 from draftsmith.files import digest
 from draftsmith.terminal import log
 
-SOURCE = Path(__file__).with_name("kernel.cpp")
+SOURCE = Path(__file__).with_name("csrc") / "kernel.cpp"
 FLAGS = [
     "-O2",
     "-march=native",

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.decode.head_drafter import HeadDrafter
+from draftsmith.decode.drafters.head import HeadDrafter
 from draftsmith.decode.tree import Guesses, Node
 from draftsmith.heads.eagle3 import Eagle3
-from draftsmith.target.linear import kernel_for
-from draftsmith.target.native import binding
-from draftsmith.target.native.stack import KernelCache, KernelStack, Sizes, integers
+from draftsmith.kernel import binding
+from draftsmith.kernel.linear import kernel_for
+from draftsmith.kernel.stack import KernelCache, KernelStack, Sizes, integers
 
 
 def pack_layers(head: Any, bits: int | None) -> KernelStack | None:

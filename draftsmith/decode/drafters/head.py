@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.data.document import likeliest
 from draftsmith.decode.tree import Drafter, Guesses, Node
 from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import CachedContext, Memory
-from draftsmith.target.backend import index_for
+from draftsmith.target.backends.base import index_for
+from draftsmith.target.signals import topk_logprobs
 
 
 class HeadDrafter(Drafter):
     name = "head"
 
     def __init__(self, head: Head) -> None:
-        """`head` comes from `ReadyHead`."""
+        """`head` comes from `HeadRuntime`."""
         self.head, self.depth, self.taps = head, head.depth, tuple(sorted(set(head.taps)))
         self.order = None if head.taps == self.taps else [self.taps.index(tap) for tap in head.taps]
         self.device, self.vocabulary = head.vocabulary.device, head.vocabulary.tolist()
@@ -82,7 +82,7 @@ class HeadDrafter(Drafter):
 
     def score(self, state: Tensor, depth: int, count: int) -> Tensor:
         """`[rows, 2, count]`: places in the draft vocabulary, which float32 holds exactly, and their chances."""
-        logprobs, ids = likeliest(self.head.logits(state, depth), count)
+        logprobs, ids = topk_logprobs(self.head.logits(state, depth), count)
         chances = logprobs.exp()
         if (confidence := self.head.confidence(state)) is not None:
             chances = chances * (confidence.sigmoid()[:, None] / chances[:, :1]).clamp(max=1).sqrt()

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.target.native import binding
-from draftsmith.target.native.binding import Storage
+from draftsmith.kernel import binding
+from draftsmith.kernel.binding import Storage
 
 
 def _integer_panels(weight: Tensor, lanes: int, bits: int) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.target import graphs
-from draftsmith.target.backend import KVCache, Output, Step, additive, layer_windows, stack_features
-from draftsmith.target.fused import Operators
-from draftsmith.target.linear import FrozenLinear
+from draftsmith.kernel.linear import FrozenLinear
+from draftsmith.target.backends import graphs
+from draftsmith.target.backends.base import KVCache, Output, Step, additive, layer_windows, stack_features
+from draftsmith.target.backends.fused import Operators
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 # A captured pass has one row or a multiple of ROW_STEP, which costs a GPU hardly more. Long prompts are not captured.
@@ -85,7 +85,7 @@ class _TunedCache(KVCache):
         self.graphs = graphs.Graphs(block.device)
 
 
-class TunedBackend:
+class LlamaTorchBackend:
     def __init__(self, model: Any, compiled: bool = False) -> None:
         self.body, self.config, self.windows = model.model, model.config, layer_windows(model.config)
         self.operators, self.device = Operators(compiled), model.device

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from draftsmith.data.config import Source
-from draftsmith.data.formats import known_columns
+from draftsmith.data.readers.formats import known_columns
 from draftsmith.errors import UserError, first_line
 
 MAX_ROW_CHARACTERS = 2**20

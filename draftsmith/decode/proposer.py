@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.drafters.model import ModelDrafter
 from draftsmith.decode.grow import MAX_BRANCHES, grow, standard_paths
-from draftsmith.decode.model_drafter import ModelDrafter
-from draftsmith.decode.pace import Costs, Pacer
+from draftsmith.decode.pacing import Costs, Pacer
 from draftsmith.decode.sampling import Sampler
 from draftsmith.decode.tree import Drafter, Tree
 
 
-class Drafting:
+class TreeProposer:
     def __init__(
         self, drafters: list[Drafter], tree: TreeConfig, costs: Costs | None = None, chains: bool = False
     ) -> None:

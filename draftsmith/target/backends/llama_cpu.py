@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from draftsmith.target.backend import KVCache, Output, Step, layer_windows
-from draftsmith.target.linear import PanelLinear
-from draftsmith.target.native import binding
-from draftsmith.target.native.stack import KernelCache, KernelStack, Sizes
-from draftsmith.target.tuned import fuse
+from draftsmith.kernel import binding
+from draftsmith.kernel.linear import PanelLinear
+from draftsmith.kernel.stack import KernelCache, KernelStack, Sizes
+from draftsmith.target.backends.base import KVCache, Output, Step, layer_windows
+from draftsmith.target.backends.llama_torch import fuse
 
 
-class NativeBackend:
+class LlamaCpuBackend:
     @classmethod
-    def for_model(cls, model: Any, rounded: bool = False) -> "NativeBackend | None":
+    def for_model(cls, model: Any, rounded: bool = False) -> "LlamaCpuBackend | None":
         """Products are in 16-bit integers for a model in half precision, and with `rounded` for any."""
         kernel, config, body = binding.library() if model.device.type == "cpu" else None, model.config, model.model
         heads = config.num_attention_heads, config.num_key_value_heads, body.layers[0].self_attn.head_dim

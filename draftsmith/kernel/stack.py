@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from draftsmith.target.backend import KVCache, Step
-from draftsmith.target.linear import PanelLinear, address
-from draftsmith.target.native import binding
-from draftsmith.target.tuned import fuse
+from draftsmith.kernel import binding
+from draftsmith.kernel.linear import PanelLinear, address
+from draftsmith.target.backends.base import KVCache, Step
+from draftsmith.target.backends.llama_torch import fuse
 
 
 class Sizes(NamedTuple):

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.decode.head_drafter import HeadDrafter
+from draftsmith.decode.drafters.head import HeadDrafter
 from draftsmith.decode.tree import Guesses, Node
 from draftsmith.heads.base import Head
 from draftsmith.heads.context import StaticContext, reserve
-from draftsmith.target.graphs import Graphs, coarse_span
+from draftsmith.target.backends.graphs import Graphs, coarse_span
 
 NEW_ROWS = 16  # the positions that a round takes in are padded to this; a longer run is read beforehand
 Beam = tuple[int, int]  # levels, and width: both the nodes expanded at a level and the guesses for each

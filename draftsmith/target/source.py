@@ -1,6 +1,6 @@
 """Find a model, choose its device and precision, and load it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ from transformers.utils import cached_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
+from draftsmith.kernel import binding
+from draftsmith.kernel.linear import cpu_has_bfloat16
+from draftsmith.paths import anchored
+from draftsmith.target.backends.llama_torch import FAMILY
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.linear import cpu_has_bfloat16
-from draftsmith.target.native import binding
 from draftsmith.target.spec import TargetSpec
-from draftsmith.target.tuned import FAMILY
 
 KERNEL_WIDTH = 2048
 
@@ -85,7 +86,7 @@ def read_config(settings: TargetConfig) -> Any:
 
 
 @dataclass
-class Checkpoint:
+class ModelSource:
     """A model whose config and tokenizer are read, which is quick, and whose weights are not."""
 
     settings: TargetConfig
@@ -93,7 +94,8 @@ class Checkpoint:
     tokenizer: Any
 
     @classmethod
-    def find(cls, settings: TargetConfig) -> "Checkpoint":
+    def find(cls, settings: TargetConfig) -> "ModelSource":
+        settings = replace(settings, name=anchored(settings.name), adapter=anchored(settings.adapter))
         config = read_config(settings)
         # An adapter that was trained with its own chat template ships its own tokenizer.
         adapted = settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists()
@@ -113,7 +115,7 @@ class Checkpoint:
 
     @property
     def spec(self) -> TargetSpec:
-        return TargetSpec.from_config(self.name, self.config)
+        return replace(TargetSpec.from_config(self.name, self.config), adapter=self.settings.adapter)
 
     @property
     def chat(self) -> Chat:

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.data.document import likeliest
 from draftsmith.decode.sampling import Sampler
 from draftsmith.decode.tree import Drafter, Guesses, Node, Tree
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
+from draftsmith.target.signals import topk_logprobs
 from draftsmith.target.target import Target
 
 # The model's own probabilities understate how often its first guess is the target's choice.
@@ -63,7 +63,7 @@ class ModelDrafter(Drafter):
         return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)
 
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
-        logprobs, ids = likeliest(self._logits(nodes) * SHARPNESS, count)
+        logprobs, ids = topk_logprobs(self._logits(nodes) * SHARPNESS, count)
         return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), logprobs.exp().tolist(), strict=True)]
 
     def sample_chain(self, length: int, sampler: Sampler) -> Tree:

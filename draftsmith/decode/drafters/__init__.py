@@ -1,0 +1,1 @@
+"""Drafters: each guesses the children of tree nodes."""

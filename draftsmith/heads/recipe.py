@@ -1,0 +1,42 @@
+"""A head's own defaults, and the values of its `auto` options."""
+
+import inspect
+from typing import Any
+
+from draftsmith.heads.base import Head
+from draftsmith.heads.folder import head_class
+from draftsmith.target.spec import TargetSpec
+
+
+def _leaves_open(head_type: type[Head], option: str) -> bool:
+    """Whether the constructor takes `option` and has no value of its own for it. A subclass may do neither."""
+    parameters = inspect.signature(head_type).parameters
+    if option in parameters:
+        return parameters[option].default in (None, inspect.Parameter.empty)
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def default_settings(head_type: type[Head]) -> dict[str, Any]:
+    """The settings that a head brings, by their command-line keys."""
+    return {
+        key: value
+        for key, value in head_type.default_settings.items()
+        if not key.startswith("head.") or _leaves_open(head_type, key.removeprefix("head."))
+    }
+
+
+def resolve_options(
+    options: dict[str, Any],
+    target: TargetSpec,
+    supervised_tokens: int | None = None,
+    frozen_output: bool = False,
+    fitted_start: bool = True,
+) -> dict[str, Any]:
+    """`options` with each `auto` replaced by what the head chooses for this target and this much data."""
+    head_type = head_class(options["_target_"])
+    resolved = dict(options)
+    if options.get("vocab_size") == "auto":
+        resolved["vocab_size"] = head_type.auto_vocab_size(target, supervised_tokens, frozen_output)
+    if options.get("shape") == "auto":
+        resolved["shape"] = head_type.auto_shape(target, fitted_start) or None
+    return resolved

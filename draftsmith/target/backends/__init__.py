@@ -1,0 +1,1 @@
+"""The runtimes: each runs one forward pass of the target over a cache of ours."""
