@@ -47,6 +47,14 @@ def known_columns(columns: dict[str, str]) -> set[str]:
     return {key for keys in KEYS.values() for key in keys} | {name.lower() for name in columns.values()}
 
 
+def is_message(value: object) -> bool:
+    """Whether it is one message, with OpenAI's keys or ShareGPT's."""
+    if not isinstance(value, dict):
+        return False
+    keys = {str(key).lower() for key in value}
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
+
+
 def _lower_keys(record: dict[str, Any]) -> dict[str, Any]:
     present = [(str(key).strip().lower(), value) for key, value in record.items() if value is not None]
     if len(lowered := dict(present)) < len(present):

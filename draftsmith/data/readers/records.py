@@ -12,21 +12,21 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from draftsmith.data.config import Source
-from draftsmith.data.readers.formats import known_columns
+from draftsmith.data.readers.formats import is_message, known_columns
 from draftsmith.errors import UserError, first_line
 
 MAX_ROW_CHARACTERS = 2**20
 Record = tuple[str, Any]  # where it stands, and its content
 
 
-def _too_large(where: str) -> UserError:
+def row_too_large(where: str) -> UserError:
     return UserError(f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it.")
 
 
 def _lines(path: Path, text: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise _too_large(f"{path}, line {number}")
+            raise row_too_large(f"{path}, line {number}")
         yield line
 
 
@@ -59,11 +59,11 @@ def _json_values(path: Path, text: TextIO) -> Iterator[Record]:
             value, end = decoder.raw_decode(buffer, at)
         except (ValueError, RecursionError) as error:
             if len(buffer) - at > MAX_ROW_CHARACTERS and "\n" not in buffer[at : at + MAX_ROW_CHARACTERS]:
-                raise _too_large(where) from None
+                raise row_too_large(where) from None
             problem = getattr(error, "msg", first_line(error))
             raise UserError(f"{where}: this is not valid JSON ({problem}). Mend or remove the row.") from None
         if end - at > MAX_ROW_CHARACTERS:
-            raise _too_large(where)
+            raise row_too_large(where)
         yield where, value
         at, line = end, line + buffer.count("\n", at, end)
 
@@ -73,8 +73,7 @@ def _is_message_list(decoder: json.JSONDecoder, buffer: str, at: int) -> bool:
         first, _ = decoder.raw_decode(buffer[at + 1 : at + MAX_ROW_CHARACTERS].lstrip())
     except (ValueError, RecursionError):
         return False
-    keys = {key.lower() for key in first} if isinstance(first, dict) else set()
-    return {"role", "content"} <= keys or {"from", "value"} <= keys
+    return is_message(first)
 
 
 def _table(path: Path, text: TextIO, source: Source) -> Iterator[Record]:
@@ -125,7 +124,7 @@ def _through_datasets(label: str, open_rows: Callable[[Any], Any]) -> Iterator[R
     try:
         for number, row in enumerate(open_rows(datasets), 1):
             if len(str(row)) > MAX_ROW_CHARACTERS:
-                raise _too_large(f"{label}, row {number}")
+                raise row_too_large(f"{label}, row {number}")
             yield f"{label}, row {number}", row
     except UserError:
         raise
@@ -183,8 +182,11 @@ def source_files(source: Source) -> list[Path] | None:
     raise UserError(f"No data file was found at {name}. Check the path; draftsmith reads {', '.join(KINDS)}.")
 
 
-def read_records(source: Source) -> Iterator[Record]:
-    if (files := source_files(source)) is None:
+def read_records(source: Source, files: list[Path] | None = None) -> Iterator[Record]:
+    """The records of a source. With `files`, exactly those are read, in that order."""
+    if files is None:
+        files = source_files(source)
+    if files is None:
         options = {"name": source.subset, "split": source.split or "train", "streaming": source.streaming}
         label = f"{source.path!r} as a file or as a hub data set"
         return _through_datasets(label, lambda datasets: datasets.load_dataset(source.path, **options))
