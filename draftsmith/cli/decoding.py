@@ -10,18 +10,20 @@ from rich.console import Console
 
 from draftsmith.cli.config import Config, Request
 from draftsmith.cli.workspace import Workspace, chosen_head
-from draftsmith.data.readers.formats import Conversation
 from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine, check_prompt
 from draftsmith.decode.loop import Generation, sourced_tokens
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.errors import UserError
-from draftsmith.eval import summary, tuner
+from draftsmith.eval import tuner
 from draftsmith.eval.contenders import check_lineup
-from draftsmith.eval.questions import read_questions
+from draftsmith.eval.evaluate import Evaluation
+from draftsmith.eval.evaluate import evaluate as run_evaluation
+from draftsmith.eval.questions import Question, read_questions
 from draftsmith.eval.report import merge, write_report
-from draftsmith.eval.results import Evaluation, read_results, shortfalls
-from draftsmith.eval.results import evaluate as run_evaluation
+from draftsmith.eval.report.summary import print_summary
+from draftsmith.eval.results import Results
 from draftsmith.files import exclusive
+from draftsmith.layout import RunFolder
 from draftsmith.terminal import console, log, printable
 from draftsmith.train.tracking import start_wandb
 
@@ -39,9 +41,7 @@ def tune_stage(space: Workspace, team: DrafterWeights) -> None:
     config, path = space.config, space.config.folder / "tuning.json"
     documents = tuner.tuning_documents(team.target, space.existing_store(), config.seed)
     best = tuner.tune(Engine(team, replace(config.tree, nodes=1)), documents, path)
-    log.info(
-        "Tuned: up to %d nodes, for an estimated speed-up of %.2fx. Stored in %s.", best["nodes"], best["speedup"], path
-    )
+    log.info("Tuned: up to %d nodes, for an estimated speed-up of %.2fx. Stored in %s.", best.nodes, best.speedup, path)
 
 
 def tune(request: Request) -> None:
@@ -53,12 +53,8 @@ def tune(request: Request) -> None:
         tune_stage(space, DrafterWeights(space.target, drafts))
 
 
-def _show(runs: dict[str, Any], results: dict[str, Any], folder: Path) -> None:
-    """Write the report of `runs`, and print their merged `results`."""
-    write_report(runs, folder / "report.html")
-    output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
-    output.print(summary.table(results["results"] + results["baselines"]))
-    output.print(printable("\n".join(["", summary.verdict(results), *summary.notes(results)[:10]])), soft_wrap=True)
+def _show(results: Results, folder: Path) -> None:
+    print_summary(results)
     print(f"Report: {folder / 'report.html'}")
 
 
@@ -70,15 +66,16 @@ def _send_to_wandb(config: Config, results: dict[str, Any]) -> None:
     tracker.finish()
 
 
-def eval_stage(config: Config, team: DrafterWeights, questions: list[Conversation], head_folder: Path | None) -> int:
+def eval_stage(config: Config, team: DrafterWeights, questions: list[Question], head_folder: Path | None) -> int:
     settings = asdict(config)
     results = run_evaluation(
-        team, Evaluation(config.eval, config.tree, questions, config.folder, head_folder, config.seed, settings)
+        team,
+        Evaluation(config.eval, config.tree, questions, RunFolder(config.folder), head_folder, config.seed, settings),
     )
-    _show({"": results}, results, config.folder)
+    _show(results, config.folder)
     if config.track.wandb:
-        _send_to_wandb(config, results)
-    for shortfall in (missed := shortfalls(results, config.eval)):
+        _send_to_wandb(config, results.content)
+    for shortfall in (missed := results.shortfalls):
         console.print(shortfall, style="red")
     return 1 if missed else 0
 
@@ -129,7 +126,8 @@ def report(request: Request, *files: str) -> None:
     paths = [Path(file) for file in files] or [config.folder / "results.json"]
     names = [path.resolve().parent.name if path.name == "results.json" else path.stem for path in paths]
     runs = {
-        name if names.count(name) == 1 else str(path): read_results(path)
+        name if names.count(name) == 1 else str(path): Results.read(path)
         for name, path in zip(names, paths, strict=True)
     }
-    _show(runs, merge(runs), config.folder)
+    write_report(runs, config.folder / "report.html")
+    _show(merge(runs), config.folder)

@@ -3,10 +3,14 @@
 import bisect
 import itertools
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from draftsmith.data.config import Source
-from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.data.readers.formats import Conversation, Dropped, to_conversation
+from draftsmith.data.readers.memory import records_of
 from draftsmith.data.readers.records import source_files
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
@@ -17,64 +21,112 @@ from draftsmith.target.chat import Chat, Message
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 
-BUNDLED = Path(__file__).with_name("prompts.jsonl")
+BUNDLED_FILE = Path(__file__).with_name("prompts.jsonl")
 HUB_NAMES = {"gsm8k": "openai/gsm8k", "humaneval": "openai/openai_humaneval"}
+# The origins that are not a path.
+BUNDLED = "the bundled prompts"
+IN_MEMORY = "the prompts given in Python"
 
 
-def _source(config: EvalConfig) -> Source:
-    source = Source(config.path or str(BUNDLED), config.split, config.subset, columns=config.columns)
-    if source_files(source) is None:
-        source.path, source.split = HUB_NAMES.get(str(source.path).lower(), source.path), source.split or "test"
-        source.subset = source.subset or ("main" if source.path == HUB_NAMES["gsm8k"] else None)
-    return source
+@dataclass
+class Question:
+    """A conversation that ends where the assistant is to answer."""
+
+    messages: list[Message]
+    follow_ups: list[str]
+    """The user's later turns."""
+    tools: list[Any] | None
+    category: str
+    label: Any
+    """The row's own id, or else its number."""
+    origin: str
+    """`eval.path`, `BUNDLED` or `IN_MEMORY`."""
 
 
-def prompt_tokens(chat: Chat, question: Conversation, messages: list[Message]) -> list[int]:
+def prompt_tokens(chat: Chat, question: Question, messages: list[Message]) -> list[int]:
+    """The prompt for the turn of `question` whose history is `messages`."""
     return chat.encode(chat.render(messages, reply=True, tools=question.tools))
 
 
-def _shorten_to_fit(question: Conversation, chat: Chat, room: int) -> None:
-    """The bundled prompts are ours, so a short context is no mistake of the user's."""
-    message = question.messages[0]
-    while len(message["content"]) > 1 and len(prompt_tokens(chat, question, [message])) > room:
-        message["content"] = message["content"][: len(message["content"]) // 2]
+def read_questions(
+    config: EvalConfig, chat: Chat, spec: TargetSpec, prompts: Iterable[Any] | None = None
+) -> list[Question]:
+    """The questions, each checked against the context.
 
+    `prompts` take the place of `eval.path`: strings, message lists, dict rows or a `datasets.Dataset`.
+    """
+    rows: Iterator[Conversation | Dropped]
+    if prompts is None:
+        origin = config.path or BUNDLED
+        rows = read_conversations(_source(config))
+    else:
+        origin = IN_MEMORY
+        rows = (to_conversation(where, record, config.columns) for where, record in records_of(prompts))
 
-def read_questions(config: EvalConfig, chat: Chat, spec: TargetSpec) -> list[Conversation]:
-    """Conversations that end where the assistant is to answer, each checked against the context."""
-    questions, dropped = [], Counter[str]()
-    rows = itertools.islice(enumerate(read_conversations(_source(config)), 1), 0, None, config.stride)
-    for number, row in rows:
+    questions = []
+    dropped = Counter[str]()
+    for number, row in itertools.islice(enumerate(rows, start=1), 0, None, config.stride):
         if isinstance(row, Dropped):
             dropped[str(row)] += 1
             continue
-        row.messages = row.messages or [{"role": "user", "content": row.text}]
-        while row.messages[-1]["role"] == "assistant":
-            row.messages.pop()
-        row.follow_ups = row.follow_ups[: config.turns - 1 if config.turns else None]
-        row.label, row.category = number if row.label is None else row.label, row.category or "all"
-        if config.path is None:
-            _shorten_to_fit(row, chat, spec.context // 2)
-        check_prompt(
-            prompt_tokens(chat, row, row.messages), spec, f"Row {number} of {config.path or 'the bundled prompts'}"
-        )
-        questions.append(row)
+        question = _to_question(row, number, origin, config.turns)
+        if origin == BUNDLED:
+            _shorten_to_fit(question, chat, room=spec.context // 2)
+        check_prompt(prompt_tokens(chat, question, question.messages), spec, f"Row {number} of {origin}")
+        questions.append(question)
         if len(questions) == config.limit:
             break
+
     for reason, count in dropped.items():
         log.warning("%d evaluation rows were dropped: %s.", count, reason)
     if not questions:
-        raise UserError(f"{config.path} has no usable prompt. Check the file and eval.stride.")
+        raise UserError(f"There is no usable prompt in {origin}. Check the rows and eval.stride.")
     return questions
 
 
-def count_seen(questions: list[Conversation], chat: Chat, store: Store) -> int:
+def count_seen(questions: list[Question], chat: Chat, store: Store) -> int:
     """How many questions open a document of the store."""
     prompts = sorted(prompt_tokens(chat, question, question.messages) for question in questions)
     seen = set()
     for entry in store.entries:
         tokens = store.read(entry, annotated=False).tokens
+        # A prefix sorts just before the texts that start with it.
         nearest = prompts[bisect.bisect_right(prompts, tokens) - 1]
         if tokens[: len(nearest)] == nearest:
             seen.add(tuple(nearest))
     return sum(tuple(prompt) in seen for prompt in prompts)
+
+
+def _source(config: EvalConfig) -> Source:
+    """Local files as they are named, or a hub data set's test split."""
+    path = config.path or str(BUNDLED_FILE)
+    source = Source(path, split=config.split, subset=config.subset, columns=config.columns)
+    if source_files(source) is not None:
+        return source
+    source.path = HUB_NAMES.get(path.lower(), path)
+    source.split = source.split or "test"
+    if source.path == HUB_NAMES["gsm8k"]:
+        source.subset = source.subset or "main"
+    return source
+
+
+def _to_question(row: Conversation, number: int, origin: str, max_turns: int | None) -> Question:
+    # A copy, as the rows may be the caller's own.
+    messages = list(row.messages) or [{"role": "user", "content": row.text}]
+    while messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Question(
+        messages=messages,
+        follow_ups=row.follow_ups if max_turns is None else row.follow_ups[: max_turns - 1],
+        tools=row.tools,
+        category=row.category or "all",
+        label=number if row.label is None else row.label,
+        origin=origin,
+    )
+
+
+def _shorten_to_fit(question: Question, chat: Chat, room: int) -> None:
+    """The bundled prompts are ours, so a short context is no mistake of the user's."""
+    message = question.messages[0]
+    while len(message["content"]) > 1 and len(prompt_tokens(chat, question, [message])) > room:
+        message["content"] = message["content"][: len(message["content"]) // 2]

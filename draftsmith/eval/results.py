@@ -1,175 +1,204 @@
-"""Run an evaluation and assemble `results.json`."""
+"""The typed form of `results.json`. docs/evaluation.md describes each field."""
 
-import itertools
-import json
-import platform
-import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import torch
-import transformers
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-import draftsmith
-from draftsmith.data.readers.formats import Conversation
-from draftsmith.data.store import Store
-from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterWeights
-from draftsmith.decode.streaming import text_pieces
-from draftsmith.decode.tuning import hardware
 from draftsmith.errors import UserError
-from draftsmith.eval.config import EvalConfig
-from draftsmith.eval.contenders import BASELINE_NAMES, Contender, lineup
-from draftsmith.eval.metrics import all_figures
-from draftsmith.eval.questions import count_seen
-from draftsmith.eval.runner import Turn, run_questions
-from draftsmith.files import digest, read_json, read_lines, write_json, write_lines
-from draftsmith.heads.folder import weights_digest
-from draftsmith.target.chat import Chat
+from draftsmith.eval import verdict
+from draftsmith.files import read_json
+from draftsmith.layout import RunFolder
 
 FORMAT_VERSION = 1
-SAMPLES = 4
-CURVE_POINTS = 200
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+"""The low and high end of a 95% bootstrap interval over prompts."""
 
 
-@dataclass
-class Evaluation:
-    config: EvalConfig
-    tree: TreeConfig
-    questions: list[Conversation]
-    output_dir: Path
-    head_folder: Path | None
-    seed: int
-    settings: dict[str, Any]
+class Record(BaseModel):
+    """A part of `results.json`. Keys are added within a format version, so unknown ones are kept."""
+
+    model_config = ConfigDict(extra="allow")
 
 
-def _environment(team: DrafterWeights, head_folder: Path | None) -> dict[str, Any]:
-    target = team.target
-    return {
-        "target": target.spec.name,
-        "target_fingerprint": target.spec.fingerprint,
-        "head": head_folder and weights_digest(head_folder),
-        "hardware": hardware(target.device),
-        "dtype": str(target.dtype).removeprefix("torch."),
-        "runtime": target.runtime,
-        "python": platform.python_version(),
-        **{module.__name__: str(module.__version__) for module in (draftsmith, torch, transformers)},
-    }
+class Environment(Record):
+    """What was measured, and on what. The library versions come with it."""
+
+    target: str
+    target_fingerprint: str
+    head: str | None
+    """A digest of the head's weights."""
+    hardware: str
+    dtype: str
+    runtime: str
 
 
-def _examples(turns: list[Turn], label: str, chat: Chat) -> dict[str, Any]:
-    """Sample answers from different categories, and one real tree."""
-    drafted = [turn for turn in turns if "tree" in turn["answers"][label]]
-    firsts = list({turn["category"]: turn for turn in reversed(drafted)}.values())[::-1]
-    samples, tree = [], None
-    for turn in firsts[:: max(1, len(firsts) // SAMPLES)][:SAMPLES]:
-        answer = turn["answers"][label]
-        pieces = list(text_pieces(chat, zip(answer["tokens"], answer["sources"], strict=True)))
-        samples.append({"category": turn["category"], "prompt": turn["prompt"], "pieces": pieces})
-    if drafted:
-        tree = max(
-            (turn["answers"][label]["tree"] for turn in drafted[:20]),
-            key=lambda t: (min(len(t["path"]), 4), len(t["tokens"])),
-        )
-        tree = tree | {"words": [chat.decode([token], special=True) for token in tree["tokens"]]}
-    return {"drafter": label, "samples": samples, "tree": tree}
+class EvalSettings(Record):
+    """The `eval.*` settings that are needed to read the results."""
+
+    path: str | None
+    max_new_tokens: int
+    min_speedup: float | None
+    min_acceptance: float | None
 
 
-def _training_curve(head_folder: Path | None) -> list[dict[str, Any]]:
-    lines = read_lines(head_folder.parent / "metrics.jsonl") if head_folder else []
-    every, kept = max(1, len(lines) // CURVE_POINTS), ("step", "loss", "acceptance_length")
-    chosen = [line for index, line in enumerate(lines) if index % every == 0 or "acceptance_length" in line]
-    return [{key: line[key] for key in kept if key in line} for line in chosen]
+class TreeSettings(Record):
+    """The `tree.*` settings that are needed to read the results."""
+
+    kind: str
 
 
-def _leak_warnings(evaluation: Evaluation, chat: Chat) -> list[str]:
-    folder = evaluation.head_folder
-    training = folder and read_json(folder / "config.json").get("training")
-    if not folder or not training:
-        return []
-    if not Store.exists(store := folder / training["data"]["folder"]):
-        return ["The head's training data is not at hand, so these prompts were not checked against it."]
-    seen = count_seen(evaluation.questions, chat, Store(store))
-    problem = f"{seen} of {len(evaluation.questions)} evaluation prompts occur in the head's training data."
-    return [f"{problem} Its figures are too good; evaluate on other prompts."] if seen else []
+class Settings(Record):
+    """All settings of the run."""
+
+    eval: EvalSettings
+    tree: TreeSettings
 
 
-def _write_answers(turns: list[Turn], contenders: list[Contender], chat: Chat, folder: Path) -> None:
-    """One file for each contender, in Spec-Bench's answer format."""
-    questions = [list(group) for _, group in itertools.groupby(turns, lambda turn: json.dumps(turn["question"]))]
-    for contender in contenders:
-        name, lines = re.sub(r"[^\w.]+", "-", contender.label).strip("-"), []
-        for question in questions:
-            answers = [turn["answers"][contender.label] for turn in question]
-            choice = {
-                "index": 0,
-                "turns": [chat.decode(answer["tokens"]) for answer in answers],
-                "decoding_steps": [len(answer["lengths"]) for answer in answers],
-                "new_tokens": [len(answer["tokens"]) for answer in answers],
-                "wall_time": [answer["first_seconds"] + answer["seconds"] for answer in answers],
-                "accept_lengths": [length for answer in answers for length in answer["lengths"]],
-            }
-            facts = {"question_id": question[0]["question"], "category": question[0]["category"], "model_id": name}
-            lines.append(facts | {"answer_id": digest([facts, choice]), "choices": [choice]})
-        write_lines(folder / f"{name}.jsonl", lines)
+class Metrics(Record):
+    """One decoder's main figures on a set of prompts. A rate is None if no answer got past its first token."""
+
+    acceptance_length: float
+    acceptance_length_interval: Interval | None
+    tokens_per_second: float | None
+    speedup: float | None
+    speedup_interval: Interval | None
+    end_to_end_speedup: float | None
+    time_to_first_token: float
+    identical_outputs: int | None
+    """None for sampled output, which is not compared."""
+    prompts: int
+    new_tokens: int
+    rounds: int
+    speedup_over_generate: float | None = None
+    identical_to_generate: int | None = None
 
 
-def evaluate(team: DrafterWeights, evaluation: Evaluation) -> dict[str, Any]:
-    config, folder, chat = evaluation.config, evaluation.output_dir, team.target.chat
-    environment, warnings = _environment(team, evaluation.head_folder), _leak_warnings(evaluation, chat)
-    drafters, baselines = lineup(team, evaluation.tree, config)
-    measured = {key: value for key, value in asdict(config).items() if not key.startswith(("min_", "answers"))}
-    inputs = [
-        measured,
-        asdict(evaluation.tree),
-        evaluation.seed,
-        [asdict(question) for question in evaluation.questions],
-    ]
-    key = digest([environment, inputs, chat.arguments, team.drafts.names, team.drafts.model and team.drafts.model.name])
-    journal = folder / f"unfinished-eval-{key}.jsonl"
-    turns = run_questions(team.target, evaluation.questions, drafters + baselines, journal, evaluation.seed)
+class Difference(Record):
+    """Where a greedy answer parts from that of plain decoding."""
 
-    def entry(contender: Contender) -> dict[str, Any]:
-        peers = {other.name: other.label for other in baselines if other.temperature == contender.temperature}
-        generate, greedy = peers.get(BASELINE_NAMES["generate"]), not contender.temperature
-        return contender.describe() | all_figures(turns, contender.label, peers["plain"], generate, greedy)
-
-    entries = [entry(contender) for contender in drafters or [each for each in baselines if each.name == "plain"]]
-    results = {
-        "format_version": FORMAT_VERSION,
-        "environment": environment,
-        "config": evaluation.settings,
-        "results": entries,
-        "baselines": [entry(contender) for contender in baselines if drafters or contender.name != "plain"],
-        "warnings": warnings,
-        "examples": _examples(turns, max(entries, key=lambda entry: entry["acceptance_length"])["name"], chat),
-        "training": _training_curve(evaluation.head_folder),
-    }
-    write_lines(folder / "rounds.jsonl", turns)
-    if config.answers:
-        _write_answers(turns, drafters + baselines, chat, folder / "answers")
-    write_json(folder / "results.json", results)
-    journal.unlink()
-    return results
+    question: Any
+    turn: int
+    position: int
+    logit_gap: float | None
+    """None if one answer only stops before the other."""
+    near_tie: bool = False
+    """Whether rounding explains it."""
 
 
-def read_results(path: Path) -> dict[str, Any]:
-    results = read_json(path / "results.json" if path.is_dir() else path, FORMAT_VERSION)
-    if not results.get("results") or "baselines" not in results:
-        raise UserError(f"{path} holds no evaluation. Give a results.json that `draftsmith eval` wrote.")
-    return results
+class Entry(Metrics):
+    """One decoder at one temperature. The baselines from transformers leave the drafting fields at their defaults."""
+
+    name: str
+    temperature: float
+    drafter: str | None = None
+    """The drafters, as in `head+lookup`, or `plain`."""
+    nodes: int | None = None
+    """The most nodes that a round verifies, the root included."""
+    paced: bool = False
+    """Whether `auto` chose the size, and shrank trees that would not repay their time."""
+    lossy: bool = False
+    parameters: int = 0
+    added_memory_bytes: int = 0
+    acceptance_by_depth: list[float]
+    mean_tree_size: float
+    time_split: dict[str, float | None] | None
+    break_even_acceptance: float | None
+    looping_share: float
+    without_loops: Metrics | None
+    differences: list[Difference]
+    categories: dict[str, Metrics]
+    tasks: dict[str, Metrics]
 
 
-def shortfalls(results: dict[str, Any], config: EvalConfig) -> list[str]:
-    """The thresholds that a drafter misses."""
-    bars = {
-        "speedup": ("eval.min_speedup", config.min_speedup),
-        "acceptance_length": ("eval.min_acceptance", config.min_acceptance),
-    }
-    return [
-        f"{entry['name']} has {figure} {entry[figure] or 0:.2f}, below {key}={least}."
-        for entry in results["results"]
-        for figure, (key, least) in bars.items()
-        if least is not None and (entry[figure] or 0) < least
-    ]
+class Sample(Record):
+    """An answer as `[text, source]` pieces, where the source is a drafter's name or `target`."""
+
+    category: str
+    prompt: Any
+    pieces: list[Annotated[list[str], Field(min_length=2, max_length=2)]]
+
+
+class ExampleTree(Record):
+    """The nodes that one round verified, and the path that it accepted."""
+
+    tokens: list[int]
+    words: list[str]
+    parents: list[int]
+    sources: list[str]
+    path: list[int]
+
+
+class Examples(Record):
+    """Output of the drafter that accepted most, for the report."""
+
+    drafter: str
+    samples: list[Sample]
+    tree: ExampleTree | None
+
+
+class TrainingPoint(Record):
+    """One step of the head's training curve."""
+
+    step: int
+    loss: float
+    acceptance_length: float | None = None
+
+
+class Results(Record):
+    """A whole evaluation."""
+
+    format_version: int
+    environment: Environment
+    config: Settings
+    prompt_source: str | None = None
+    """Where the prompts came from. Files without it have only `config.eval.path`."""
+    results: Annotated[list[Entry], Field(min_length=1)]
+    """An entry for each mix of drafters, tree size and temperature; or plain decoding, if there is no drafter."""
+    baselines: list[Entry]
+    warnings: list[str]
+    examples: Examples
+    training: list[TrainingPoint]
+
+    @classmethod
+    def read(cls, path: Path | str) -> "Results":
+        """Open a `results.json`, or the one in a folder."""
+        path = Path(path)
+        if path.is_dir():
+            path = RunFolder(path).results
+        content = read_json(path, FORMAT_VERSION)
+        if not content.get("results"):
+            raise UserError(f"{path} holds no evaluation. Give a results.json that `draftsmith eval` wrote.")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(str(part) for part in problem["loc"])
+            raise UserError(
+                f"{path} is damaged at {place}: {problem['msg']}. Restore the file, or run `draftsmith eval` again."
+            ) from error
+
+    @property
+    def content(self) -> dict[str, Any]:
+        """The JSON, as a dict."""
+        return self.model_dump(exclude_unset=True)
+
+    @property
+    def verdict(self) -> str:
+        """Whether drafting pays, and where that holds."""
+        return verdict.verdict(self.content)
+
+    @property
+    def shortfalls(self) -> list[str]:
+        """A sentence for each `eval.min_*` threshold that a drafter misses."""
+        settings = self.config.eval
+        found = []
+        for entry in self.results:
+            checks = [
+                ("speedup", entry.speedup or 0.0, "eval.min_speedup", settings.min_speedup),
+                ("acceptance_length", entry.acceptance_length, "eval.min_acceptance", settings.min_acceptance),
+            ]
+            for metric, value, key, least in checks:
+                if least is not None and value < least:
+                    found.append(f"{entry.name} has {metric} {value:.2f}, below {key}={least}.")
+        return found

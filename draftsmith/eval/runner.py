@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from draftsmith.data.readers.formats import Conversation
 from draftsmith.eval.contenders import Answer, Contender
-from draftsmith.eval.questions import prompt_tokens
+from draftsmith.eval.questions import Question, prompt_tokens
 from draftsmith.files import append_line, read_lines, write_lines
 from draftsmith.target.target import Target
 from draftsmith.terminal import log, progress
@@ -32,9 +31,7 @@ def _difference(target: Target, prompt: list[int], answer: Answer, plain: Answer
     return {"position": at, "logit_gap": gap, "near_tie": gap <= max(4 * step, 1e-3)}
 
 
-def _turns(
-    target: Target, question: Conversation, number: int, contenders: list[Contender], seed: int
-) -> Iterator[Turn]:
+def _turns(target: Target, question: Question, number: int, contenders: list[Contender], seed: int) -> Iterator[Turn]:
     plains = {contender.temperature: contender.label for contender in contenders if contender.name == "plain"}
     messages = list(question.messages)
     for contender in contenders:
@@ -58,7 +55,7 @@ def _turns(
 
 
 def run_questions(
-    target: Target, questions: list[Conversation], contenders: list[Contender], journal: Path, seed: int
+    target: Target, questions: list[Question], contenders: list[Contender], journal: Path, seed: int
 ) -> list[Turn]:
     """`journal` gets one line for each finished question, and a second call goes on from it."""
     finished = read_lines(journal)

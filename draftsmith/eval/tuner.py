@@ -1,6 +1,6 @@
 """Fit the tree to this machine and these drafters."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,14 @@ from draftsmith.terminal import progress
 DOCUMENTS, TOKENS_EACH = 8, 64
 
 
+@dataclass
+class Tuning:
+    """The best tree size, and its estimated speed-up over plain decoding."""
+
+    nodes: int
+    speedup: float
+
+
 def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Document]:
     """The store's held-out rows, which resemble the user's traffic, or else invented ones. Never a benchmark's."""
     if store and store.entries and store.spec.fingerprint == target.spec.fingerprint:
@@ -29,7 +37,7 @@ def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Doc
 
 
 @torch.inference_mode()
-def tune(engine: Engine, documents: list[Document], path: Path) -> dict[str, Any]:
+def tune(engine: Engine, documents: list[Document], path: Path) -> Tuning:
     """Replay answers at each tree size: drafting is really timed, and verifying is priced from measured passes."""
     costs, taps = engine.measure_costs(repeats=9), engine.new_drafting(None).taps
     texts = [document.tokens[: document.loss_mask.index(True) + TOKENS_EACH] for document in documents]
@@ -50,4 +58,4 @@ def tune(engine: Engine, documents: list[Document], path: Path) -> dict[str, Any
             show((index + 1) / len(sizes), f"{size} nodes")
     best = max(trials, key=lambda trial: trial["speedup"])
     save_tuning(path, engine.setting(), replace(costs, nodes=best["nodes"]), trials)
-    return best
+    return Tuning(best["nodes"], best["speedup"])

@@ -1,9 +1,13 @@
 """Results in words and as a table, for the terminal and the report alike."""
 
+import sys
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table
 
+from draftsmith.eval.results import Results
+from draftsmith.eval.verdict import best_entry
 from draftsmith.terminal import printable
 
 Entry = dict[str, Any]
@@ -22,29 +26,6 @@ def sameness(entry: Entry) -> str:
     if entry["identical_outputs"] is None:
         return "lossy" if entry.get("lossy") else "sampled"
     return f"{entry['identical_outputs']}/{entry['prompts']}"
-
-
-def best_entry(results: dict[str, Any]) -> Entry:
-    """The fastest drafter, a lossless one if there is any."""
-    return max(results["results"], key=lambda entry: (not entry["lossy"], entry["speedup"] or 0))
-
-
-def verdict(results: dict[str, Any]) -> str:
-    entry = best_entry(results)
-    if entry["drafter"] == "plain" or entry["speedup"] is None:
-        return "No drafting was measured, so there is nothing to decide: name a drafter and allow several new tokens."
-    low, high = entry["speedup_interval"] or (0, float("inf"))
-    advice = "Worth deploying" if low > 1.05 else "Not worth deploying here" if high < 1.05 else "No clear gain"
-    ties = sum(bool(difference.get("near_tie")) for difference in entry["differences"])
-    if entry["identical_outputs"] is None:
-        output = (
-            "lossy sampling, which changes the output" if entry["lossy"] else "sampled output, which is not compared"
-        )
-    else:
-        output = f"{entry['identical_outputs']} of {entry['prompts']} outputs identical"
-        output += f" and {ties} parting at a near-tie" if ties else ""
-        advice = "Check the differences first" if ties < len(entry["differences"]) else advice
-    return f"{advice}: {entry['name']} decodes {entry['speedup']:.2f}x as fast as plain decoding, with {output}."
 
 
 def notes(results: dict[str, Any]) -> list[str]:
@@ -86,3 +67,11 @@ def table(entries: list[Entry]) -> Table:
             sameness(entry),
         )
     return result
+
+
+def print_summary(results: Results) -> None:
+    """Print the table, the verdict and the notes to standard output."""
+    content = results.content
+    output = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
+    output.print(table(content["results"] + content["baselines"]))
+    output.print(printable("\n".join(["", results.verdict, *notes(content)[:10]])), soft_wrap=True)

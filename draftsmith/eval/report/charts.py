@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from draftsmith.eval.summary import Entry
+from draftsmith.eval.report.summary import Entry
 
 # Names come from users' files, so they are never read as formulas.
 STYLE: Any = {

@@ -5,11 +5,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from draftsmith.eval import charts, summary
+from draftsmith.eval.report import charts, summary
+from draftsmith.eval.results import Results
 from draftsmith.files import write_text
 
 
-def merge(runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _merge(runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Several results as one, each entry named after its run. Examples come from the run with the best drafter."""
     if len(runs) == 1:
         return next(iter(runs.values()))
@@ -25,8 +26,13 @@ def merge(runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def write_report(runs: dict[str, dict[str, Any]], path: Path) -> None:
-    results = merge(runs)
+def merge(runs: dict[str, Results]) -> Results:
+    return Results.model_validate(_merge({name: run.content for name, run in runs.items()}))
+
+
+def write_report(runs: dict[str, Results], path: Path) -> None:
+    merged = merge(runs)
+    results = merged.content
     entries, tree = results["results"], results["examples"]["tree"]
     plain = next((entry for entry in results["baselines"] if entry["name"] == "plain"), None)
     pictures = {
@@ -36,6 +42,16 @@ def write_report(runs: dict[str, dict[str, Any]], path: Path) -> None:
     }
     if results["training"]:
         pictures["Training"] = charts.training_curve(results["training"])
-    pages = Environment(loader=PackageLoader("draftsmith", "eval"), autoescape=True, undefined=StrictUndefined)
-    parts = {"pictures": pictures, "tree": tree and charts.tree_layout(tree), "summary": summary}
-    write_text(path, pages.get_template("report.html.jinja").render(results=results, runs=runs, **parts))
+    pages = Environment(loader=PackageLoader("draftsmith.eval", "report"), autoescape=True, undefined=StrictUndefined)
+    parts = {
+        "pictures": pictures,
+        "tree": tree and charts.tree_layout(tree),
+        "summary": summary,
+        "verdict": merged.verdict,
+    }
+    write_text(
+        path,
+        pages.get_template("report.html.jinja").render(
+            results=results, runs={name: run.content for name, run in runs.items()}, **parts
+        ),
+    )
