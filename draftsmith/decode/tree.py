@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+TARGET = "target"  # the source of a token that no drafter proposed
 Guesses = list[tuple[int, float]]  # tokens, each with the chance that it comes next
 
 

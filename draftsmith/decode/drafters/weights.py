@@ -1,0 +1,96 @@
+"""The drafters' weights, which all sequences share, and the memory that they take."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from draftsmith.decode.drafters.head import HeadDrafter
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.lookup import LookupDrafter
+from draftsmith.decode.drafters.model import ModelDrafter
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.tree import Drafter
+from draftsmith.heads.folder import warn_if_other_weights
+from draftsmith.target.target import Target
+
+
+class Footprint(NamedTuple):
+    """What drafters add to the target."""
+
+    parameters: int
+    added_bytes: int
+
+
+class DrafterWeights:
+    """Drafters made ready for one target, each on its first use. Engines that share this share their weights."""
+
+    def __init__(self, target: Target, spec: DrafterSpec) -> None:
+        self.target = target
+        self.spec = spec
+        if spec.head:
+            warn_if_other_weights(spec.head, target.spec)
+
+    @property
+    def drafts(self) -> DrafterSpec:
+        """Another name for `spec`."""
+        return self.spec
+
+    @functools.cached_property
+    def head(self) -> HeadRuntime:
+        assert self.spec.head
+        return HeadRuntime(self.spec.head, self.target.frozen)
+
+    @functools.cached_property
+    def model(self) -> Target:
+        assert self.spec.model
+        return Target.load(self.spec.model)
+
+    def drafter(self, name: str) -> Drafter:
+        """A new drafter for one sequence. `name` is one of `spec.names`."""
+        if name == "head":
+            return self.head.drafter()
+        if name == "model":
+            return ModelDrafter(self.model, self.target.spec.vocab_size)
+        return LookupDrafter()
+
+    def footprint(self, drafters: Iterable[Drafter]) -> Footprint:
+        """Counts these drafters' weights and the head's KV cache, but not the matrices borrowed from the target."""
+        parameters = 0
+        tensors: list[Tensor] = []
+        for drafter in drafters:
+            if isinstance(drafter, HeadDrafter) and self.spec.head:
+                parameters += _count_parameters(self.spec.head)
+                tensors += drafter.cache()
+                for module in self.head.modules():
+                    tensors += _tensors_in(module)
+            elif isinstance(drafter, ModelDrafter):
+                parameters += _count_parameters(self.model.model)
+                tensors += _tensors_in(self.model.model)
+        borrowed = [self.target.frozen.embedding, self.target.frozen.unembedding]
+        return Footprint(parameters, _count_bytes(tensors, borrowed))
+
+
+def _count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _tensors_in(root: nn.Module) -> Iterator[Tensor]:
+    """Parameters, buffers, and tensors that are plain attributes, as packed weights are."""
+    for module in root.modules():
+        yield from module.parameters(recurse=False)
+        yield from module.buffers(recurse=False)
+        yield from (value for value in vars(module).values() if isinstance(value, Tensor))
+
+
+def _count_bytes(tensors: list[Tensor], borrowed: list[Tensor]) -> int:
+    """Tensors at one address count once."""
+    sizes = {}
+    for tensor in tensors:
+        # A tensor in oneDNN's own layout does not tell its address.
+        address = id(tensor) if tensor.is_mkldnn else tensor.data_ptr()
+        sizes[address] = tensor.numel() * tensor.element_size()
+    for tensor in borrowed:
+        sizes.pop(tensor.data_ptr(), None)
+    return sum(sizes.values())
