@@ -5,10 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_heads import document_of
-from tiny import make_head, make_target
+from tiny import make_head, make_model, make_tokenizer
 
 from draftsmith.kernel import binding, product
 from draftsmith.kernel.linear import PanelLinear
+from draftsmith.target.chat import Chat
+from draftsmith.target.target import Target
 from draftsmith.train.batches import Packer
 from draftsmith.train.config import LossConfig
 from draftsmith.train.objective import Objective
@@ -57,8 +59,9 @@ def test_training_gradients_are_those_of_float32(target):
 
 @torch.no_grad()
 def test_data_is_rounded_only_when_precision_is_left_to_us():
-    target, logits = make_target("qwen2"), []
-    for target.rounds_data in (False, True):
+    model, logits = make_model("qwen2"), []
+    for int16_batches in (False, True):
+        target = Target(model, Chat(make_tokenizer()), int16_batches=int16_batches)
         slots = target.slots(2, 32, (), [1])
         slots.add([1, 2, 3]), slots.add([1, 5])
         logits.append(slots.step([7, 8]).logits)

@@ -1,4 +1,7 @@
-"""Build kernel.cpp with the system's compiler on first use, and describe its structures to ctypes."""
+"""Build csrc/kernel.cpp with the system's compiler on first use, and describe its structures to ctypes.
+
+The structures mirror those of the same names in csrc/structures.h, which explains their fields.
+"""
 
 import ctypes
 import enum
@@ -9,6 +12,8 @@ import tempfile
 from ctypes import c_double, c_int64, c_void_p
 from pathlib import Path
 
+from torch import Tensor
+
 from draftsmith.errors import first_line
 from draftsmith.files import digest
 from draftsmith.terminal import log
@@ -18,73 +23,178 @@ FLAGS = [
     "-O2",
     "-march=native",
     "-std=c++17",
-    "-ffp-contract=fast",
-    "-fno-strict-aliasing",
+    "-ffp-contract=fast",  # fused multiply-adds, without the reordering of -ffast-math
+    "-fno-strict-aliasing",  # floats are read as vectors and as integers
     "-fopenmp",
     "-shared",
     "-fPIC",
 ]
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
 class Storage(enum.IntEnum):
-    FLOAT32, BFLOAT16, INT16, INT8 = range(4)
+    """The number format of a packed weight."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    INT16 = 2
+    INT8 = 3
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias units") + _fields(c_int64, "inputs outputs storage")
+    """A packed weight and its bias."""
+
+    _fields_ = (
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+        ("scales", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("storage", c_int64),
+    )
 
 
 class Factor(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "values") + _fields(c_int64, "count line_stride value_stride")
+    """One side of a product of two float matrices."""
+
+    _fields_ = (
+        ("values", c_void_p),
+        ("lines", c_int64),
+        ("line_stride", c_int64),
+        ("value_stride", c_int64),
+    )
 
 
 class Layer(ctypes.Structure):
+    """The weights of one decoder layer."""
+
     _fields_ = (
-        _fields(Matrix, "qkv out gate_up down")
-        + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm side_norm")
-        + _fields(c_int64, "window")
+        ("qkv", Matrix),
+        ("out", Matrix),
+        ("gate_up", Matrix),
+        ("down", Matrix),
+        ("attention_norm", c_void_p),
+        ("mlp_norm", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("side_norm", c_void_p),
+        ("window", c_int64),
     )
 
 
 class Model(ctypes.Structure):
+    """A stack of layers and its final norm."""
+
     _fields_ = (
-        _fields(c_void_p, "layers final_norm")
-        + _fields(c_int64, "depth width heads kv_heads head_dim")
-        + _fields(c_double, "epsilon")
+        ("layers", c_void_p),
+        ("final_norm", c_void_p),
+        ("layer_count", c_int64),
+        ("width", c_int64),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("epsilon", c_double),
     )
 
 
 class Pass(ctypes.Structure):
-    _fields_ = _fields(
-        c_void_p, "hidden side cos sin keys values starts positions ancestors pending_positions taps features"
-    ) + _fields(c_int64, "sequences rows first_slot slots capacity pending tap_count")
+    """The inputs, cache and outputs of one forward pass."""
 
-
-class Draft(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "model output embedding cos sin keys values states") + _fields(
-        c_int64, "narrow capacity vocabulary fed_back"
+    _fields_ = (
+        ("hidden", c_void_p),
+        ("side", c_void_p),
+        ("cos", c_void_p),
+        ("sin", c_void_p),
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("starts", c_void_p),
+        ("positions", c_void_p),
+        ("ancestors", c_void_p),
+        ("pending_positions", c_void_p),
+        ("taps", c_void_p),
+        ("features", c_void_p),
+        ("sequences", c_int64),
+        ("rows", c_int64),
+        ("first_slot", c_int64),
+        ("slots", c_int64),
+        ("capacity", c_int64),
+        ("pending", c_int64),
+        ("tap_count", c_int64),
     )
 
 
-def _build() -> Path:
-    command = [os.environ.get("CXX", "c++"), *FLAGS]
-    # The predefined macros name the compiler and this processor's instruction sets; a home folder may be shared.
-    probe = [*command, "-dM", "-E", "-x", "c++", os.devnull]
-    macros = subprocess.run(probe, capture_output=True, text=True, check=True).stdout
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
-    sources = [path.read_text() for path in [SOURCE, *sorted(SOURCE.parent.glob("*.h"))]]
-    built = folder / f"kernel-{digest([sources, command, sorted(macros.splitlines())])}.so"
-    if not built.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            output = Path(scratch, built.name)
-            subprocess.run([*command, str(SOURCE), "-o", str(output)], capture_output=True, check=True)
-            output.replace(built)
-    return built
+class Draft(ctypes.Structure):
+    """A draft head's weights and one sequence's cache."""
+
+    _fields_ = (
+        ("model", c_void_p),
+        ("output", c_void_p),
+        ("embedding", c_void_p),
+        ("cos", c_void_p),
+        ("sin", c_void_p),
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("states", c_void_p),
+        ("narrow", c_int64),
+        ("capacity", c_int64),
+        ("vocabulary", c_int64),
+        ("fed_back", c_int64),
+    )
+
+
+# The arguments of the entry points, which csrc/kernel.cpp explains.
+ARGUMENTS: dict[str, dict[str, type]] = {
+    "draftsmith_linear": {
+        "matrix": c_void_p,
+        "input": c_void_p,
+        "rows": c_int64,
+        "output": c_void_p,
+        "threads": c_int64,
+    },
+    "draftsmith_product": {
+        "left": c_void_p,
+        "right": c_void_p,
+        "length": c_int64,
+        "output": c_void_p,
+        "add": c_int64,
+        "work": c_void_p,
+        "threads": c_int64,
+    },
+    "draftsmith_forward": {
+        "model": c_void_p,
+        "pass": c_void_p,
+        "threads": c_int64,
+    },
+    "draftsmith_remember": {
+        "draft": c_void_p,
+        "states": c_void_p,
+        "tokens": c_void_p,
+        "start": c_int64,
+        "rows": c_int64,
+        "threads": c_int64,
+    },
+    "draftsmith_expand": {
+        "draft": c_void_p,
+        "root": c_void_p,
+        "tokens": c_void_p,
+        "parents": c_void_p,
+        "length": c_int64,
+        "pending": c_int64,
+        "rows": c_int64,
+        "top_k": c_int64,
+        "guesses": c_void_p,
+        "threads": c_int64,
+    },
+}
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """A pointer to a tensor's data, or a null pointer. It does not keep the tensor alive."""
+    return None if tensor is None else tensor.data_ptr()
+
+
+def panel_width(kernel: ctypes.CDLL) -> int:
+    """How many outputs the kernel computes together: two vectors of them."""
+    return 2 * kernel.draftsmith_lanes()
 
 
 @functools.cache
@@ -97,9 +207,31 @@ def library() -> ctypes.CDLL | None:
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning("Running without the CPU kernel, which needs a C++ compiler with OpenMP (%s).", first_line(error))
         return None
-    kernel.draftsmith_linear.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64]
-    kernel.draftsmith_forward.argtypes = [c_void_p, c_void_p, c_int64]
-    kernel.draftsmith_remember.argtypes = [*[c_void_p] * 3, *[c_int64] * 3]
-    kernel.draftsmith_expand.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_void_p, c_int64]
-    kernel.draftsmith_product.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_int64]
+    for name, arguments in ARGUMENTS.items():
+        getattr(kernel, name).argtypes = list(arguments.values())
     return kernel
+
+
+def _build() -> Path:
+    """The shared library, which is compiled unless the user's cache folder has it."""
+    command = [os.environ.get("CXX", "c++"), *FLAGS]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
+    built = folder / f"kernel-{_build_key(command)}.so"
+    if built.exists():
+        return built
+    folder.mkdir(parents=True, exist_ok=True)
+    # Several processes may build at once, and none may load a file that is half written.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        output = Path(scratch, built.name)
+        subprocess.run([*command, str(SOURCE), "-o", str(output)], capture_output=True, check=True)
+        output.replace(built)
+    return built
+
+
+def _build_key(command: list[str]) -> str:
+    """A digest of all that the library depends on. Machines with different processors may share a home folder."""
+    sources = [path.read_text() for path in [SOURCE, *sorted(SOURCE.parent.glob("*.h"))]]
+    # The predefined macros name the compiler and this processor's instruction sets.
+    list_macros = [*command, "-dM", "-E", "-x", "c++", os.devnull]
+    macros = subprocess.run(list_macros, capture_output=True, text=True, check=True).stdout
+    return digest([sources, command, sorted(macros.splitlines())])

@@ -2,18 +2,45 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from draftsmith.kernel import binding
-from draftsmith.kernel.linear import PanelLinear, address
-from draftsmith.target.backends.base import KVCache, Step
-from draftsmith.target.backends.llama_torch import fuse
+from draftsmith.kernel.binding import address
+from draftsmith.kernel.linear import PanelLinear, fuse
+
+#: Gives the cosines and sines of RoPE, each `[positions, head size]`, for a vector of positions.
+Rotary = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+FLOATS_PER_CACHE_LINE = 16
+#: The kernel reads keys a panel of positions at a time. AVX-512's panel is the widest.
+WIDEST_PANEL = 32
+
+
+@dataclass
+class LayerParts:
+    """The modules of one pre-norm decoder layer. The norms are RMSNorms."""
+
+    attention: nn.Module
+    """Has `q_proj`, `k_proj`, `v_proj` and `o_proj`, and may have a `q_norm` and a `k_norm` over each head."""
+    mlp: nn.Module
+    """A SwiGLU, with `gate_proj`, `up_proj` and `down_proj`."""
+    attention_norm: nn.Module
+    """Norms the state before attention."""
+    mlp_norm: nn.Module
+    """Norms the state before the MLP."""
+    side_norm: nn.Module | None = None
+    """Norms a second input, if there is one. Attention then reads `[side, state]`, which is twice as wide."""
+    window: int | None = None
+    """The sliding window, in positions."""
 
 
 class Sizes(NamedTuple):
+    """The sizes that all layers of a stack share, and the epsilon of their norms."""
+
     width: int
     heads: int
     kv_heads: int
@@ -22,91 +49,168 @@ class Sizes(NamedTuple):
     epsilon: float
 
     def fit(self, kernel: ctypes.CDLL) -> bool:
-        return not any(size % (2 * kernel.draftsmith_lanes()) for size in (self.width, self.head_dim, self.mlp_width))
+        """Whether the kernel can run these sizes. Its loops take whole panels, with no remainder."""
+        panel = binding.panel_width(kernel)
+        return all(size % panel == 0 for size in (self.width, self.head_dim, self.mlp_width))
 
 
-class KernelCache(KVCache):
-    tables: list[Tensor]  # cosines and sines, by position
-    pointers: list[int]  # to the tables, keys and values
-    stride: int
+class KernelCache:
+    """A KV cache in the kernel's layout, with the RoPE tables for its positions."""
+
+    def __init__(self, layers: int, slots: int, capacity: int, sizes: Sizes, rotary: Rotary) -> None:
+        self.slots = slots
+        self.capacity = capacity + -capacity % WIDEST_PANEL
+        # The rows that are allocated. At an odd number of cache lines, the lines of keys do not share cache sets.
+        self.stride = self.capacity + FLOATS_PER_CACHE_LINE
+
+        heads = (layers, slots, sizes.kv_heads)
+        # Keys lie transposed in memory, so that scoring them is the same product as any other.
+        keys = torch.zeros(*heads, sizes.head_dim, self.stride, dtype=torch.float32)
+        values = torch.zeros(*heads, self.stride, sizes.head_dim, dtype=torch.float32)
+        self.blocks = [keys.transpose(-1, -2), values]  # each [layers, slots, kv heads, stride, head size]
+
+        cos_sin = rotary(torch.arange(self.stride))
+        self.cos, self.sin = (table.reshape(self.stride, sizes.head_dim).float().contiguous() for table in cos_sin)
+        #: The addresses of the cosines, sines, keys and values.
+        self.pointers = [tensor.data_ptr() for tensor in (self.cos, self.sin, keys, values)]
+
+    def take_over(self, smaller: "KernelCache") -> None:
+        """Copy in all the rows of a cache that this one replaces."""
+        for block, old in zip(self.blocks, smaller.blocks, strict=True):
+            block[..., : smaller.capacity, :] = old[..., : smaller.capacity, :]
 
 
 def integers(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    """The values as a C array of `int64_t`."""
     return (ctypes.c_int64 * len(values))(*values)
 
 
+def _fused(module: nn.Module, *projections: str) -> tuple[Tensor, Tensor | None]:
+    return fuse(*(getattr(module, name) for name in projections))
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 class KernelStack:
+    """A copy of some layers and their final norm in the kernel's layout. `bits` is as for `PanelLinear`."""
+
     def __init__(
-        self, kernel: ctypes.CDLL, layers: Any, windows: list[int | None], norm: Any, sizes: Sizes, bits: int | None
+        self, kernel: ctypes.CDLL, layers: list[LayerParts], final_norm: nn.Module, sizes: Sizes, bits: int | None
     ) -> None:
-        self.kernel, self.bits = kernel, bits
-        self.owned: list[Any] = []  # all that the kernel holds pointers to
-        packed = [self._layer(*pair) for pair in zip(layers, windows, strict=True)]
-        self.layers = (binding.Layer * len(packed))(*packed)
+        self.kernel = kernel
+        self.sizes = sizes
+        self.bits = bits
+        # The kernel holds raw pointers into these, so they must live as long as the stack.
+        self.owned: list[PanelLinear | Tensor] = []
+        self._layers = (binding.Layer * len(layers))(*map(self._pack_layer, layers))
         self.model = binding.Model(
-            ctypes.addressof(self.layers), self._norm(norm), len(packed), *sizes[:4], sizes.epsilon
+            layers=ctypes.addressof(self._layers),
+            final_norm=self._pack_norm(final_norm),
+            layer_count=len(layers),
+            width=sizes.width,
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_dim=sizes.head_dim,
+            epsilon=sizes.epsilon,
         )
 
-    def _matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
-        self.owned.append(PanelLinear(self.kernel, weight, bias, self.bits))
-        return self.owned[-1].matrix
-
-    def _norm(self, norm: Any) -> int | None:
-        self.owned.append(norm.weight.detach().to(torch.float32, copy=True) if hasattr(norm, "weight") else None)
-        return address(self.owned[-1])
-
-    def _interleave(self, fused: Tensor) -> Tensor:
-        """Put each run of gate rows beside its up rows."""
-        return fused.unflatten(0, (2, -1, self.kernel.draftsmith_lanes())).transpose(0, 1).reshape(fused.shape)
-
-    def _layer(self, layer: Any, window: int | None) -> binding.Layer:
-        attention, mlp = layer.self_attn, layer.mlp
-        gate_up, bias = fuse(mlp.gate_proj, mlp.up_proj)
-        # In EAGLE-3's first layer, the usual input norm is the token's, and the state has another.
-        state_norm, side_norm = (
-            (layer.hidden_norm, layer.input_layernorm)
-            if hasattr(layer, "hidden_norm")
-            else (layer.input_layernorm, None)
-        )
+    def _pack_layer(self, layer: LayerParts) -> binding.Layer:
+        attention = layer.attention
+        gate_up, gate_up_bias = _fused(layer.mlp, "gate_proj", "up_proj")
+        if gate_up_bias is not None:
+            gate_up_bias = self._interleave(gate_up_bias)
         return binding.Layer(
-            self._matrix(*fuse(attention.q_proj, attention.k_proj, attention.v_proj)),
-            self._matrix(*fuse(attention.o_proj)),
-            self._matrix(self._interleave(gate_up), None if bias is None else self._interleave(bias)),
-            self._matrix(*fuse(mlp.down_proj)),
-            self._norm(state_norm),
-            self._norm(layer.post_attention_layernorm),
-            self._norm(getattr(attention, "q_norm", None)),
-            self._norm(getattr(attention, "k_norm", None)),
-            self._norm(side_norm),
-            window or 0,
+            qkv=self._pack_matrix(*_fused(attention, "q_proj", "k_proj", "v_proj")),
+            out=self._pack_matrix(*_fused(attention, "o_proj")),
+            gate_up=self._pack_matrix(self._interleave(gate_up), gate_up_bias),
+            down=self._pack_matrix(*_fused(layer.mlp, "down_proj")),
+            attention_norm=self._pack_norm(layer.attention_norm),
+            mlp_norm=self._pack_norm(layer.mlp_norm),
+            query_norm=self._pack_norm(getattr(attention, "q_norm", None)),
+            key_norm=self._pack_norm(getattr(attention, "k_norm", None)),
+            side_norm=self._pack_norm(layer.side_norm),
+            window=layer.window or 0,
         )
 
-    def new_cache(self, slots: int, capacity: int, rotary: Callable[[Tensor], tuple[Tensor, Tensor]]) -> KernelCache:
-        """`rotary` gives the cosines and sines of positions."""
-        # Room to read a whole last panel, at an odd number of cache lines so that key rows do not share cache sets.
-        stride = capacity + -capacity % 32 + 16
-        shape, size = (self.model.depth, slots, self.model.kv_heads), self.model.head_dim
-        keys = torch.zeros(*shape, size, stride, dtype=torch.float32).transpose(-1, -2)
-        cache = KernelCache(slots, stride - 16, [keys, torch.zeros(*shape, stride, size, dtype=torch.float32)])
-        cache.tables = [part.reshape(stride, size).float().contiguous() for part in rotary(torch.arange(stride))]
-        cache.stride, cache.pointers = stride, [part.data_ptr() for part in (*cache.tables, *cache.blocks)]
-        return cache
+    def _pack_matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
+        linear = PanelLinear(self.kernel, weight, bias, self.bits)
+        self.owned.append(linear)
+        return linear.matrix
 
-    def run(self, hidden: Tensor, step: Step, cache: KernelCache, taps: tuple[int, ...]) -> Tensor:
-        """Replaces `hidden` with the normed final states, and returns the features."""
-        sequences, rows = step.tokens.shape
-        if step.end > cache.capacity or step.first_slot + sequences > cache.slots:
+    def _pack_norm(self, norm: nn.Module | None) -> int | None:
+        """The address of a norm's weight. None and `nn.Identity` give a null pointer."""
+        weight = getattr(norm, "weight", None)
+        if weight is None:
+            return None
+        weight = weight.detach().to(torch.float32, copy=True)
+        self.owned.append(weight)
+        return weight.data_ptr()
+
+    def _interleave(self, gate_up: Tensor) -> Tensor:
+        """Make each panel a vector of gate outputs and their up outputs, so that SwiGLU is applied in registers."""
+        halves = gate_up.unflatten(0, (2, -1, self.kernel.draftsmith_lanes()))  # [gate or up, panels, lanes, ...]
+        return halves.transpose(0, 1).reshape(gate_up.shape)  # [panels * 2 * lanes, ...]
+
+    def new_cache(self, slots: int, capacity: int, rotary: Rotary) -> KernelCache:
+        """An empty cache for `slots` sequences of at least `capacity` rows."""
+        return KernelCache(self.model.layer_count, slots, capacity, self.sizes, rotary)
+
+    def run(
+        self,
+        hidden: Tensor,  # [sequences, rows, width]
+        cache: KernelCache,
+        taps: tuple[int, ...],
+        *,
+        first_slot: int,
+        starts: Tensor,  # [sequences]
+        positions: Tensor,  # [sequences, rows]
+        ancestors: Tensor | None,  # [rows, pending]
+        pending_positions: Tensor | None,  # [pending]
+    ) -> Tensor:
+        """Replace `hidden` with the normed final states, and return the features `[sequences * rows, taps, width]`.
+
+        Tap `i` is the input of layer `i`, and the tap after the last layer is the final state. `Pass` in
+        csrc/structures.h explains the other arguments.
+        """
+        sequences, rows = positions.shape
+        width = self.sizes.width
+        # The kernel checks no bounds.
+        if max(starts.tolist()) + rows > cache.capacity or first_slot + sequences > cache.slots:
             raise IndexError("The step does not fit in the cache.")
-        if hidden.dtype != torch.float32 or not hidden.is_cpu or hidden.numel() != sequences * rows * self.model.width:
+        if hidden.dtype != torch.float32 or not hidden.is_cpu or hidden.numel() != sequences * rows * width:
             raise TypeError(
                 "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
             )
-        features, tapped = hidden.new_empty((sequences * rows, len(taps), self.model.width)), integers(taps)
-        inputs = [step.starts, step.positions, step.ancestors, step.pending_positions]
-        packed = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-        pointers = [hidden.data_ptr(), None, *cache.pointers, *map(address, packed), ctypes.addressof(tapped)]
-        pending = 0 if step.ancestors is None else step.ancestors.shape[1]
-        sizes = sequences, rows, step.first_slot, cache.slots, cache.stride, pending, len(taps)
-        described = binding.Pass(*pointers, features.data_ptr(), *sizes)
-        self.kernel.draftsmith_forward(ctypes.byref(self.model), ctypes.byref(described), torch.get_num_threads())
+
+        # Each buffer has a name here, which keeps it alive during the call.
+        features = hidden.new_empty((sequences * rows, len(taps), width))
+        tap_array = integers(taps)
+        starts = starts.contiguous()
+        positions = positions.contiguous()
+        ancestors = _contiguous(ancestors)
+        pending_positions = _contiguous(pending_positions)
+        cos, sin, keys, values = cache.pointers
+        forward_pass = binding.Pass(
+            hidden=hidden.data_ptr(),
+            cos=cos,
+            sin=sin,
+            keys=keys,
+            values=values,
+            starts=starts.data_ptr(),
+            positions=positions.data_ptr(),
+            ancestors=address(ancestors),
+            pending_positions=address(pending_positions),
+            taps=ctypes.addressof(tap_array),
+            features=features.data_ptr(),
+            sequences=sequences,
+            rows=rows,
+            first_slot=first_slot,
+            slots=cache.slots,
+            capacity=cache.stride,
+            pending=0 if ancestors is None else ancestors.shape[1],
+            tap_count=len(taps),
+        )
+        self.kernel.draftsmith_forward(ctypes.byref(self.model), ctypes.byref(forward_pass), torch.get_num_threads())
         return features

@@ -6,12 +6,7 @@ from typing import Protocol
 import torch
 
 from draftsmith.target.backends.base import Backend, Output, Step
-from draftsmith.target.session import PREFILL_ROWS, Session
-
-
-def _join(outputs: list[Output], last_logits: bool) -> Output:
-    logits = outputs[-1].logits if last_logits else torch.cat([output.logits for output in outputs])
-    return Output(logits, torch.cat([output.features for output in outputs]))
+from draftsmith.target.session import Session, prefill_chunks
 
 
 class Slots(Protocol):
@@ -31,40 +26,47 @@ class Slots(Protocol):
 
 
 class BatchedSlots:
+    """Sequences in the first slots of one cache, which step together in one pass.
+
+    `prefix` is the opening that the chat template gives every prompt. It is run once, in an extra slot, and copied.
+    """
+
     def __init__(self, backend: Backend, slots: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> None:
-        self.backend, self.layers, self.prefix = backend, layers, prefix
+        self.backend = backend
+        self.layers = layers
         self.cache = backend.new_cache(slots + 1, capacity)
         self.lengths: list[int] = []
-        # The spare slot holds the opening that the chat template gives every prompt.
-        self.spare = slots
-        self.prefix_outputs = self._prefill(self.spare, prefix, 0)
+        self.prefix = prefix
+        self.prefix_slot = slots
+        self.prefix_outputs = self._prefill(self.prefix_slot, prefix, start=0)
 
-    def _prefill(self, slot: int, tokens: list[int], done: int) -> list[Output]:
-        outputs = []
-        for start in range(done, len(tokens), PREFILL_ROWS):
-            piece = torch.tensor([tokens[start : start + PREFILL_ROWS]])
-            step = Step(piece, start + torch.arange(piece.shape[1])[None], torch.tensor([start]), slot)
-            outputs.append(self.backend.forward(step, self.cache, self.layers))
-        return outputs
+    def _prefill(self, slot: int, tokens: list[int], start: int) -> list[Output]:
+        steps = (Step.causal(chunk, position, slot) for position, chunk in prefill_chunks(tokens, start))
+        return [self.backend.forward(step, self.cache, self.layers) for step in steps]
 
     def add(self, tokens: list[int]) -> Output:
-        slot, shared = len(self.lengths), len(self.prefix) if tokens[: len(self.prefix)] == self.prefix else 0
+        slot = len(self.lengths)
         self.lengths.append(len(tokens))
-        self.cache.copy_slot(self.spare, slot, shared)
-        return _join((self.prefix_outputs if shared else []) + self._prefill(slot, tokens, shared), last_logits=True)
+        shared = len(self.prefix)
+        if tokens[:shared] == self.prefix:
+            self.cache.copy_slot(self.prefix_slot, slot, shared)
+            outputs = self.prefix_outputs + self._prefill(slot, tokens, start=shared)
+        else:
+            outputs = self._prefill(slot, tokens, start=0)
+        return Output.join(outputs, every_logit=False)
 
     def step(self, tokens: list[int]) -> Output:
         starts = torch.tensor(self.lengths)
         self.lengths = [length + 1 for length in self.lengths]
-        return self.backend.forward(
-            Step(torch.tensor(tokens)[:, None], starts[:, None], starts), self.cache, self.layers
-        )
+        step = Step(tokens=torch.tensor(tokens)[:, None], positions=starts[:, None], starts=starts)
+        return self.backend.forward(step, self.cache, self.layers)
 
     def remove(self, index: int) -> None:
-        length = self.lengths.pop()
-        if index < len(self.lengths):
-            self.cache.copy_slot(len(self.lengths), index, length)
-            self.lengths[index] = length
+        last_length = self.lengths.pop()
+        last_slot = len(self.lengths)
+        if index < last_slot:
+            self.cache.copy_slot(last_slot, index, last_length)
+            self.lengths[index] = last_length
 
 
 class SerialSlots:
@@ -75,12 +77,13 @@ class SerialSlots:
         self.sessions: list[Session] = []
 
     def add(self, tokens: list[int]) -> Output:
-        self.sessions.append(self.new_session())
-        return self.sessions[-1].prefill(tokens)
+        session = self.new_session()
+        self.sessions.append(session)
+        return session.prefill(tokens)
 
     def step(self, tokens: list[int]) -> Output:
         outputs = [session.prefill([token]) for session, token in zip(self.sessions, tokens, strict=True)]
-        return _join(outputs, last_logits=False)
+        return Output.join(outputs, every_logit=True)
 
     def remove(self, index: int) -> None:
         self.sessions[index] = self.sessions[-1]

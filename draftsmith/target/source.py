@@ -1,168 +1,254 @@
-"""Find a model, choose its device and precision, and load it."""
+"""Find a model, tell its revision, and load it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
-from draftsmith.kernel import binding
-from draftsmith.kernel.linear import cpu_has_bfloat16
-from draftsmith.paths import anchored
-from draftsmith.target.backends.llama_torch import FAMILY
+from draftsmith.paths import absolute, anchored
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
-from draftsmith.target.spec import TargetSpec
+from draftsmith.target.devices import choose_device, choose_dtype
+from draftsmith.target.devices import fast_bfloat16 as fast_bfloat16
+from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 
-KERNEL_WIDTH = 2048
-
-
-def choose_device(name: str) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        name = accelerator.type if accelerator else "cpu"
-    try:
-        device = torch.device(name)
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"target.device={name} cannot be used here: {first_line(error)}. Try auto.") from error
-
-
-def fast_bfloat16(device: torch.device) -> bool:
-    """Without the instructions for it, bfloat16 is several times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type != "cpu" or cpu_has_bfloat16()
-
-
-def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type != "cpu":
-        return torch.bfloat16 if fast_bfloat16(device) else torch.float16
-    # The CPU kernel reads 16-bit weights in float32 too, and is exact. It holds the model three times over.
-    small = config.model_type in FAMILY and config.hidden_size <= KERNEL_WIDTH
-    return torch.float32 if not cpu_has_bfloat16() or (small and binding.library()) else torch.bfloat16
-
-
-def _stamp(name: str, index_file: str) -> str:
-    """Changes when the weights do, without reading them all: a hub commit, or samples of local files."""
-    if not Path(name).is_dir():
-        return Path(cached_file(name, index_file)).parent.name
-    samples = [(Path(name) / index_file).read_text()]
-    for file in sorted(Path(name).glob("*.safetensors")):
-        size = file.stat().st_size
-        with file.open("rb") as handle:
-            for offset in range(0, size, max(256, size // 4096)):
-                handle.seek(offset)
-                samples.append(handle.read(256).hex())
-    return digest(samples)
-
-
-def _unopened(name: str, error: Exception) -> UserError:
-    if "trust_remote_code" in str(error):
-        return UserError(f"{name} needs its own code. If you trust it, add target.trust_remote_code=true.")
-    return UserError(
-        f"Could not open the model {name!r}. Give a hub id or a folder with config.json and a tokenizer; "
-        f"log in for gated models. ({first_line(error)})"
-    )
-
-
-def read_config(settings: TargetConfig) -> Any:
-    if not (name := settings.name):
-        raise UserError("No model was named. Add target.name=<hub id or folder>.")
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
-    except Exception as error:  # The hub client and JSON each raise their own kinds.
-        raise _unopened(name, error) from error
-    if getattr(config, "is_encoder_decoder", False):
-        raise UserError(f"{name} ({config.model_type}) is an encoder-decoder model. Choose a causal language model.")
-    return config
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# A local file of weights is told from another by this many evenly spaced samples of this many bytes.
+SAMPLES_PER_FILE = 4096
+SAMPLE_BYTES = 256
+#: Where tokenizer files are missing, transformers makes up a tokenizer with fewer tokens than this.
+FEWEST_TOKENS = 3
 
 
 @dataclass
 class ModelSource:
-    """A model whose config and tokenizer are read, which is quick, and whose weights are not."""
+    """A model whose config and tokenizer are read, which is quick, and whose weights need not be.
+
+    Make one with `find` for a hub id or a folder, or with `from_model` for a model that is loaded already.
+    """
 
     settings: TargetConfig
-    config: Any
-    tokenizer: Any
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    _model: PreTrainedModel | None = field(default=None, repr=False)
 
     @classmethod
     def find(cls, settings: TargetConfig) -> "ModelSource":
-        settings = replace(settings, name=anchored(settings.name), adapter=anchored(settings.adapter))
+        """The model that `settings` names. Its own settings have absolute paths."""
+        settings = replace(settings, name=_locate(settings.name, "model"), adapter=_locate(settings.adapter, "adapter"))
         config = read_config(settings)
+        tokenizer_name = str(settings.name)
         # An adapter that was trained with its own chat template ships its own tokenizer.
-        adapted = settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists()
-        try:
-            source = settings.adapter if adapted else settings.name
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
-        except Exception as error:
-            raise _unopened(str(source), error) from error
-        if len(tokenizer) < 3:
-            raise _unopened(str(source), FileNotFoundError("it has no tokenizer files"))
-        return cls(settings, config, tokenizer)
+        if settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists():
+            tokenizer_name = settings.adapter
+        return cls(settings, config, _read_tokenizer(tokenizer_name, settings))
+
+    @classmethod
+    def from_model(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, settings: TargetConfig
+    ) -> "ModelSource":
+        """A caller's own model, which is used as it is. Without a tokenizer, the one stored with the model is read."""
+        if not hasattr(model, "config"):
+            raise UserError(f"A model is a hub id, a folder or a transformers model, not a {type(model).__name__}.")
+        own_dtype = str(model.dtype).removeprefix("torch.")
+        if settings.adapter or settings.dtype not in ("auto", own_dtype):
+            raise UserError(
+                "A model object is used as it is. Set its dtype and merge its adapter yourself, or pass its name."
+            )
+        if hasattr(model, "merge_and_unload"):
+            raise UserError("Merge the adapter first, with model = model.merge_and_unload(), or pass adapter=<folder>.")
+        name = anchored(str(model.name_or_path or ""))
+        if tokenizer is None:
+            if not name:
+                raise UserError("This model does not say where it came from. Pass tokenizer=<its tokenizer>.")
+            tokenizer = _read_tokenizer(name, settings)
+        settings = replace(settings, name=name or UNNAMED, device=str(model.device))
+        return cls(settings, model.config, tokenizer, model)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether the model is a caller's object. Any files of its name may then hold other weights."""
+        return self._model is not None
 
     @property
     def name(self) -> str:
-        name, adapter = str(self.settings.name), self.settings.adapter
+        """The model's hub id or folder, followed by its adapter's."""
+        name = str(self.settings.name)
+        adapter = self.settings.adapter
         return f"{name} + {adapter}" if adapter else name
 
     @property
     def spec(self) -> TargetSpec:
+        """The name and the shapes, without a fingerprint of the weights."""
         return replace(TargetSpec.from_config(self.name, self.config), adapter=self.settings.adapter)
 
     @property
     def chat(self) -> Chat:
         return Chat(self.tokenizer, self.settings.template_args)
 
-    def revision(self) -> str:
-        stamp, adapter = _stamp(str(self.settings.name), "config.json"), self.settings.adapter
-        try:
-            return f"{stamp}+{_stamp(adapter, 'adapter_config.json')}" if adapter else stamp
-        except (OSError, ValueError) as error:
-            raise _bad_adapter(adapter, error) from error
+    @property
+    def device(self) -> torch.device:
+        """Where the model is, or will be loaded. A `device_map` may put parts of it elsewhere."""
+        if self._model is not None:
+            return self._model.device
+        return choose_device(self.settings.device)
 
-    def load_model(self) -> Any:
-        settings, device = self.settings, choose_device(self.settings.device)
-        kind = self.config.model_type
-        multimodal = kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and (
-            kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        )
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that the model has, or will be loaded in."""
+        if self._model is not None:
+            return self._model.dtype
+        return choose_dtype(self.settings.dtype, self.device, self.config)
+
+    @property
+    def auto_class(self) -> type[AutoModelForCausalLM]:
+        """The class of transformers that builds this model. Of a multimodal one, only the text side is ever run."""
+        model_type = self.config.model_type
+        causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        multimodal = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return AutoModelForImageTextToText if multimodal and not causal else AutoModelForCausalLM
+
+    def revision(self) -> str:
+        """A text that changes when the weights do, found without reading them all."""
+        if self._model is not None:
+            return fingerprint(self._model)
+        revision = _revision_of(str(self.settings.name), "config.json")
+        adapter = self.settings.adapter
+        if not adapter:
+            return revision
         try:
-            model, report = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(
+            return f"{revision}+{_revision_of(adapter, 'adapter_config.json')}"
+        except (OSError, ValueError) as error:
+            raise _adapter_error(adapter, error) from error
+
+    def adapter_weights(self) -> str | None:
+        """The path of the adapter's safetensors file, if there is an adapter."""
+        adapter = self.settings.adapter
+        if not adapter:
+            return None
+        try:
+            return cached_file(adapter, ADAPTER_WEIGHTS)
+        except (OSError, ValueError) as error:
+            raise _adapter_error(adapter, error) from error
+
+    def load_model(self) -> PreTrainedModel:
+        """The model with all its weights, and its adapter merged in."""
+        if self._model is not None:
+            return self._model
+        settings = self.settings
+        device = self.device
+        self.adapter_weights()  # This raises without safetensors, where peft would go on to load a pickle.
+        try:
+            model, report = self.auto_class.from_pretrained(
                 settings.name,
-                dtype=choose_dtype(settings.dtype, device, self.config),
+                dtype=self.dtype,
                 device_map=settings.device_map or {"": device},
                 trust_remote_code=settings.trust_remote_code,
                 use_safetensors=True,
                 output_loading_info=True,
             )
         except Exception as error:
-            raise UserError(f"Could not load {settings.name} as a causal model: {first_line(error)}") from error
-        if missing := sorted(report["missing_keys"]):
+            raise self.load_error(error) from error
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise UserError(
                 f"{settings.name} lacks {len(missing)} tensors, such as {missing[0]}. Use a whole checkpoint."
             )
         return _merge_adapter(model, settings.adapter) if settings.adapter else model
 
+    def load_error(self, cause: Exception) -> UserError:
+        """The error to raise when building the model or reading its weights fails."""
+        return UserError(f"Could not load {self.settings.name} as a causal model: {first_line(cause)}")
 
-def _bad_adapter(adapter: str | None, error: Exception) -> UserError:
+
+def read_config(settings: TargetConfig) -> PreTrainedConfig:
+    """The config.json of the model that `settings` names."""
+    name = _locate(settings.name, "model")
+    if not name:
+        raise UserError("No model was named. Add target.name=<hub id or folder>.")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:  # The hub client and JSON each raise their own kinds.
+        raise _open_error(name, error) from error
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError(f"{name} ({config.model_type}) is an encoder-decoder model. Choose a causal language model.")
+    return config
+
+
+def _locate(name: str | None, what: str) -> str | None:
+    """A hub id as it is, or a path made absolute. A path that is missing is refused before the hub is asked."""
+    name = anchored(name)
+    if name and _is_path(name) and not Path(name).exists():
+        raise UserError(
+            f"Could not open the {what} {name!r}: there is no folder {absolute(name)}. Correct the path, "
+            "or give a hub id, which has the form owner/name."
+        )
+    return name
+
+
+def _is_path(name: str) -> bool:
+    """Whether a name cannot be a hub id, which is `name` or `owner/name`."""
+    return name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1 or "\\" in name
+
+
+def _read_tokenizer(name: str, settings: TargetConfig) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:
+        raise _open_error(name, error) from error
+    if len(tokenizer) < FEWEST_TOKENS:
+        raise _open_error(name, FileNotFoundError("it has no tokenizer files"))
+    return tokenizer
+
+
+def _revision_of(name: str, config_file: str) -> str:
+    """The commit of a hub repository, or a digest of a folder's config and of samples of its weights."""
+    if not Path(name).is_dir():
+        # The hub's cache keeps each file in a folder named after the commit.
+        return Path(cached_file(name, config_file)).parent.name
+    samples = [Path(name, config_file).read_text()]
+    for file in sorted(Path(name).glob("*.safetensors")):
+        size = file.stat().st_size
+        spacing = max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)
+        with file.open("rb") as handle:
+            for offset in range(0, size, spacing):
+                handle.seek(offset)
+                samples.append(handle.read(SAMPLE_BYTES).hex())
+    return digest(samples)
+
+
+def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
+    from peft import PeftModel  # slow to import
+
+    try:
+        return PeftModel.from_pretrained(model, adapter).merge_and_unload()
+    except Exception as error:
+        raise _adapter_error(adapter, error) from error
+
+
+def _open_error(name: str, cause: Exception) -> UserError:
+    if "trust_remote_code" in str(cause):
+        return UserError(f"{name} needs its own code. If you trust it, add target.trust_remote_code=true.")
     return UserError(
-        f"Could not apply the adapter {adapter!r}. Give a PEFT folder made for this model. ({first_line(error)})"
+        f"Could not open the model {name!r}. Give a hub id or a folder with config.json and a tokenizer; "
+        f"log in for gated models. ({first_line(cause)})"
     )
 
 
-def _merge_adapter(model: Any, adapter: str) -> Any:
-    from peft import PeftModel
-
-    try:
-        cached_file(adapter, "adapter_model.safetensors")  # raises, where peft would fall back to a pickle
-        return PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    except Exception as error:
-        raise _bad_adapter(adapter, error) from error
+def _adapter_error(adapter: str, cause: Exception) -> UserError:
+    return UserError(
+        f"Could not apply the adapter {adapter!r}. Give a PEFT folder made for this model. ({first_line(cause)})"
+    )

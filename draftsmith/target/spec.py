@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+#: The name of a model object that does not say where it came from.
+UNNAMED = "the model"
+
 
 @dataclass(frozen=True)
 class TargetSpec:

@@ -3,119 +3,141 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from draftsmith.errors import UserError
+from draftsmith.fallback import FastPath, find_fault
 from draftsmith.kernel import product
 from draftsmith.kernel.linear import cpu_has_bfloat16
 from draftsmith.target.backends.base import Backend
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
 from draftsmith.target.backends.llama_torch import LlamaTorchBackend, why_not_tuned
+from draftsmith.target.backends.recurrent import ChainSession
 from draftsmith.target.chat import Chat
-from draftsmith.target.selfcheck import find_fault
-from draftsmith.target.session import ChainSession, Session, TreeSession
+from draftsmith.target.devices import KERNEL_WIDTH
+from draftsmith.target.info import TargetInfo
+from draftsmith.target.selfcheck import SelfCheck
+from draftsmith.target.session import Session, TreeSession
 from draftsmith.target.slots import BatchedSlots, SerialSlots, Slots
-from draftsmith.target.source import KERNEL_WIDTH, ModelSource
-from draftsmith.target.spec import SharedEmbeddings, TargetSpec, fingerprint
+from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 from draftsmith.terminal import log
 
-TOY_WIDTH = 256  # a narrower model repays neither compiling nor 16-bit products
-CHECK_TEXT = (
-    "The old ferry crossed the river twice a day, once in the morning and once again just before the sun went down."
-)
+#: A narrower model repays neither compiling nor 16-bit products.
+TOY_WIDTH = 256
+
+#: Makes a runtime for a model, or returns None if this machine cannot run it.
+BackendBuilder = Callable[[PreTrainedModel], Backend | None]
 
 
-class Target:
-    """`backend` is None for a model that can only verify chains."""
+class Target(TargetInfo):
+    """A loaded model that verifies drafts in a `session`, and writes training data in `slots`.
 
-    def __init__(self, model: Any, chat: Chat, runtime: str = "auto", name: str | None = None) -> None:
-        self.model, self.chat = model.eval(), chat
-        self.spec = TargetSpec.from_config(name or model.name_or_path or "the model", model.config, fingerprint(model))
-        self.device: torch.device = model.device
-        self.dtype: torch.dtype = model.dtype
-        #: Whether many sequences at once may run in 16 bits, which training data can afford.
-        self.rounds_data = False
+    `runtime` is the setting `target.runtime`. With `int16_batches`, the CPU kernel may run `slots` in 16-bit integers,
+    whose rounding training data can afford. A `session` is never rounded by it.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        chat: Chat,
+        runtime: str = "auto",
+        name: str | None = None,
+        *,
+        adapter: str | None = None,
+        int16_batches: bool = False,
+    ) -> None:
+        spec = TargetSpec.from_config(name or model.name_or_path or UNNAMED, model.config, fingerprint(model))
+        super().__init__(model, chat, replace(spec, adapter=adapter))
+        self.model = model.eval()
+        self.int16_batches = int16_batches
         with torch.no_grad():
+            #: The runtime that verifies trees, if `verifies_trees`.
             self.backend = self._choose_backend(runtime)
 
     @classmethod
-    def load(cls, checkpoint: ModelSource) -> "Target":
-        model = checkpoint.load_model().requires_grad_(False)
-        target = cls(model, checkpoint.chat, checkpoint.settings.runtime, checkpoint.name)
-        target.spec = replace(target.spec, adapter=checkpoint.settings.adapter)
-        # That takes one more copy of the weights, which a wide model cannot spare.
-        target.rounds_data = (
-            checkpoint.settings.dtype == "auto" and TOY_WIDTH <= target.spec.hidden_size <= KERNEL_WIDTH
+    def load(cls, source: ModelSource) -> "Target":
+        """Load the model, if it is not in memory, and choose its runtime."""
+        settings = source.settings
+        model = source.load_model()
+        if source.in_memory:
+            # The caller may go on training this model, and has chosen its precision.
+            return cls(model, source.chat, settings.runtime, source.name)
+        model.requires_grad_(False)
+        # Integer weights are one more copy of the model, which a wide one cannot spare.
+        int16_batches = settings.dtype == "auto" and TOY_WIDTH <= source.spec.hidden_size <= KERNEL_WIDTH
+        return cls(
+            model, source.chat, settings.runtime, source.name, adapter=settings.adapter, int16_batches=int16_batches
         )
-        return target
 
-    def _builders(self, runtime: str) -> list[Callable[..., Any]]:
-        """The runtimes to try, fastest first."""
-        if runtime == "generic":
-            return [GenericBackend]
-        if reason := why_not_tuned(self.model):
-            log.info("Using the generic runtime: %s.", reason)
-            return [GenericBackend]
-        width, automatic = self.spec.hidden_size, runtime == "auto"
-        # For a wide model in half precision, oneDNN has the processor's own bfloat16 instructions.
-        wide_and_halved = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
-        # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
-        compiled = runtime == "compiled" or (automatic and width >= TOY_WIDTH and self.device.type == "cuda")
-        builders: list[Callable[..., Any]] = [LlamaCpuBackend.for_model] if automatic and not wide_and_halved else []
-        if compiled:
-            builders.append(functools.partial(LlamaTorchBackend, compiled=True))
-        return [*builders, LlamaTorchBackend, GenericBackend]
+    @property
+    def verifies_trees(self) -> bool:
+        """False for a model that verifies only chains, such as one with recurrent layers."""
+        return self.backend is not None
+
+    @property
+    def runtime(self) -> str:
+        """The runtime's name. tuning.json is keyed on it, so a new name discards stored tunings."""
+        return self.backend.name if self.backend else ChainSession.name
+
+    def session(self, layers: tuple[int, ...] = ()) -> Session:
+        """A sequence whose features are the entries `layers` of transformers' `hidden_states`."""
+        if self.backend is None:
+            return ChainSession(self.model, layers)
+        return TreeSession(self.backend, layers)
+
+    def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
+        """Room for `count` sequences of up to `capacity` tokens, most of which start with `prefix`."""
+        backend = self.backend
+        in_float_kernel = isinstance(backend, LlamaCpuBackend) and not backend.stack.bits
+        if self.int16_batches and in_float_kernel and product.available():
+            backend = LlamaCpuBackend.for_model(self.model, int16=True)
+        if backend is None:
+            return SerialSlots(lambda: self.session(layers))
+        return BatchedSlots(backend, count, capacity, layers, prefix)
 
     def _choose_backend(self, runtime: str) -> Backend | None:
-        model, name = self.model, f"{self.spec.name} ({self.spec.model_type})"
-        text = self.chat.encode(CHECK_TEXT)
-        text = [token % self.spec.vocab_size for token in [*text, *range(3, 19)]]
-        for build in self._builders(runtime):
+        """The first runtime that agrees with transformers on a tree. With none, the model must at least do chains."""
+        name = f"{self.spec.name} ({self.spec.model_type})"
+        check = SelfCheck(self.model, self.chat, self.spec)
+        for build in self._backend_builders(runtime):
             try:
-                backend = build(model)
+                backend = build(self.model)
             except NotImplementedError as error:
                 log.info("%s cannot verify trees: %s.", name, error)
                 continue
             if backend is None:
                 continue
-            if not (fault := find_fault(model, text, functools.partial(TreeSession, backend), tree=True)):
+            fast_path = FastPath(f"The {backend.name} runtime failed its check on {name}, so falling back")
+            if fast_path.passes(functools.partial(check.on_tree, backend)):
                 return backend
-            log.warning("The %s runtime failed its check on %s, so falling back: %s.", backend.name, name, fault)
-        if fault := find_fault(model, text, functools.partial(ChainSession, model), tree=False):
+        fault = find_fault(check.on_chain)
+        if fault:
             raise UserError(f"draftsmith cannot verify drafts correctly on {name}: {fault}. Choose another model.")
         log.warning("%s decodes chains, not trees.", name)
         return None
 
-    @property
-    def runtime(self) -> str:
-        return self.backend.name if self.backend else "generic (chains)"
+    def _backend_builders(self, runtime: str) -> list[BackendBuilder]:
+        """The runtimes to try, fastest first."""
+        if runtime == "generic":
+            return [GenericBackend]
+        reason = why_not_tuned(self.model)
+        if reason:
+            log.info("Using the generic runtime: %s.", reason)
+            return [GenericBackend]
 
-    @property
-    def stop_tokens(self) -> set[int]:
-        stops = self.model.generation_config.eos_token_id
-        return set() if stops is None else {stops} if isinstance(stops, int) else set(stops)
+        width = self.spec.hidden_size
+        # For a wide model in half precision, oneDNN has the processor's own bfloat16 instructions.
+        onednn_is_faster = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
+        # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
+        compiling_pays = width >= TOY_WIDTH and self.device.type == "cuda"
 
-    @functools.cached_property
-    def frozen(self) -> SharedEmbeddings:
-        embed = self.model.get_input_embeddings()
-        with torch.no_grad():
-            # Calling the module applies any scaling, as Gemma's does.
-            plain = type(embed) is torch.nn.Embedding
-            table = embed.weight if plain else embed(torch.arange(self.spec.vocab_size, device=embed.weight.device))
-        output = self.model.get_output_embeddings().weight
-        return SharedEmbeddings(table.detach().to(self.device), output.detach().to(self.device))
-
-    def session(self, layers: tuple[int, ...] = ()) -> Session:
-        """A sequence whose features are the entries `layers` of transformers' `hidden_states`."""
-        return TreeSession(self.backend, layers) if self.backend else ChainSession(self.model, layers)
-
-    def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
-        backend = self.backend
-        if self.rounds_data and isinstance(backend, LlamaCpuBackend) and not backend.stack.bits and product.available():
-            backend = LlamaCpuBackend.for_model(self.model, rounded=True)
-        if backend:
-            return BatchedSlots(backend, count, capacity, layers, prefix)
-        return SerialSlots(lambda: self.session(layers))
+        builders: list[BackendBuilder] = []
+        if runtime == "auto" and not onednn_is_faster:
+            builders.append(LlamaCpuBackend.for_model)
+        if runtime == "compiled" or (runtime == "auto" and compiling_pays):
+            builders.append(functools.partial(LlamaTorchBackend, compiled=True))
+        return [*builders, LlamaTorchBackend, GenericBackend]

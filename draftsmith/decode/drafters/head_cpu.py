@@ -11,7 +11,7 @@ from draftsmith.decode.tree import Guesses, Node
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.kernel import binding
 from draftsmith.kernel.linear import kernel_for
-from draftsmith.kernel.stack import KernelCache, KernelStack, Sizes, integers
+from draftsmith.kernel.stack import KernelCache, KernelStack, LayerParts, Sizes, integers
 
 
 def pack_layers(head: Any, bits: int | None) -> KernelStack | None:
@@ -22,11 +22,15 @@ def pack_layers(head: Any, bits: int | None) -> KernelStack | None:
     sizes = Sizes(
         shape.hidden_size, shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.intermediate_size, shape.norm_eps
     )
-    return (
-        KernelStack(kernel, head.layers, [None] * len(head.layers), head.norm, sizes, bits)
-        if kernel and sizes.fit(kernel)
-        else None
-    )
+    modules: Any = head.layers
+    first, *rest = modules
+    layers = [
+        LayerParts(
+            first.self_attn, first.mlp, first.hidden_norm, first.post_attention_layernorm, first.input_layernorm
+        ),
+        *(LayerParts(one.self_attn, one.mlp, one.input_layernorm, one.post_attention_layernorm) for one in rest),
+    ]
+    return KernelStack(kernel, layers, head.norm, sizes, bits) if kernel and sizes.fit(kernel) else None
 
 
 class KernelDrafter(HeadDrafter):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from draftsmith.target.backends.base import KVCache, Output, Step, additive, layer_windows, stack_features
+from draftsmith.target.backends.base import KVCache, Output, Step, additive_mask, layer_windows, stack_features
 
 
 def call_model(
@@ -77,9 +77,9 @@ class GenericBackend:
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
         assert isinstance(cache, _LayeredCache)
         model, device = self.model, self.model.device
-        span, places = step.end, step.places(device)
+        span, places = step.end, step.cache_rows(device)
         masks = {
-            "sliding_attention" if window else "full_attention": additive(
+            "sliding_attention" if window else "full_attention": additive_mask(
                 step.visible(span, window, device), model.dtype
             )
             for window in set(self.windows)

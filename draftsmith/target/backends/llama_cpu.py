@@ -1,38 +1,78 @@
-"""The tuned runtime in the CPU kernel."""
-
-from typing import Any
+"""The tuned runtime for the Llama family, in the CPU kernel."""
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from draftsmith.kernel import binding
-from draftsmith.kernel.linear import PanelLinear
-from draftsmith.kernel.stack import KernelCache, KernelStack, Sizes
+from draftsmith.kernel.linear import PanelLinear, fuse
+from draftsmith.kernel.stack import KernelCache, KernelStack, LayerParts, Sizes
 from draftsmith.target.backends.base import KVCache, Output, Step, layer_windows
-from draftsmith.target.backends.llama_torch import fuse
+
+
+class _CpuCache(KVCache):
+    """The kernel's cache, whose rows are moved and copied as any other's."""
+
+    def __init__(self, kernel_cache: KernelCache) -> None:
+        super().__init__(kernel_cache.slots, kernel_cache.capacity, kernel_cache.blocks)
+        self.kernel_cache = kernel_cache
 
 
 class LlamaCpuBackend:
-    @classmethod
-    def for_model(cls, model: Any, rounded: bool = False) -> "LlamaCpuBackend | None":
-        """Products are in 16-bit integers for a model in half precision, and with `rounded` for any."""
-        kernel, config, body = binding.library() if model.device.type == "cpu" else None, model.config, model.model
-        heads = config.num_attention_heads, config.num_key_value_heads, body.layers[0].self_attn.head_dim
-        sizes = Sizes(config.hidden_size, *heads, config.intermediate_size, config.rms_norm_eps)
-        if kernel is None or not sizes.fit(kernel):
-            return None
-        bits = 16 if (rounded or model.dtype != torch.float32) and kernel.draftsmith_fast_integers() else None
-        return cls(model, KernelStack(kernel, body.layers, layer_windows(config), body.norm, sizes, bits))
+    """Runs all the layers in one call of the kernel, on a packed copy of the weights."""
 
-    def __init__(self, model: Any, stack: KernelStack) -> None:
+    def __init__(self, model: PreTrainedModel, stack: KernelStack) -> None:
         self.name = "tuned (CPU kernel, 16-bit)" if stack.bits else "tuned (CPU kernel)"
-        self.body, self.stack = model.model, stack
+        self.body = model.model
+        self.stack = stack
         self.unembed = PanelLinear(stack.kernel, *fuse(model.lm_head), stack.bits)
 
+    @classmethod
+    def for_model(cls, model: PreTrainedModel, int16: bool = False) -> "LlamaCpuBackend | None":
+        """The runtime, or None if there is no kernel or the model does not suit it.
+
+        Products are in 16-bit integers for a model in half precision, and with `int16` for any.
+        """
+        kernel = binding.library() if model.device.type == "cpu" else None
+        config = model.config
+        body = model.model
+        sizes = Sizes(
+            width=config.hidden_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=body.layers[0].self_attn.head_dim,
+            mlp_width=config.intermediate_size,
+            epsilon=config.rms_norm_eps,
+        )
+        if kernel is None or not sizes.fit(kernel):
+            return None
+        may_round = int16 or model.dtype != torch.float32
+        bits = 16 if may_round and kernel.draftsmith_fast_integers() else None
+        layers = [
+            LayerParts(layer.self_attn, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm, window=window)
+            for layer, window in zip(body.layers, layer_windows(config), strict=True)
+        ]
+        return cls(model, KernelStack(kernel, layers, body.norm, sizes, bits))
+
+    def _rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        # The first argument gives only the dtype and the device of the tables.
+        return self.body.rotary_emb(positions.float(), positions[None])
+
     def new_cache(self, slots: int, capacity: int) -> KVCache:
-        return self.stack.new_cache(slots, capacity, lambda places: self.body.rotary_emb(places.float(), places[None]))
+        return _CpuCache(self.stack.new_cache(slots, capacity, self._rotary))
 
     def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
-        assert isinstance(cache, KernelCache)
-        hidden = self.body.embed_tokens(step.tokens).float()
-        features = self.stack.run(hidden, step, cache, layers)
-        return Output(self.unembed(hidden[:, -step.logit_rows :].flatten(0, 1)), features)
+        assert isinstance(cache, _CpuCache)
+        hidden = self.body.embed_tokens(step.tokens).float()  # [sequences, rows, width]
+        features = self.stack.run(
+            hidden,
+            cache.kernel_cache,
+            layers,
+            first_slot=step.first_slot,
+            starts=step.starts,
+            positions=step.positions,
+            ancestors=step.ancestors,
+            pending_positions=step.pending_positions,
+        )
+        final_states = hidden[:, -step.logit_rows :].flatten(0, 1)  # [sequences * logit rows, width]
+        return Output(self.unembed(final_states), features)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.kernel.linear import FrozenLinear
+from draftsmith.kernel.linear import FrozenLinear, fuse
 from draftsmith.target.backends import graphs
-from draftsmith.target.backends.base import KVCache, Output, Step, additive, layer_windows, stack_features
+from draftsmith.target.backends.base import KVCache, Output, Step, additive_mask, layer_windows, stack_features
 from draftsmith.target.backends.fused import Operators
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -28,14 +28,6 @@ def why_not_tuned(model: Any) -> str | None:
     if any(type(module) is not torch.nn.Linear for name, module in model.named_modules() if name.endswith("_proj")):
         return "its projections are quantised or wrapped"
     return None
-
-
-def fuse(*linears: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias of several projections of one input, as one."""
-    if len(linears) == 1:
-        return linears[0].weight.data, linears[0].bias
-    weight = torch.cat([linear.weight.data for linear in linears])
-    return weight, None if linears[0].bias is None else torch.cat([linear.bias.data for linear in linears])
 
 
 def _fuse_in_place(*linears: Any) -> FrozenLinear:
@@ -118,7 +110,7 @@ class LlamaTorchBackend:
         turn = torch.stack([part.flatten(0, 1) for part in self.body.rotary_emb(x, positions)], dim=1)
         group = self.config.num_attention_heads // self.config.num_key_value_heads
         kinds = zip(dict.fromkeys(self.windows), seen, strict=True)
-        masks = {window: additive(visible, x.dtype).repeat(1, 1, group, 1) for window, visible in kinds}
+        masks = {window: additive_mask(visible, x.dtype).repeat(1, 1, group, 1) for window, visible in kinds}
         states, update = {}, torch.zeros_like(x)
         for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
             x, normed = self.operators.add_and_norm(x, update, self.norms[index], epsilon)
@@ -134,7 +126,7 @@ class LlamaTorchBackend:
         assert isinstance(cache, _TunedCache)
         (sequences, rows), host, windows = step.tokens.shape, step.tokens.device, dict.fromkeys(self.windows)
         block = cache.blocks[0][:, :, step.first_slot : step.first_slot + sequences]
-        numbers = torch.stack([step.tokens, step.positions, step.places(host)])
+        numbers = torch.stack([step.tokens, step.positions, step.cache_rows(host)])
         small = rows <= (MOST_CAPTURED_ROWS if step.logit_rows == rows else ROW_STEP)
         if not (cache.graphs.working and cache.slots == 1 and small):
             seen = [step.visible(step.end, window, self.device) for window in windows]
