@@ -8,7 +8,7 @@ from tiny import HEADS, make_head, make_model, make_tokenizer, reference
 
 import draftsmith
 from draftsmith.heads import flex
-from draftsmith.heads.context import flex_error
+from draftsmith.heads.flex import flex_error
 from draftsmith.heads.folder import save_head
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

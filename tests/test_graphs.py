@@ -18,7 +18,7 @@ from draftsmith.decode.loop import Generation, decode
 from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads import flex
-from draftsmith.heads.context import flex_error
+from draftsmith.heads.flex import flex_error
 from draftsmith.kernel import binding
 from draftsmith.target.backends import graphs
 from draftsmith.target.backends.base import Step

@@ -11,9 +11,9 @@ import draftsmith
 from draftsmith.data.document import Document, annotate
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.decode.tree import Node
-from draftsmith.heads import context
+from draftsmith.heads import attention
 from draftsmith.heads.context import CachedContext
-from draftsmith.heads.copying import SLOW_ROPE_THETA
+from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA
 from draftsmith.heads.folder import build_head, load_head, save_head
 from draftsmith.kernel import binding
 from draftsmith.train.batches import Packer
@@ -77,7 +77,7 @@ def test_future_features_change_nothing(target, name):
 def test_packing_and_chunking_change_nothing(target, name, monkeypatch):
     head, first, second = make_head(target, name), document_of(target, 14, 1), document_of(target, 20, 2)
     alone = training_logits(head, [second])
-    monkeypatch.setattr(context, "PIECE_SCORES", 200)
+    monkeypatch.setattr(attention, "PIECE_SCORES", 200)
     packed = training_logits(head, [first, second])
     for (row, depth), logits in alone.items():
         torch.testing.assert_close(packed[row + 13, depth], logits, atol=1e-4, rtol=1e-4)

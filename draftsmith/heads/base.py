@@ -1,7 +1,8 @@
 """The interface that every head implements."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -10,15 +11,32 @@ from torch import Tensor, nn
 
 from draftsmith.errors import UserError, require_at_least
 from draftsmith.heads.context import Context
+from draftsmith.kernel.stack import LayerParts, Sizes
 from draftsmith.target.spec import SharedEmbeddings, TargetSpec
 
-Carry = tuple[Tensor, ...]  # each tensor has one row for each draft in progress
+#: What one draft step hands to the next. Each tensor has one row for each draft in progress.
+Carry = tuple[Tensor, ...]
 
+# Far beyond published heads, which have up to five layers and draft up to 16 tokens. They stop a typing error
+# from building or unrolling a head for hours.
+MAX_DEPTH = 128
+MAX_LAYERS = 64
 
+# What `auto` options go by.
 SMALL_WIDTH = 2048
+SMALLEST_VOCABULARY = 4096
 SMALL_VOCABULARY = 16_384
-LARGEST_VOCABULARY = 32_000
+LARGEST_VOCABULARY = 32_000  # as in published EAGLE-3 heads
 TOKENS_FOR_EACH_ROW = 40
+
+
+def require_count(key: str, value: int, most: int, least: int = 1) -> None:
+    """Refuse an option that is not a whole number from `least` to `most`."""
+    if not isinstance(value, int):
+        raise UserError(f"{key} must be a whole number, not {value!r}.")
+    require_at_least(least, {key: value})
+    if value > most:
+        raise UserError(f"{key} must be at most {most}, not {value}.")
 
 
 class TargetOutput(nn.Module):
@@ -31,6 +49,28 @@ class TargetOutput(nn.Module):
         return F.linear(state, self.weight.to(state.dtype))
 
 
+@dataclass(frozen=True)
+class KernelLayers:
+    """A head as the CPU kernel runs it: Llama layers that read a token beside a state, and feed on their output.
+
+    `layers` and `norm` are for packing, and keep the float weights alive for as long as they are held. `fuse` and
+    `output` look up the head's modules when they are called, so those may be swapped for faster ones after packing.
+    """
+
+    layers: list[LayerParts]
+    #: The final norm.
+    norm: nn.Module
+    sizes: Sizes
+    #: From positions `[n]` to cosines and sines `[n, head size]`, as transformers' rotary embeddings give them.
+    rotary: Callable[[Tensor], tuple[Tensor, Tensor]]
+    #: From the target's features `[rows, taps, width]` to the first layer's input `[rows, width]`.
+    fuse: Callable[[Tensor], Tensor]
+    #: Gives the linear map from the normed state to logits over the draft vocabulary.
+    output: Callable[[], nn.Module]
+    #: Whether the next step reads the state after the final norm, and not the last layer's output.
+    feeds_back_normed: bool
+
+
 class Head(nn.Module):
     """A draft head. The trainer and the decoder both call `remember`, `begin` and `step`, so they cannot disagree.
 
@@ -40,27 +80,39 @@ class Head(nn.Module):
 
     #: False if a step ignores the tokens drafted so far. One row then serves a whole level of a tree.
     path_dependent = True
-    #: How many steps training takes, where that may be fewer than `depth`.
-    trained_depth: int
     #: The head's recipe: settings, by their command-line keys, that apply unless the user gives others.
     default_settings: ClassVar[dict[str, Any]] = {}
     #: What a fitted start multiplies the default learning rate by.
     fitted_lr_factor: ClassVar[float] = 1.0
     #: The precision of features and embeddings as the head receives them.
     dtype = torch.float32
+    #: How many steps training takes, where that may be fewer than `depth`.
+    trained_depth: int
+    #: The target's ids of the tokens that the head can draft, ascending.
     vocabulary: Tensor
+    #: The target's embedding and output matrix, from `attach`.
     frozen: SharedEmbeddings
+    #: The class and the options that the head was built from, and is stored with.
     options: dict[str, Any]
+    #: The arguments that a built-in head's own constructor received. A subclass may have other `options` than these.
+    builtin_options: dict[str, Any]
 
     def __init__(self, target: TargetSpec, taps: Sequence[int], depth: int, vocab_size: int | None = None) -> None:
         """`taps` index transformers' `hidden_states`. With `vocab_size`, the head drafts only frequent tokens."""
         super().__init__()
-        require_at_least(1, {"head.depth": depth, "head.vocab_size": vocab_size})
+        require_count("head.depth", depth, MAX_DEPTH)
+        require_at_least(1, {"head.vocab_size": vocab_size})
         if not taps or not all(0 <= tap <= target.num_layers for tap in taps):
             raise UserError(f"head.taps must name hidden states from 0 to {target.num_layers}, not {list(taps)}.")
-        self.target, self.taps, self.depth, self.trained_depth = target, tuple(taps), depth, depth
+        self.target = target
+        self.taps = tuple(taps)
+        self.depth = depth
+        self.trained_depth = depth
         self.target_output = TargetOutput()
-        self.register_buffer("vocabulary", torch.arange(min(vocab_size or target.vocab_size, target.vocab_size)))
+        draft_vocab_size = min(vocab_size or target.vocab_size, target.vocab_size)
+        self.register_buffer("vocabulary", torch.arange(draft_vocab_size))
+
+    # The recipe: what `auto` settings come to.
 
     @classmethod
     def freezes_output(cls, supervised_tokens: int | None) -> bool:
@@ -77,7 +129,8 @@ class Head(nn.Module):
             size = LARGEST_VOCABULARY
         else:
             # A row that the data hardly trains costs as much as any other.
-            size = max(4096, supervised_tokens // TOKENS_FOR_EACH_ROW // 1024 * 1024)
+            trained_rows = supervised_tokens // TOKENS_FOR_EACH_ROW
+            size = max(SMALLEST_VOCABULARY, trained_rows // 1024 * 1024)
         return min(size, LARGEST_VOCABULARY, target.vocab_size)
 
     @classmethod
@@ -86,17 +139,41 @@ class Head(nn.Module):
         if target.hidden_size >= SMALL_WIDTH:
             return {}
         # In a small target, grouped keys are too narrow a way in for the token, so the MLP gives up room for more.
-        return {"num_kv_heads": target.num_heads, "intermediate_size": max(32, target.intermediate_size // 64 * 32)}
+        half_mlp = target.intermediate_size // 2 // 32 * 32  # the CPU kernel takes multiples of 32
+        return {"num_kv_heads": target.num_heads, "intermediate_size": max(32, half_mlp)}
+
+    # Starting weights.
+
+    def initialise(self, features: Tensor, final: Tensor) -> None:
+        """Choose starting weights, given the vocabulary, sample features and the target's final states."""
+        for depth in range(self.depth):
+            first = self.readout(depth)[0]
+            if isinstance(first, nn.Linear) and first.in_features == self.target.hidden_size:
+                first.weight.copy_(self.frozen.unembedding[self.vocabulary])
+
+    def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        """Fit starting weights in closed form to consecutive positions. Follows `initialise`."""
+        self.start_copying(features, tokens)
+
+    def start_copying(self, features: Tensor, tokens: Tensor) -> None:
+        """The part of `fit_start` for heads that can copy from the context. `features` are those of `tokens`."""
+
+    # What is borrowed from the target.
 
     def attach(self, frozen: SharedEmbeddings) -> None:
-        self.frozen, self.target_output.weight = frozen, frozen.unembedding
+        """Lend the head the target's embedding and output matrix. It needs them before it computes anything."""
+        self.frozen = frozen
+        self.target_output.weight = frozen.unembedding
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """The target's embeddings of `tokens`."""
         return F.embedding(tokens, self.frozen.embedding).to(self.dtype)
 
     def new_output(self) -> nn.Linear:
         """A trainable output matrix over the draft vocabulary."""
         return nn.Linear(self.target.hidden_size, len(self.vocabulary), bias=False)
+
+    # What the head computes.
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
         """Take in new positions: features `[rows, taps, width]`. Returns what `begin` needs of each."""
@@ -115,42 +192,35 @@ class Head(nn.Module):
         return [self.lm_head]
 
     def confidence(self, state: Tensor) -> Tensor | None:
-        """The logit of the chance that a token drafted from `state` is accepted, if the head estimates that."""
+        """The logit of the probability that a token drafted from `state` is accepted, if the head estimates that."""
         return None
-
-    def initialise(self, features: Tensor, final: Tensor) -> None:
-        """Choose starting weights, given the vocabulary, sample features and the target's final states."""
-        for depth in range(self.depth):
-            first = self.readout(depth)[0]
-            if isinstance(first, nn.Linear) and first.in_features == self.target.hidden_size:
-                first.weight.copy_(self.frozen.unembedding[self.vocabulary])
-
-    def start_copying(self, features: Tensor, tokens: Tensor) -> None:
-        """Follows `initialise`, for heads that can copy from the context. `features` are those of `tokens`."""
-
-    def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
-        """Fit starting weights in closed form to consecutive positions. Follows `initialise`."""
-        self.start_copying(features, tokens)
 
     def logits(self, state: Tensor, depth: int) -> Tensor:
         """Logits over `vocabulary`."""
-        first, *others = self.readout(depth)
-        if not others:
-            return first(state)
-        slices = state.split([width_of(linear) for linear in (first, *others)], dim=-1)
-        return sum((linear(part) for linear, part in zip(others, slices[1:], strict=True)), first(slices[0]))
+        linears = self.readout(depth)
+        if len(linears) == 1:
+            return linears[0](state)
+        slices = state.split([width_of(linear) for linear in linears], dim=-1)
+        first, *others = (linear(part) for linear, part in zip(linears, slices, strict=True))
+        return sum(others, first)
+
+    def kernel_layers(self) -> KernelLayers | None:
+        """The head in the form that the CPU kernel runs, if that computes the same. Ask before swapping its modules."""
+        return None
 
 
 def readouts_of(head: Head) -> set[Any]:
-    return {linear for depth in range(max(head.depth, head.trained_depth)) for linear in head.readout(depth)}
+    """The linear maps that give logits, at any depth."""
+    depths = range(max(head.depth, head.trained_depth))
+    return {linear for depth in depths for linear in head.readout(depth)}
 
 
 def width_of(linear: Any) -> int:
+    """How many inputs a linear map takes. A packed one has no `weight`."""
     return linear.in_features if hasattr(linear, "in_features") else linear.weight.shape[1]
 
 
 def copy_head(head: Head) -> Head:
     """A deep copy that still borrows the target's matrices."""
-    return copy.deepcopy(
-        head, {id(part): part for part in (head.frozen, head.frozen.embedding, head.frozen.unembedding)}
-    )
+    borrowed = (head.frozen, head.frozen.embedding, head.frozen.unembedding)
+    return copy.deepcopy(head, memo={id(part): part for part in borrowed})

@@ -5,14 +5,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from draftsmith.errors import UserError, require_at_least
-from draftsmith.heads.base import Carry, Head
+from draftsmith.errors import UserError
+from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, require_count
 from draftsmith.heads.context import Context
-from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, modest_gain, typical_size
+from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, channel_rms, layer_list, starting_norm_gain
 from draftsmith.target.spec import TargetSpec
+
+# Enough rows of the target's output matrix to tell their usual length.
+SAMPLED_OUTPUT_ROWS = 4096
 
 
 class DFlash(Head):
+    """The block is the root and then mask tokens. Its slots attend to each other, and to the fused features."""
+
     default_settings: ClassVar[dict[str, Any]] = {
         "head.shape": "auto",
         "train.anchor_share": 0.5,
@@ -21,6 +26,7 @@ class DFlash(Head):
     path_dependent = False
     #: The slot that predicts the token after the root. DFlash's slots predict their own position.
     first_slot = 1
+    #: Brings each input of `fc` to unit size. Exports fold it into `fc`.
     input_scale: Tensor
 
     def __init__(
@@ -32,41 +38,52 @@ class DFlash(Head):
         mask_token_id: int | None = None,
         shape: dict[str, Any] | None = None,
     ) -> None:
-        require_at_least(2, {"head.block_size": block_size})
-        require_at_least(1, {"head.num_layers": num_layers})
-        super().__init__(target, taps or target.default_taps, block_size - self.first_slot)
-        self.block_size, self.shape = block_size, Shape.like(target, shape)
+        require_count("head.block_size", block_size, MAX_DEPTH, least=2)
+        require_count("head.num_layers", num_layers, MAX_LAYERS)
+        super().__init__(target, taps or target.default_taps, depth=block_size - self.first_slot)
+        self.builtin_options = {
+            "taps": taps,
+            "block_size": block_size,
+            "num_layers": num_layers,
+            "mask_token_id": mask_token_id,
+            "shape": shape,
+        }
+        self.block_size = block_size
+        self.shape = Shape.like(target, shape)
         self.mask_token_id = target.vocab_size - 1 if mask_token_id is None else mask_token_id
         if not 0 <= self.mask_token_id < target.vocab_size:
             raise UserError(f"head.mask_token_id must be a token of the target, below {target.vocab_size}.")
-        self.rotary, fused = Rotary(self.shape, target.context), len(self.taps) * target.hidden_size
-        self.fc = nn.Linear(fused, target.hidden_size, bias=False)
-        self.hidden_norm, self.norm = self.shape.norm(), self.shape.norm()
-        self.layers = nn.ModuleList(DecoderLayer(self.shape, index, head_norms=True) for index in range(num_layers))
-        self.register_buffer("input_scale", torch.ones(fused))
+        self.rotary = Rotary(self.shape, target.context)
+        feature_width = len(self.taps) * target.hidden_size
+        self.fc = nn.Linear(feature_width, target.hidden_size, bias=False)
+        self.hidden_norm = self.shape.norm()
+        self.norm = self.shape.norm()
+        self.layers = layer_list([DecoderLayer(self.shape, index, head_norms=True) for index in range(num_layers)])
+        self.register_buffer("input_scale", torch.ones(feature_width))
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
-        self.input_scale.copy_(1 / typical_size(features.flatten(1)))
-        self.norm.weight.fill_(modest_gain(self.frozen.unembedding[:4096]))
+        self.input_scale.copy_(1 / channel_rms(features.flatten(1)))
+        self.norm.weight.fill_(starting_norm_gain(self.frozen.unembedding[:SAMPLED_OUTPUT_ROWS]))
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
-        fused = self.hidden_norm(self.fc(features.flatten(1) * self.input_scale).to(features.dtype))[:, None]
-        turn = self.rotary(context.positions[:, None])
-        layers: Any = self.layers
-        for layer in layers:
-            context.store(layer.index, layer.self_attn.keys_values(fused, turn))
-        return fused[:, 0, :0]  # a block reads the past through attention alone
+        fused = self.fc(features.flatten(1) * self.input_scale).to(features.dtype)
+        fused = self.hidden_norm(fused)[:, None]  # [rows, 1, width]
+        cos_sin = self.rotary(context.positions[:, None])
+        # Every layer makes its keys and values from the same fused features (the paper's KV injection).
+        for layer in self.layers:
+            context.store(layer.index, layer.self_attn.keys_values(fused, cos_sin))
+        return fused[:, 0, :0]  # [rows, 0]: a block reads the past through attention alone
 
     def begin(self, summary: Tensor, roots: Tensor, context: Context) -> Carry:
         block = roots.new_full((len(roots), self.block_size), self.mask_token_id)
         block[:, 0] = roots
-        state = self.embed(block)
-        turn = self.rotary(context.positions[:, None] + 1 + torch.arange(self.block_size, device=roots.device))
-        layers: Any = self.layers
-        for layer in layers:
+        state = self.embed(block)  # [rows, slots, width]
+        root_positions = context.positions[:, None] + 1
+        cos_sin = self.rotary(root_positions + torch.arange(self.block_size, device=roots.device))
+        for layer in self.layers:
             x, residual = layer.split(state)
-            state = layer(x, residual, turn, context, layer.self_attn.keys_values(x, turn))
-        return (self.norm(state[:, self.first_slot :]),)
+            state = layer(x, residual, cos_sin, context, own=layer.self_attn.keys_values(x, cos_sin))
+        return (self.norm(state[:, self.first_slot :]),)  # [rows, depth, width]
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
         return carry[0][:, depth], carry

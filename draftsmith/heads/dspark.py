@@ -13,11 +13,15 @@ from draftsmith.target.spec import TargetSpec
 
 
 class DSpark(DFlash):
-    default_settings: ClassVar[dict[str, Any]] = DFlash.default_settings | {
+    """The Markov head adds logits that depend on the token before, through a bigram table of low rank."""
+
+    default_settings: ClassVar[dict[str, Any]] = {
+        **DFlash.default_settings,
         "train.loss.soft": 0.0,
         "train.loss.lk_hybrid": 1.0,
     }
     path_dependent = True
+    #: Each slot predicts the position after its own, so the root's slot drafts too.
     first_slot = 0
 
     def __init__(
@@ -33,21 +37,23 @@ class DSpark(DFlash):
     ) -> None:
         super().__init__(target, taps, block_size, num_layers, mask_token_id, shape)
         require_at_least(1, {"head.markov_rank": markov_rank})
-        table, back = (
-            nn.Embedding(target.vocab_size, markov_rank),
-            nn.Linear(markov_rank, target.vocab_size, bias=False),
-        )
-        self.markov_head = nn.ModuleDict({"markov_w1": table, "markov_w2": back})
-        self.confidence_head = nn.ModuleDict(
-            {"proj": nn.Linear(target.hidden_size + markov_rank, 1)} if confidence else {}
-        )
-        nn.init.zeros_(back.weight)
+        self.builtin_options |= {"markov_rank": markov_rank, "confidence": confidence}
+        token_to_code = nn.Embedding(target.vocab_size, markov_rank)
+        code_to_logits = nn.Linear(markov_rank, target.vocab_size, bias=False)
+        nn.init.zeros_(code_to_logits.weight)
+        self.markov_head = nn.ModuleDict({"markov_w1": token_to_code, "markov_w2": code_to_logits})
+        self.confidence_head = nn.ModuleDict()
+        if confidence:
+            self.confidence_head["proj"] = nn.Linear(target.hidden_size + markov_rank, 1)
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
-        return torch.cat([carry[0][:, depth], self.markov_head["markov_w1"](tokens)], dim=-1), carry
+        state = torch.cat([carry[0][:, depth], self.markov_head["markov_w1"](tokens)], dim=-1)  # [rows, width + rank]
+        return state, carry
 
     def readout(self, depth: int) -> list[Any]:
         return [self.target_output, self.markov_head["markov_w2"]]
 
     def confidence(self, state: Tensor) -> Tensor | None:
-        return self.confidence_head["proj"](state)[:, 0] if self.confidence_head else None
+        if not self.confidence_head:
+            return None
+        return self.confidence_head["proj"](state)[:, 0]

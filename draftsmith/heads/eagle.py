@@ -5,20 +5,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from draftsmith.errors import require_at_least
-from draftsmith.heads.base import Carry, Head
+from draftsmith.heads.base import MAX_DEPTH, Carry, Head, require_count
 from draftsmith.heads.context import Context
-from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, remember_through, step_through, typical_size
+from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, channel_rms, layer_list, remember_through, step_through
 from draftsmith.target.spec import TargetSpec
 
 
 class Eagle(Head):
+    """`fc` fuses a token with the state before it, and the target's output matrix reads what the layer makes of it."""
+
     default_settings: ClassVar[dict[str, Any]] = {
         "head.shape": "auto",
         "train.feature_noise": 0.1,
         "train.loss.features": 1.0,
         "train.loss.soft": 0.1,
     }
+    #: Brings each input of `fc` to unit size. Exports fold it into `fc`.
     input_scale: Tensor
 
     def __init__(
@@ -30,25 +32,29 @@ class Eagle(Head):
         shape: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(target, [target.num_layers], depth)
-        require_at_least(1, {"head.steps": steps})
-        self.trained_depth, self.shape = steps, Shape.like(target, shape)
+        require_count("head.steps", steps, MAX_DEPTH)
+        self.builtin_options = {"depth": depth, "steps": steps, "bias": bias, "shape": shape}
+        self.trained_depth = steps
+        self.shape = Shape.like(target, shape)
         self.rotary = Rotary(self.shape, target.context)
         self.fc = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=bias)
-        self.layers = nn.ModuleList([DecoderLayer(self.shape, 0, input_norm=False)])
+        self.layers = layer_list([DecoderLayer(self.shape, index=0, input_norm=False)])
         self.register_buffer("input_scale", torch.ones(2 * target.hidden_size))
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
-        self.input_scale.copy_(1 / torch.cat([typical_size(self.frozen.embedding), typical_size(final)]))
+        self.input_scale.copy_(1 / torch.cat([channel_rms(self.frozen.embedding), channel_rms(final)]))
 
     def _fuse(self, state: Tensor, tokens: Tensor) -> Tensor:
-        return self.fc(torch.cat([self.embed(tokens)[:, None], state], dim=-1) * self.input_scale).to(state.dtype)
+        side_by_side = torch.cat([self.embed(tokens)[:, None], state], dim=-1)  # [rows, 1, 2 * width]
+        return self.fc(side_by_side * self.input_scale).to(state.dtype)
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
-        return remember_through(self.layers, self.rotary, self._fuse(features, roots), None, context)
+        return remember_through(self.layers, self.rotary, self._fuse(features, roots), embedding=None, context=context)
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
-        carry = (self._fuse(carry[0], tokens), *carry[1:]) if depth else carry
-        carry = step_through(self.layers, self.rotary, carry, None, depth, context)
+        if depth > 0:  # `remember` has fused the root
+            carry = (self._fuse(carry[0], tokens), *carry[1:])
+        carry = step_through(self.layers, self.rotary, carry, embedding=None, depth=depth, context=context)
         return carry[0][:, 0], carry
 
     def readout(self, depth: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Attention over a whole pack of documents in one fused kernel, for training on GPUs."""
+"""Attention over a whole pack of documents in one fused kernel, for training on GPUs. `attention.py` has the shapes."""
 
 import functools
 from collections.abc import Callable
@@ -9,49 +9,130 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from draftsmith.fallback import FastPath
+from draftsmith.heads.attention import Pack, attend_by_document
+
+#: `flex_attention`, compiled or not.
+Kernel = Callable[..., Any]
+
+# The kernel visits or skips scores in squares of this size.
 BLOCK = 128
+# The relative error that the self-check allows. It leaves room for half precision, and a wrong mask is far beyond it.
+TOLERANCE = 0.05
 
 
 @functools.cache
-def compiled_kernel() -> Callable[..., Any]:
+def compiled_kernel() -> Kernel:
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+
+def suits(queries: Tensor, memory: Tensor) -> bool:
+    """Whether to use the fused kernel. Validation and small packs are not worth compiling for."""
+    rows, _, heads, size = queries.shape
+    _, kv_heads, length, _ = memory.shape
+    if not memory.is_cuda or not torch.is_grad_enabled() or min(length, rows) <= BLOCK:
+        return False
+    return _passes_self_check(memory.device, memory.dtype, heads, size, kv_heads)
 
 
 def interval_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
     """Row r sees keys `first[r]` to `last[r]`. The blocks follow from that, with no table of all pairs."""
-    blocks = torch.arange(keys // BLOCK, device=first.device)
-    lowest, highest = first.view(-1, BLOCK).amin(1) // BLOCK, last.view(-1, BLOCK).amax(1) // BLOCK
+    key_blocks = torch.arange(keys // BLOCK, device=first.device)
+    lowest = first.view(-1, BLOCK).amin(1) // BLOCK  # [row blocks]
+    highest = last.view(-1, BLOCK).amax(1) // BLOCK
+    visited_count = highest - lowest + 1
+    # Each block of rows lists all key blocks, starting from its lowest. Only the first `visited_count` are read.
+    visited = (lowest[:, None] + key_blocks) % len(key_blocks)  # [row blocks, key blocks]
     return BlockMask.from_kv_blocks(
-        (highest - lowest + 1).int()[None, None],
-        ((lowest[:, None] + blocks) % len(blocks)).int()[None, None],
+        visited_count.int()[None, None],
+        visited.int()[None, None],
         BLOCK_SIZE=BLOCK,
         mask_mod=lambda batch, head, row, key: (first[row] <= key) & (key <= last[row]),
         seq_lengths=(len(first), keys),
     )
 
 
-def attend_pack(
-    kernel: Callable[..., Any], queries: Tensor, memory: Tensor, first: Tensor, last: Tensor, own: Tensor | None
-) -> Tensor:
-    """Shapes are as in `Context.attend`. Each row sees memory from `first` to `last`, and its `own` keys."""
-    rows, slots, heads, size = queries.shape
-    kv_heads, padding = memory.shape[1], -rows * slots % BLOCK
-    # Padding rows repeat the last row's interval, so that they see something and add no blocks.
-    sources = (torch.arange(rows * slots + padding, device=queries.device) // slots).clamp_max(rows - 1)
-    padded = F.pad(queries.flatten(0, 1).transpose(0, 1), (0, 0, 0, padding)).to(memory.dtype).contiguous()
-    keys, values = (F.pad(part, (0, 0, 0, -memory.shape[2] % BLOCK))[None].contiguous() for part in memory)
-    mask = interval_mask(first[sources], last[sources], keys.shape[2])
+def _attend_to_memory(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
+    """The mixed values `[rows, slots, kv_heads, group, size]`, and the log-sum-exp of their scores `[..., 1]`."""
+    rows, slots, heads, _ = queries.shape
+    _, kv_heads, length, _ = memory.shape
+    query_count = rows * slots
+    query_padding = -query_count % BLOCK
+    key_padding = -length % BLOCK
+
+    flat_queries = queries.flatten(0, 1).transpose(0, 1)  # [heads, rows * slots, size]
+    flat_queries = F.pad(flat_queries, (0, 0, 0, query_padding)).to(memory.dtype).contiguous()
+    keys, values = (F.pad(part, (0, 0, 0, key_padding)).contiguous() for part in memory)  # [kv_heads, keys, size]
+
+    document_starts = torch.tensor([0, *pack.lengths[:-1]]).cumsum(0)
+    first = document_starts.repeat_interleave(torch.tensor(pack.rows)).to(memory.device, non_blocking=True)  # [rows]
+    last = first + pack.positions
+    # Padding repeats the last row's interval, so that it sees something and adds no blocks.
+    row_of_query = (torch.arange(query_count + query_padding, device=queries.device) // slots).clamp_max(rows - 1)
+    mask = interval_mask(first[row_of_query], last[row_of_query], keys.shape[1])
+
     with torch.autocast(queries.device.type, enabled=False):
         mixed, extras = kernel(
-            padded[None], keys, values, block_mask=mask, enable_gqa=heads > kv_heads, return_aux=AuxRequest(lse=True)
+            flat_queries[None],
+            keys[None],
+            values[None],
+            block_mask=mask,
+            enable_gqa=heads > kv_heads,
+            return_aux=AuxRequest(lse=True),
         )
-    mixed, mass = (
-        part[0, :, : rows * slots].transpose(0, 1).reshape(rows, slots, kv_heads, heads // kv_heads, -1)
-        for part in (mixed, extras.lse)
-    )
+
+    def by_row(result: Tensor) -> Tensor:
+        unpadded = result[0, :, :query_count].transpose(0, 1)  # [rows * slots, heads, ...]
+        return unpadded.reshape(rows, slots, kv_heads, heads // kv_heads, -1)
+
+    return by_row(mixed), by_row(extras.lse)
+
+
+def attend_pack(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None) -> Tensor:
+    """What `attend_by_document` computes, in one call of the kernel."""
+    from_memory, memory_score = _attend_to_memory(kernel, queries, memory, pack)
     if own is None:
-        return mixed.flatten(2)
+        return from_memory.flatten(2)
     # The memory takes part in the softmax over a row's own keys as one more key, whose score is its log-sum-exp.
-    scores = torch.einsum("rskgd,rnkd->rskgn", queries.unflatten(2, (kv_heads, -1)), own[:, 0]) * size**-0.5
-    weights = torch.cat([mass, scores.to(mass.dtype)], dim=-1).softmax(-1).to(memory.dtype)
-    return (weights[..., :1] * mixed + torch.einsum("rskgn,rnkd->rskgd", weights[..., 1:], own[:, 1])).flatten(2)
+    # The letters are r: rows, s: slots, k: kv_heads, g: group, n: own keys, d: size.
+    grouped = queries.unflatten(2, (memory.shape[1], -1))
+    own_scores = torch.einsum("rskgd,rnkd->rskgn", grouped, own[:, 0]) * queries.shape[-1] ** -0.5
+    weights = torch.cat([memory_score, own_scores.to(memory_score.dtype)], dim=-1).softmax(-1).to(memory.dtype)
+    mixed = weights[..., :1] * from_memory + torch.einsum("rskgn,rnkd->rskgd", weights[..., 1:], own[:, 1])
+    return mixed.flatten(2)
+
+
+def flex_error(kernel: Kernel, like: Tensor, heads: int, size: int, kv_heads: int) -> float:
+    """How far flex attention is from attention by document, in its result and in any gradients that `like` asks for."""
+    # Two documents that end inside blocks. The first has a row at every other position.
+    positions = torch.cat([torch.arange(0, 300, 2), torch.arange(200)])
+    pack = Pack(positions.to(like.device), lengths=[300, 200], rows=[150, 200])
+    rng = torch.Generator().manual_seed(0)
+
+    def random_input(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=rng).to(like).requires_grad_(like.requires_grad)
+
+    queries = random_input(sum(pack.rows), 1, heads, size)
+    memory = random_input(2, kv_heads, sum(pack.lengths), size)
+    own = random_input(sum(pack.rows), 2, 2, kv_heads, size)
+
+    def with_gradients(mixed: Tensor) -> list[Tensor]:
+        results = [mixed]
+        if like.requires_grad:
+            results += torch.autograd.grad(mixed.float().square().sum(), [queries, memory, own])
+        return [result.detach().float() for result in results]
+
+    fused = with_gradients(attend_pack(kernel, queries, memory, pack, own))
+    plain = with_gradients(attend_by_document(queries, memory, pack, own))
+    errors = [(found - expected).norm() / expected.norm() for found, expected in zip(fused, plain, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+@functools.cache
+def _passes_self_check(device: torch.device, dtype: torch.dtype, heads: int, size: int, kv_heads: int) -> bool:
+    def check() -> str | None:
+        like = torch.empty(0, device=device, dtype=dtype, requires_grad=True)
+        error = flex_error(compiled_kernel(), like, heads, size, kv_heads)
+        return None if error < TOLERANCE else f"its results differ by {error:.0%}"
+
+    return FastPath("Training without flex attention, which failed its check").passes(check)

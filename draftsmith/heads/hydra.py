@@ -6,25 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.errors import require_at_least
-from draftsmith.heads.base import Carry, Head
+from draftsmith.heads.base import MAX_LAYERS, Carry, Head, require_count
 from draftsmith.heads.context import Context
 from draftsmith.heads.layers import (
     DecoderLayer,
     ResidualBlock,
     Rotary,
     Shape,
+    channel_rms,
+    layer_list,
     remember_through,
     step_through,
-    typical_size,
 )
 from draftsmith.target.spec import TargetSpec
 
 
 class NarrowingBlock(nn.Module):
+    """A residual block whose input is wider than its output, so that its skip connection is a projection."""
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.skip, self.linear = nn.Linear(inputs, width, bias=False), nn.Linear(inputs, width)
+        self.skip = nn.Linear(inputs, width, bias=False)
+        self.linear = nn.Linear(inputs, width)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,6 +35,8 @@ class NarrowingBlock(nn.Module):
 
 
 class Hydra(Head):
+    """For each depth, blocks on the target's final state beside the embeddings of the root and the draft so far."""
+
     default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto"}
     embedding_scale: Tensor
 
@@ -46,33 +51,34 @@ class Hydra(Head):
         shape: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(target, [target.num_layers], depth, vocab_size)
-        require_at_least(1, {"head.blocks": blocks})
-        width, self.shape = target.hidden_size, Shape.like(target, shape)
+        require_count("head.blocks", blocks, MAX_LAYERS)
+        width = target.hidden_size
+        self.shape = Shape.like(target, shape)
         self.rotary = Rotary(self.shape, target.context)
-        self.prefix = nn.ModuleList([DecoderLayer(self.shape, 0)] if prefix_layer else [])
+        self.prefix = layer_list([DecoderLayer(self.shape, index=0)] if prefix_layer else [])
         self.norm = self.shape.norm() if prefix_layer else nn.Identity()
-        self.blocks = nn.ModuleList(
-            nn.Sequential(NarrowingBlock((k + 2) * width, width), *(ResidualBlock(width) for _ in range(blocks - 1)))
-            for k in range(depth)
-        )
+        self.blocks = nn.ModuleList()
+        for drafted in range(depth):
+            narrowing = NarrowingBlock((2 + drafted) * width, width)  # the state, the root and the drafted tokens
+            self.blocks.append(nn.Sequential(narrowing, *(ResidualBlock(width) for _ in range(blocks - 1))))
         self.lm_heads = nn.ModuleList(self.new_output() for _ in range(1 if shared_output else depth))
         self.register_buffer("embedding_scale", torch.ones(width))
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         super().initialise(features, final)
         # Embeddings are far smaller than final states, and would be drowned out.
-        self.embedding_scale.copy_(1 / typical_size(self.frozen.embedding[self.vocabulary]))
+        self.embedding_scale.copy_(1 / channel_rms(self.frozen.embedding[self.vocabulary]))
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
-        return remember_through(self.prefix, self.rotary, features, None, context)
+        return remember_through(self.prefix, self.rotary, features, embedding=None, context=context)
 
     def begin(self, summary: Tensor, roots: Tensor, context: Context) -> Carry:
         if self.prefix:
-            (summary,) = step_through(self.prefix, self.rotary, (summary,), None, 0, context)
+            (summary,) = step_through(self.prefix, self.rotary, (summary,), embedding=None, depth=0, context=context)
         return (self.norm(summary[:, 0]),)
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
-        path = torch.cat([carry[0], self.embed(tokens) * self.embedding_scale], dim=-1)
+        path = torch.cat([carry[0], self.embed(tokens) * self.embedding_scale], dim=-1)  # [rows, (2 + depth) * width]
         return self.blocks[depth](path), (path,)
 
     def readout(self, depth: int) -> list[Any]:

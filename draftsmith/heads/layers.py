@@ -1,7 +1,8 @@
 """Layers that heads share. Their tensors carry the names that serving engines expect."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,14 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from draftsmith.errors import UserError, require_choice
 from draftsmith.heads.base import Carry
 from draftsmith.heads.context import Context
+from draftsmith.kernel.stack import LayerParts
 from draftsmith.target.spec import TargetSpec
 
-Turn = tuple[Tensor, Tensor]
+#: The cosines and sines of rotary positions (RoPE), as `Rotary` gives them.
+CosSin = tuple[Tensor, Tensor]
+
+# The standard deviation that a new head's logits start with.
+STARTING_LOGIT_SIZE = 1.5
 
 
 @dataclass
@@ -32,63 +38,101 @@ class Shape:
 
     @classmethod
     def like(cls, target: TargetSpec, changes: dict[str, Any] | None) -> "Shape":
-        """The target's sizes, but for `changes`."""
-        names = [field.name for field in fields(cls)]
-        for name in changes or {}:
-            require_choice("head.shape: the key", name, names[1:])
-        shape = cls(**{name: getattr(target, name, None) for name in names} | (changes or {}))  # type: ignore[arg-type]
+        """The target's sizes, but for `changes`. The width is always the target's."""
+        changes = changes or {}
+        changeable = [field.name for field in fields(cls) if field.name != "hidden_size"]
+        for name in changes:
+            require_choice("head.shape: the key", name, changeable)
+        sizes: dict[str, Any] = {field.name: getattr(target, field.name, None) for field in fields(cls)}
+        shape = cls(**sizes | changes)
+        if min(shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.intermediate_size) < 1:
+            raise UserError(f"The sizes in head.shape must be at least 1, not {changes}.")
         if shape.num_heads % shape.num_kv_heads or shape.head_dim % 2:
             raise UserError("head.shape needs an even head_dim, and num_heads a multiple of num_kv_heads.")
         return shape
 
     @property
+    def group(self) -> int:
+        """How many query heads share each key head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
     def rope_parameters(self) -> dict[str, Any]:
+        """The rotary settings as transformers' configs hold them."""
         return {"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta}
 
     def norm(self, copies: int = 1) -> nn.RMSNorm:
+        """A new norm over `copies` states side by side."""
         return nn.RMSNorm(copies * self.hidden_size, self.norm_eps)
 
 
 class Rotary:
-    """Not a module, so that casting a head to half precision leaves the frequencies exact."""
+    """Rotary positions (RoPE). Not a module, so that casting a head to half precision leaves the frequencies exact."""
 
     def __init__(self, shape: Shape, context: int) -> None:
-        sizes = {"head_dim": shape.head_dim, "max_position_embeddings": context}
-        with torch.device("cpu"):
-            rotary = LlamaRotaryEmbedding(LlamaConfig(rope_parameters=shape.rope_parameters, **sizes))
-        self.frequencies, self.scale = torch.cat([-rotary.inv_freq, rotary.inv_freq]), rotary.attention_scaling
-
-    def __call__(self, positions: Tensor) -> Turn:
-        self.frequencies = self.frequencies.to(positions.device)
-        angles = positions[..., None, None] * self.frequencies
-        return (
-            (angles.cos(), angles.sin()) if self.scale == 1 else (angles.cos() * self.scale, angles.sin() * self.scale)
+        config = LlamaConfig(
+            rope_parameters=shape.rope_parameters, head_dim=shape.head_dim, max_position_embeddings=context
         )
+        with torch.device("cpu"):
+            rotary = LlamaRotaryEmbedding(config)
+        # Negating the first half's frequencies negates its sines, which spares `_rotate` transformers' `rotate_half`.
+        self.frequencies = torch.cat([-rotary.inv_freq, rotary.inv_freq])
+        self.scale = rotary.attention_scaling
+
+    def __call__(self, positions: Tensor) -> CosSin:
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[..., None, None] * self.frequencies  # [*positions, 1 for all heads, head size]
+        if self.scale == 1:
+            return angles.cos(), angles.sin()
+        return angles.cos() * self.scale, angles.sin() * self.scale
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Rotary or type(self) is not Rotary:
+            return self is other
+        return self.scale == other.scale and torch.equal(self.frequencies.cpu(), other.frequencies.cpu())
+
+    def tables(self, positions: Tensor) -> CosSin:
+        """Cosines and sines `[positions, head size]` with transformers' signs."""
+        cos, sin = self(positions)
+        negated, plain = sin[:, 0].chunk(2, dim=-1)
+        return cos[:, 0], torch.cat([-negated, plain], dim=-1)
 
 
-def _rotate(x: Tensor, turn: Turn) -> Tensor:
-    return torch.addcmul(x * turn[0], x.roll(x.shape[-1] // 2, -1), turn[1]).to(x.dtype)
+def _rotate(x: Tensor, cos_sin: CosSin) -> Tensor:
+    cos, sin = cos_sin
+    # Channel i pairs with channel i + head size / 2, so rolling by half a head puts each beside its partner.
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 class Attention(nn.Module):
+    """The projections of grouped-query attention. A `Context` does the attending."""
+
     def __init__(self, shape: Shape, inputs: int, head_norms: bool) -> None:
         super().__init__()
-        self.size = size = shape.head_dim
-        self.q_proj = nn.Linear(inputs, shape.num_heads * size, bias=False)
-        self.k_proj = nn.Linear(inputs, shape.num_kv_heads * size, bias=False)
-        self.v_proj = nn.Linear(inputs, shape.num_kv_heads * size, bias=False)
-        self.o_proj = nn.Linear(shape.num_heads * size, shape.hidden_size, bias=False)
-        self.q_norm, self.k_norm = (nn.RMSNorm(size, shape.norm_eps) if head_norms else nn.Identity() for _ in "qk")
+        self.head_dim = shape.head_dim
+        query_width = shape.num_heads * shape.head_dim
+        key_width = shape.num_kv_heads * shape.head_dim
+        self.q_proj = nn.Linear(inputs, query_width, bias=False)
+        self.k_proj = nn.Linear(inputs, key_width, bias=False)
+        self.v_proj = nn.Linear(inputs, key_width, bias=False)
+        self.o_proj = nn.Linear(query_width, shape.hidden_size, bias=False)
+        self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if head_norms else nn.Identity()
+        self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if head_norms else nn.Identity()
 
-    def queries(self, x: Tensor, turn: Turn) -> Tensor:
-        return _rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.size))), turn)
+    def queries(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        queries = self.q_proj(x).unflatten(-1, (-1, self.head_dim))  # [rows, slots, heads, head size]
+        return _rotate(self.q_norm(queries), cos_sin)
 
-    def keys_values(self, x: Tensor, turn: Turn) -> Tensor:
-        keys, values = self.k_proj(x).unflatten(-1, (-1, self.size)), self.v_proj(x).unflatten(-1, (-1, self.size))
-        return torch.stack([_rotate(self.k_norm(keys), turn).to(values.dtype), values], dim=1)
+    def keys_values(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        keys = self.k_proj(x).unflatten(-1, (-1, self.head_dim))  # [rows, slots, key heads, head size]
+        values = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        keys = _rotate(self.k_norm(keys), cos_sin).to(values.dtype)
+        return torch.stack([keys, values], dim=1)  # [rows, 2, slots, key heads, head size]
 
 
 class Mlp(nn.Module):
+    """Llama's gated MLP (SwiGLU)."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
@@ -100,7 +144,10 @@ class Mlp(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    """A Llama layer on states `[rows, slots, width]`."""
+    """A Llama layer on states `[rows, slots, width]`. `head_norms` makes it a Qwen3 layer.
+
+    `index` is its place in memory, and attention reads `inputs` states side by side.
+    """
 
     def __init__(
         self, shape: Shape, index: int, input_norm: bool = True, head_norms: bool = False, inputs: int = 1
@@ -116,36 +163,60 @@ class DecoderLayer(nn.Module):
         """What attention reads, and the residual."""
         return self.input_layernorm(state), state
 
-    def forward(self, x: Tensor, residual: Tensor, turn: Turn, context: Context, own: Tensor | None = None) -> Tensor:
-        state = residual + self.self_attn.o_proj(context.attend(self.index, self.self_attn.queries(x, turn), own))
+    def forward(
+        self, x: Tensor, residual: Tensor, cos_sin: CosSin, context: Context, own: Tensor | None = None
+    ) -> Tensor:
+        mixed = context.attend(self.index, self.self_attn.queries(x, cos_sin), own)
+        state = residual + self.self_attn.o_proj(mixed)
         return state + self.mlp(self.post_attention_layernorm(state))
 
+    def kernel_parts(self) -> LayerParts:
+        """The layer's modules, by the jobs that the CPU kernel knows."""
+        return LayerParts(
+            attention=self.self_attn,
+            mlp=self.mlp,
+            attention_norm=self.input_layernorm,
+            mlp_norm=self.post_attention_layernorm,
+        )
 
-def remember_through(layers: Any, rotary: Rotary, state: Tensor, embedding: Tensor | None, context: Context) -> Tensor:
+
+def layer_list(layers: Sequence[DecoderLayer]) -> Sequence[DecoderLayer]:
+    """An `nn.ModuleList`, whose own type does not say what it holds."""
+    return cast(Sequence[DecoderLayer], nn.ModuleList(layers))
+
+
+def remember_through(
+    layers: Sequence[DecoderLayer], rotary: Rotary, state: Tensor, embedding: Tensor | None, context: Context
+) -> Tensor:
     """Store causal layers' keys and values. Returns the last layer's input, as only drafting rows need to run it."""
-    turn = rotary(context.positions[:, None])
+    cos_sin = rotary(context.positions[:, None])
     for layer in layers:
         x, residual = layer.split(state, embedding)
-        context.store(layer.index, layer.self_attn.keys_values(x, turn))
+        context.store(layer.index, layer.self_attn.keys_values(x, cos_sin))
         if layer is not layers[-1]:
-            state = layer(x, residual, turn, context)
+            state = layer(x, residual, cos_sin, context)
     return state
 
 
 def step_through(
-    layers: Any, rotary: Rotary, carry: Carry, embedding: Tensor | None, depth: int, context: Context
+    layers: Sequence[DecoderLayer], rotary: Rotary, carry: Carry, embedding: Tensor | None, depth: int, context: Context
 ) -> Carry:
     """One position further. The carry is the state, then each layer's keys and values along the draft."""
-    (state, *earlier), turn = carry, rotary(context.positions[:, None] + depth)
+    state, *earlier_own = carry
+    cos_sin = rotary(context.positions[:, None] + depth)
     if depth == 0:
-        return (layers[-1](*layers[-1].split(state, embedding), turn, context),)
-    owned = []
+        # `remember_through` stored this position's keys, and left only the last layer to run.
+        x, residual = layers[-1].split(state, embedding)
+        return (layers[-1](x, residual, cos_sin, context),)
+    own_by_layer = []
     for layer in layers:
         x, residual = layer.split(state, embedding)
-        own = layer.self_attn.keys_values(x, turn)
-        owned.append(torch.cat([earlier[layer.index], own], dim=2) if earlier else own)
-        state = layer(x, residual, turn, context, owned[-1])
-    return (state, *owned)
+        own = layer.self_attn.keys_values(x, cos_sin)
+        if earlier_own:
+            own = torch.cat([earlier_own[layer.index], own], dim=2)  # [rows, 2, depth, key heads, head size]
+        own_by_layer.append(own)
+        state = layer(x, residual, cos_sin, context, own)
+    return (state, *own_by_layer)
 
 
 class ResidualBlock(nn.Module):
@@ -160,11 +231,14 @@ class ResidualBlock(nn.Module):
         return x + F.silu(self.linear(x))
 
 
-def typical_size(samples: Tensor) -> Tensor:
-    """Each channel's root mean square."""
+def channel_rms(samples: Tensor) -> Tensor:
+    """Each channel's root mean square, kept above zero so that it can be divided by."""
     return samples.float().square().mean(0).sqrt().clamp_min(1e-4)
 
 
-def modest_gain(output: Tensor) -> float:
-    """A weight for the last norm that starts the logits small. Confident nonsense is slow to unlearn."""
-    return 1.5 / float(output.float().norm(dim=1).mean())
+def starting_norm_gain(output: Tensor) -> float:
+    """A weight for the final norm that starts the logits small.
+
+    With a weight of 1 they would be large and wrong, and training would spend its first steps shrinking them.
+    """
+    return STARTING_LOGIT_SIZE / float(output.float().norm(dim=1).mean())

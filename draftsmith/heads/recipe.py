@@ -17,10 +17,13 @@ def _leaves_open(head_type: type[Head], option: str) -> bool:
 
 
 def default_settings(head_type: type[Head]) -> dict[str, Any]:
-    """The settings that a head brings, by their command-line keys."""
+    """The settings that a head brings, by their command-line keys. A subclass's are laid over its parent's."""
+    settings: dict[str, Any] = {}
+    for ancestor in reversed(head_type.__mro__):
+        settings |= vars(ancestor).get("default_settings", {})
     return {
         key: value
-        for key, value in head_type.default_settings.items()
+        for key, value in settings.items()
         if not key.startswith("head.") or _leaves_open(head_type, key.removeprefix("head."))
     }
 

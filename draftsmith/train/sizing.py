@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from draftsmith.heads.copying import SLOW_ROPE_THETA
 from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA
 from draftsmith.heads.folder import head_class
 from draftsmith.kernel import product
 from draftsmith.target.source import fast_bfloat16

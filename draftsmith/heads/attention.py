@@ -1,0 +1,89 @@
+"""The arithmetic of a head's attention: one softmax over remembered positions and a row's own keys.
+
+The shapes, here and in `flex.py`:
+
+    queries  [rows, slots, heads, size]        a row is one draft, and has several slots only in a block head
+    memory   [2, kv_heads, length, size]       keys and values of the remembered positions
+    own      [rows, 2, keys, kv_heads, size]   keys and values along the row's own draft, which no other row sees
+    result   [rows, slots, heads * size]
+
+`group` is `heads // kv_heads`, the number of query heads that share a key head.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+# Attention works through its rows in pieces of this many scores.
+PIECE_SCORES = 2**23
+# A document with more scores than this has them recomputed for the gradient, and not kept.
+KEPT_SCORES = 2**21
+
+
+class Pack(NamedTuple):
+    """Documents that lie end to end in memory, and the rows that draft in them."""
+
+    #: Each row's position within its document.
+    positions: Tensor
+    #: How many remembered positions each document has.
+    lengths: list[int]
+    #: How many rows each document has.
+    rows: list[int]
+
+
+def attend(queries: Tensor, memory: Tensor, positions: Tensor | None, own: Tensor | None) -> Tensor:
+    """Row r sees its `own` keys, and memory up to `positions[r]`. With no `positions` it sees all of memory."""
+    rows, slots, _, size = queries.shape
+    kv_heads, length = memory.shape[1:3]
+
+    # All queries that share a key head form one matrix, so keys and values are never repeated.
+    grouped = (queries * size**-0.5).unflatten(2, (kv_heads, -1))  # [rows, slots, kv_heads, group, size]
+    grouped = grouped.permute(2, 0, 1, 3, 4).flatten(2, 3)  # [kv_heads, rows, slots * group, size]
+
+    scores = grouped.flatten(1, 2) @ memory[0].mT  # [kv_heads, rows * slots * group, length]
+    scores = scores.unflatten(1, (rows, -1))  # [kv_heads, rows, slots * group, length]
+    if positions is not None:
+        later = torch.arange(length, device=positions.device) > positions[:, None, None]  # [rows, 1, length]
+        scores = scores.masked_fill(later, -torch.inf)
+    if own is not None:
+        own_keys, own_values = own.permute(1, 3, 0, 2, 4)  # each [kv_heads, rows, keys, size]
+        own_scores = (grouped[:, :, :, None] * own_keys[:, :, None]).sum(-1)  # [kv_heads, rows, slots * group, keys]
+        scores = torch.cat([scores, own_scores], dim=-1)
+    weights = scores.softmax(-1).to(memory.dtype)
+
+    mixed = weights[..., :length].flatten(1, 2) @ memory[1]  # [kv_heads, rows * slots * group, size]
+    mixed = mixed.unflatten(1, (rows, -1))  # [kv_heads, rows, slots * group, size]
+    if own is not None:
+        mixed = mixed + (weights[..., length:, None] * own_values[:, :, None]).sum(-2)
+
+    mixed = mixed.unflatten(2, (slots, -1))  # [kv_heads, rows, slots, group, size]
+    return mixed.permute(1, 2, 0, 3, 4).flatten(2)  # [rows, slots, heads * size]
+
+
+def attend_in_pieces(queries: Tensor, memory: Tensor, positions: Tensor, own: Tensor | None) -> list[Tensor]:
+    """`attend` for a few rows at a time, so that a long document's scores fit in memory."""
+    rows, slots, heads, _ = queries.shape
+    scores_per_row = slots * heads * memory.shape[2]
+    rows_per_piece = max(1, PIECE_SCORES // scores_per_row)
+    recompute = torch.is_grad_enabled() and rows * scores_per_row > KEPT_SCORES
+    pieces = []
+    for start in range(0, rows, rows_per_piece):
+        piece = slice(start, start + rows_per_piece)
+        arguments = (queries[piece], memory, positions[piece], None if own is None else own[piece])
+        if recompute:
+            pieces.append(checkpoint(attend, *arguments, use_reentrant=False))
+        else:
+            pieces.append(attend(*arguments))
+    return pieces
+
+
+def attend_by_document(queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None) -> Tensor:
+    """Attention over a pack, one document after another."""
+    own_by_document = [None] * len(pack.rows) if own is None else own.split(pack.rows)
+    memory_by_document = memory.split(pack.lengths, dim=2)
+    documents = zip(
+        queries.split(pack.rows), memory_by_document, pack.positions.split(pack.rows), own_by_document, strict=True
+    )
+    return torch.cat([piece for document in documents for piece in attend_in_pieces(*document)])

@@ -1,0 +1,227 @@
+"""Starting weights that make EAGLE-3's attention copy tokens. A short run would not find these circuits by itself.
+
+The row at position j holds the state of token j beside the embedding of token j + 1, and predicts token j + 2.
+Attention reads the two as `[embedding; state]`. Its key heads are given one of two jobs.
+
+**Token heads**, the first two thirds, attend to their own row and carry its embedding into the state. Attention is
+the only way in for the token.
+
+**Induction heads**, the rest, continue a repeat: having seen `A B`, they predict `B` after the next `A`. A
+transformer needs two layers for that, the first to bring each token to the position after it. Here every row already
+holds two neighbouring tokens, so one layer will do:
+
+    the query  is a code of the row's embedding                           "I am at A"
+    the key    is the same code, recovered from the row's state           "my state is A's"
+    the value  is the row's embedding, written along its output row       "and B came next"
+
+The query of the second `A` thus matches the row that holds `A B`, and the logit of `B` rises. A second, weaker match
+compares the tokens one place earlier, and prefers an occurrence that follows the same token too.
+
+`fc` is fitted to write the codes into the state's first channels, which the keys and queries then select:
+
+    [ code of token j | short code of token j | short code of token j - 1 | the rest of the state ]
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.heads.eagle3.regression import STATE_RMS, fitting_device, regress
+from draftsmith.heads.layers import Attention, Shape
+
+if TYPE_CHECKING:
+    from draftsmith.heads.eagle3.model import Eagle3
+
+# A rotary base that leaves three quarters of a head's channels nearly unrotated, so that codes match at any distance.
+SLOW_ROPE_THETA = 1e10
+
+TOKEN_VALUE_GAIN = 1.5  # of the orthogonal map by which token heads carry an embedding
+MATCH_SCORE = 14.0  # the attention score of a key whose token is the query's
+EARLIER_MATCH_SCORE = 3.0  # added if the tokens before those two match as well
+RANDOM_SHARE = 0.3  # of an induction head's random queries and keys stays, outside the codes
+COPY_STRENGTH = 18.0  # sets how far a copy raises a logit, alike at any width
+MAX_COPY_GAIN = 2.0
+
+WHITENING_FLOOR = 0.05  # of the mean variance is added to each, so that faint directions are not blown up
+PREVIOUS_TOKEN_RIDGE = 0.1  # more than usual, as that fit reads all taps
+# The best recovered directions each single out one common token, so a code mixes this many times its size.
+CODE_MIXTURE = 4
+# The largest directions of the output rows are shared by most tokens, and tell none apart.
+SHARED_DIRECTIONS = 2
+
+
+def token_head_count(shape: Shape) -> int:
+    """How many key heads, from the first, are token heads."""
+    return round(shape.num_kv_heads * 2 / 3)
+
+
+def coded_channels(shape: Shape) -> int:
+    """How many of the state's first channels hold codes: half for the code, and a quarter for each short code."""
+    return shape.head_dim // 8 * 8
+
+
+def start_token_heads(attention: Attention, shape: Shape) -> None:
+    """Give the token heads queries that equal their keys, so that each row scores highest on itself."""
+    count = token_head_count(shape)
+    width = shape.hidden_size
+    key_rows = count * shape.head_dim
+    keys = torch.randn(count, 1, shape.head_dim, 2 * width) * (2 * width) ** -0.5
+    queries = keys.expand(-1, shape.group, -1, -1)  # [key heads, group, head size, 2 * width]
+    attention.q_proj.weight[: key_rows * shape.group] = queries.flatten(0, 2)
+    attention.k_proj.weight[:key_rows] = keys.flatten(0, 2)
+    # Values read the embedding, and nothing of the state.
+    attention.v_proj.weight[:key_rows] = 0
+    attention.v_proj.weight[:key_rows, :width] = nn.init.orthogonal_(torch.empty(key_rows, width), TOKEN_VALUE_GAIN)
+
+
+def fit_induction_heads(head: "Eagle3", features: Tensor, tokens: Tensor) -> None:
+    """Fit the induction heads to a sample: `features` as `fc` receives them, at the positions of `tokens`.
+
+    A head that is too small to hold the circuit, or a sample that is too small to fit it, leaves them random.
+    """
+    shape = head.shape
+    width = shape.hidden_size
+    value_rows = (shape.num_kv_heads - token_head_count(shape)) * shape.head_dim
+    code_size = coded_channels(shape) // 2
+    has_room = 0 < CODE_MIXTURE * code_size <= width and 0 < value_rows <= width - SHARED_DIRECTIONS
+    if not has_room or len(tokens) < width:
+        return
+
+    features = features.to(fitting_device(features))
+    # The earliest tap still shows most clearly which token it stands on.
+    earliest = head.taps.index(min(head.taps))
+    early_columns = slice(earliest * width, (earliest + 1) * width)
+    embedded = _normed_rows(head.frozen.embedding, tokens, like=features)
+    codes = _fit_codes(features, features[:, early_columns], embedded, code_size)
+    if not all(code.isfinite().all() for code in codes):
+        return
+
+    _write_codes_to_state(head.fc, codes, early_columns)
+    attention = head.layers[0].self_attn
+    _match_codes(attention, shape, codes)
+    embeddings = _normed_rows(head.frozen.embedding, head.vocabulary, like=features)
+    output_rows = _normed_rows(head.frozen.unembedding, head.vocabulary, like=features)
+    _copy_to_logits(attention, shape, embeddings, output_rows)
+
+
+def _normed_rows(table: Tensor, tokens: Tensor, like: Tensor) -> Tensor:
+    return F.rms_norm(table[tokens].to(like), table.shape[1:])
+
+
+class Codes(NamedTuple):
+    """Linear maps, each `[code size, inputs]`, that give codes of tokens with unit variance."""
+
+    #: A token's code, from its embedding.
+    from_embedding: Tensor
+    #: The same code, from the token's earliest tap.
+    from_early: Tensor
+    #: A token's short code, from its earliest tap.
+    short_from_early: Tensor
+    #: The short code of the token before, from all taps.
+    previous_from_all: Tensor
+
+
+def _fit_codes(features: Tensor, early: Tensor, embedded: Tensor, size: int) -> Codes:
+    """A code is a few directions of the whitened embedding, chosen so that features predict them well."""
+    whitening = _whitening(embedded)
+    whitened = embedded @ whitening  # [samples, width]
+    centred = whitened - whitened.mean(0)
+    previous = centred.roll(1, 0)
+
+    early_to_whitened = regress(early, whitened)
+    features_to_previous = regress(features, previous, PREVIOUS_TOKEN_RIDGE)
+    directions = _well_predicted_directions(early @ early_to_whitened, whitened, size)
+    short_directions = _well_predicted_directions(features @ features_to_previous, previous, size // 2)
+    return Codes(
+        from_embedding=_unit_variance(whitening @ directions, embedded).T,
+        from_early=_unit_variance(early_to_whitened @ directions, early).T,
+        short_from_early=_unit_variance(regress(early, centred) @ short_directions, early).T,
+        previous_from_all=_unit_variance(features_to_previous @ short_directions, features).T,
+    )
+
+
+def _whitening(embedded: Tensor) -> Tensor:
+    """The map after which all directions of the embeddings vary about alike, so that no two tokens look the same."""
+    variances, directions = torch.linalg.eigh(embedded.T @ embedded / len(embedded))
+    return directions * (variances + WHITENING_FLOOR * variances.mean()).rsqrt()
+
+
+def _well_predicted_directions(predicted: Tensor, actual: Tensor, count: int) -> Tensor:
+    """`[width, count]`: a random mixture of the directions along which `predicted` follows `actual` best."""
+    candidates = CODE_MIXTURE * count
+    best = torch.linalg.eigh(predicted.T @ actual).eigenvectors[:, -candidates:]
+    return best @ nn.init.orthogonal_(torch.empty(candidates, count)).to(best)
+
+
+def _unit_variance(linear_map: Tensor, inputs: Tensor) -> Tensor:
+    return linear_map / (inputs @ linear_map).std()
+
+
+def _write_codes_to_state(fc: nn.Linear, codes: Codes, early_columns: slice) -> None:
+    from_early = torch.cat([codes.from_early, codes.short_from_early])
+    end = len(from_early) + len(codes.previous_from_all)
+    fc.weight[:end] = 0
+    fc.weight[: len(from_early), early_columns] = from_early * STATE_RMS
+    fc.weight[len(from_early) : end] = codes.previous_from_all * STATE_RMS
+
+
+def _match_codes(attention: Attention, shape: Shape, codes: Codes) -> None:
+    """The query-key circuit: a row attends to the rows whose state holds its own token."""
+    width = shape.hidden_size
+    first_row = token_head_count(shape) * shape.head_dim
+    attention.q_proj.weight[first_row * shape.group :] *= RANDOM_SHARE
+    attention.k_proj.weight[first_row:] *= RANDOM_SHARE
+
+    # Maps `[code size, 2 * width]` from `[embedding; state]` to each code.
+    size = len(codes.from_embedding)
+    code_of_embedding = F.pad(codes.from_embedding, (0, width))
+    select_from_state = F.pad(torch.eye(2 * size, width), (width, 0))
+    code_of_state, short_code_of_state, short_code_before = select_from_state.split([size, size // 2, size // 2])
+
+    # The last pairs of a head's channels rotate slowest, so codes there match at any distance.
+    slowest = range((shape.head_dim - size) // 2, shape.head_dim // 2)
+    _match(attention, shape, slowest, query=code_of_embedding, key=code_of_state, score=MATCH_SCORE)
+    if shape.rope_theta >= SLOW_ROPE_THETA:
+        next_slowest = range(slowest.start - size // 4, slowest.start)
+        _match(
+            attention, shape, next_slowest, query=short_code_of_state, key=short_code_before, score=EARLIER_MATCH_SCORE
+        )
+
+
+def _match(attention: Attention, shape: Shape, pairs: range, query: Tensor, key: Tensor, score: float) -> None:
+    """Put two codes in the same rotary `pairs` of every induction head, so that equal ones add `score`."""
+    size = shape.head_dim
+    channels = torch.arange(size).view(2, -1)[:, pairs].flatten()  # pair i is channels i and i + size / 2
+    # Equal codes of unit variance have their length as their product, and attention divides it by sqrt(size).
+    gain = (score * size**0.5 / len(key)) ** 0.5
+    first = token_head_count(shape)
+    query_weights = attention.q_proj.weight.view(shape.num_heads, size, -1)  # [heads, head size, 2 * width]
+    key_weights = attention.k_proj.weight.view(shape.num_kv_heads, size, -1)
+    query_weights[first * shape.group :, channels] = gain * query.to(query_weights)
+    key_weights[first:, channels] = gain * key.to(key_weights)
+
+
+def _copy_to_logits(attention: Attention, shape: Shape, embeddings: Tensor, output_rows: Tensor) -> None:
+    """The output-value circuit: attending to a row raises the logit of its token.
+
+    The values are narrower than the state, so they carry only the main directions of the token's output row.
+    """
+    width = shape.hidden_size
+    first_row = token_head_count(shape) * shape.head_dim
+    count = shape.num_kv_heads - token_head_count(shape)
+    value_rows = count * shape.head_dim
+
+    ascending = torch.linalg.eigh(output_rows.T @ output_rows).eigenvectors
+    directions = ascending[:, -SHARED_DIRECTIONS - value_rows : -SHARED_DIRECTIONS]  # [width, value rows]
+    directions = directions[:, torch.randperm(value_rows)]  # so that no head has only the weak ones
+    values = output_rows @ directions
+    attention.v_proj.weight[first_row:] = F.pad(regress(embeddings, values).T, (0, width))
+
+    # Each query head of a group writes its part of the same values.
+    writes = directions.view(width, count, 1, shape.head_dim).expand(-1, -1, shape.group, -1)
+    writes = writes.flatten(1) / shape.group  # [width, query heads * head size]
+    carried_share = max(1e-6, float(values.square().sum() / output_rows.square().sum()))
+    gain = min(MAX_COPY_GAIN, COPY_STRENGTH / width**0.5 / carried_share)
+    attention.o_proj.weight[:, first_row * shape.group :] = writes * gain

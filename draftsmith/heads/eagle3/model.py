@@ -1,0 +1,174 @@
+"""EAGLE-3: fused features, a layer that feeds on its own output, and a reduced vocabulary."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, KernelLayers, require_count
+from draftsmith.heads.context import Context
+from draftsmith.heads.eagle3.forecast import fit_forecast
+from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA, fit_induction_heads, start_token_heads
+from draftsmith.heads.layers import (
+    DecoderLayer,
+    Rotary,
+    Shape,
+    channel_rms,
+    layer_list,
+    remember_through,
+    starting_norm_gain,
+    step_through,
+)
+from draftsmith.heads.subclass import departure_from
+from draftsmith.kernel.stack import LayerParts, Sizes
+from draftsmith.target.spec import TargetSpec
+
+# With fewer supervised tokens than this, the output matrix stays frozen. The limit is a guess, not a measurement.
+TOKENS_TO_TRAIN_OUTPUT = 3_000_000
+
+
+class FirstLayer(DecoderLayer):
+    """Attention reads the token beside the state. `input_layernorm` is the token's norm, `hidden_norm` the state's."""
+
+    def __init__(self, shape: Shape, norm_before_residual: bool) -> None:
+        super().__init__(shape, index=0, inputs=2)
+        self.hidden_norm = shape.norm()
+        self.norm_before_residual = norm_before_residual
+
+    def split(self, state: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(state)
+        side_by_side = torch.cat([self.input_layernorm(embedding), normed], dim=-1)  # [rows, slots, 2 * width]
+        residual = normed if self.norm_before_residual else state
+        return side_by_side, residual
+
+    def kernel_parts(self) -> LayerParts:
+        return replace(super().kernel_parts(), attention_norm=self.hidden_norm, side_norm=self.input_layernorm)
+
+
+class Eagle3(Head):
+    """The defaults are the variant that vLLM, SGLang and llama.cpp all run alike."""
+
+    default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto", "head.shape": "auto"}
+    fitted_lr_factor = 0.5
+    #: Brings each input of `fc` to unit size, as layers and channels differ by orders of magnitude.
+    #: Exports fold it into `fc`.
+    input_scale: Tensor
+
+    def __init__(
+        self,
+        target: TargetSpec,
+        taps: list[int] | None = None,
+        depth: int = 8,
+        steps: int = 3,
+        vocab_size: int | None = None,
+        num_layers: int = 1,
+        norm_before_residual: bool = False,
+        norm_before_fc: bool = False,
+        fc_norm: bool = False,
+        norm_output: bool = False,
+        shape: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(target, taps or target.default_taps, depth, vocab_size)
+        require_count("head.steps", steps, MAX_DEPTH)
+        require_count("head.num_layers", num_layers, MAX_LAYERS)
+        self.builtin_options = {
+            "taps": taps,
+            "depth": depth,
+            "steps": steps,
+            "vocab_size": vocab_size,
+            "num_layers": num_layers,
+            "norm_before_residual": norm_before_residual,
+            "norm_before_fc": norm_before_fc,
+            "fc_norm": fc_norm,
+            "norm_output": norm_output,
+            "shape": shape,
+        }
+        self.trained_depth = steps
+        self.norm_output = norm_output
+        self.shape = Shape.like(target, shape)
+        self.rotary = Rotary(self.shape, target.context)
+        feature_width = len(self.taps) * target.hidden_size
+        self.input_norm = self.shape.norm(len(self.taps)) if norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList([self.shape.norm() for _ in self.taps] if fc_norm else [])
+        self.fc = nn.Linear(feature_width, target.hidden_size, bias=False)
+        later_layers = [DecoderLayer(self.shape, index) for index in range(1, num_layers)]
+        self.layers = layer_list([FirstLayer(self.shape, norm_before_residual), *later_layers])
+        self.norm = self.shape.norm()
+        self.lm_head = self.new_output()
+        self.register_buffer("input_scale", torch.ones(feature_width))
+
+    @classmethod
+    def freezes_output(cls, supervised_tokens: int | None) -> bool:
+        return supervised_tokens is not None and supervised_tokens < TOKENS_TO_TRAIN_OUTPUT
+
+    @classmethod
+    def auto_shape(cls, target: TargetSpec, fitted_start: bool) -> dict[str, Any]:
+        shape = super().auto_shape(target, fitted_start)
+        if fitted_start:
+            shape["rope_theta"] = SLOW_ROPE_THETA
+        return shape
+
+    def initialise(self, features: Tensor, final: Tensor) -> None:
+        super().initialise(features, final)
+        self.input_scale.copy_(1 / channel_rms(self._normed(features)))
+        self.norm.weight.fill_(starting_norm_gain(self.lm_head.weight))
+        start_token_heads(self.layers[0].self_attn, self.shape)
+
+    def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        self.start_copying(features, tokens)
+        self.start_forecasting(features, tokens, final)
+
+    def start_copying(self, features: Tensor, tokens: Tensor) -> None:
+        fit_induction_heads(self, self._fc_inputs(features), tokens)
+
+    def start_forecasting(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
+        """Start the state as a linear forecast of the target's next final state."""
+        fit_forecast(self, self._fc_inputs(features), tokens, final)
+
+    def _normed(self, features: Tensor) -> Tensor:
+        """The features side by side, `[rows, taps * width]`, after the optional norms."""
+        normed = self.input_norm(features.flatten(1))
+        if not self.fc_norm:
+            return normed
+        by_tap = normed.chunk(len(self.taps), dim=-1)
+        return torch.cat([norm(part) for norm, part in zip(self.fc_norm, by_tap, strict=True)], dim=-1)
+
+    def _fc_inputs(self, features: Tensor) -> Tensor:
+        return self._normed(features) * self.input_scale
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """From the target's features `[rows, taps, width]` to one state `[rows, width]`."""
+        return self.fc(self._fc_inputs(features)).to(features.dtype)
+
+    def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
+        state = self.fuse(features)[:, None]  # [rows, 1 slot, width]
+        return remember_through(self.layers, self.rotary, state, self.embed(roots)[:, None], context)
+
+    def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:
+        state, *own = step_through(self.layers, self.rotary, carry, self.embed(tokens)[:, None], depth, context)
+        normed = self.norm(state)
+        fed_back = normed if self.norm_output else state
+        return normed[:, 0], (fed_back, *own)
+
+    def kernel_layers(self) -> KernelLayers | None:
+        # The kernel's residual is always the state before its norm.
+        if self.builtin_options["norm_before_residual"] or departure_from(Eagle3, self):
+            return None
+        shape = self.shape
+        return KernelLayers(
+            layers=[layer.kernel_parts() for layer in self.layers],
+            norm=self.norm,
+            sizes=Sizes(
+                width=shape.hidden_size,
+                heads=shape.num_heads,
+                kv_heads=shape.num_kv_heads,
+                head_dim=shape.head_dim,
+                mlp_width=shape.intermediate_size,
+                epsilon=shape.norm_eps,
+            ),
+            rotary=self.rotary.tables,
+            fuse=self.fuse,
+            output=lambda: self.lm_head,
+            feeds_back_normed=self.norm_output,
+        )
