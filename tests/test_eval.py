@@ -7,7 +7,7 @@ from tiny import reference, write_rows
 
 from draftsmith.decode.engine import DrafterWeights
 from draftsmith.eval import runner
-from draftsmith.eval.contenders import Ours
+from draftsmith.eval.contenders import Draftsmith
 from draftsmith.eval.metrics import loops
 from draftsmith.files import read_lines
 
@@ -71,12 +71,12 @@ def test_scripted_drafters_score_what_they_must(rank, length, depths, evaluate, 
 
 
 def test_a_wrong_output_is_shown_with_its_logit_gap(evaluate, monkeypatch):
-    def faulty(self, prompt, seed, real=Ours.answer):
+    def faulty(self, prompt, seed, real=Draftsmith.answer):
         answer = real(self, prompt, seed)
         answer["tokens"][3] ^= self.name != "plain"
         return answer
 
-    monkeypatch.setattr(Ours, "answer", faulty)
+    monkeypatch.setattr(Draftsmith, "answer", faulty)
     results, said = evaluate("eval.stride=2", "eval.turns=1")
     (entry,) = results["results"]
     assert (entry["identical_outputs"], entry["prompts"]) == (0, 2)
@@ -85,7 +85,7 @@ def test_a_wrong_output_is_shown_with_its_logit_gap(evaluate, monkeypatch):
 
 
 def test_an_interrupted_evaluation_resumes(evaluate, monkeypatch):
-    asked, real = [], runner._turns
+    asked, real = [], runner.ask
 
     def counted(target, question, *others):
         asked.append(question.label)
@@ -93,7 +93,7 @@ def test_an_interrupted_evaluation_resumes(evaluate, monkeypatch):
             raise KeyboardInterrupt
         return real(target, question, *others)
 
-    monkeypatch.setattr(runner, "_turns", counted)
+    monkeypatch.setattr(runner, "ask", counted)
     evaluate(status=130)
     assert evaluate()[0]["results"][0]["prompts"] == 5
     assert asked == [81, 82, 83, 83]

@@ -1,1 +1,5 @@
-"""Benchmarks, tuning and reports."""
+"""Benchmarks, tuning and reports.
+
+`evaluate` puts `questions` to `contenders` through the `runner`, replays the answers for `chain`, and turns the
+recorded `turns` into `metrics`. Those make `results`, which `outputs` writes, and `verdict` and `report` explain.
+"""

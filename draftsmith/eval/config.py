@@ -1,44 +1,96 @@
 """The `eval.*` settings."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from draftsmith.decode.config import check_nodes
+from draftsmith.decode.sampling import SamplingParams
 from draftsmith.errors import UserError, require_at_least, require_choice
+
+BASELINES = ("generate", "prompt_lookup", "assistant")
+DRAFTERS = ("head", "model", "lookup")
 
 
 @dataclass
 class EvalConfig:
+    """What an evaluation asks, which decoders it compares, and what they must reach."""
+
     path: str | None = None
+    """The prompts: all that `data.path` takes, Spec-Bench and MT-Bench files included, or the name `gsm8k` or
+    `humaneval`. Without it, ten bundled prompts give a first look."""
     split: str | None = None
+    """The split of a hub data set. Without it, `test` is read."""
     subset: str | None = None
+    """The subset of a hub data set."""
     columns: dict[str, str] = field(default_factory=dict)
+    """Which column holds each part of a row, as in `data.columns`."""
     limit: int | None = None
+    """The most rows to use, counted after `eval.stride`."""
     stride: int = 1
+    """Take every n-th row."""
     turns: int | None = None
+    """The most turns to use of each row. Without it, all are used."""
     max_new_tokens: int = 128
-    temperature: Any = 0.0  # a number, or a list of them
+    """The most tokens in an answer."""
+    temperature: Any = 0.0
+    """A temperature, or a list of them to compare. Zero is greedy decoding."""
     top_k: int | None = None
+    """Sample among this many likeliest tokens; `0` keeps all. Without it, the model's own setting holds."""
     top_p: float | None = None
+    """Sample among the likeliest tokens that make up this probability. Without it, the model's own setting holds."""
     drafters: list[str] = field(default_factory=list)
+    """Mixes of `head`, `model` and `lookup` to compare, as in `[head,head+lookup]`. Without it, all the drafters in
+    `drafter.*` work together."""
     nodes: list[Any] = field(default_factory=list)
+    """Tree sizes to compare, as in `[4,16,auto]`. Without it, `tree.nodes` is used."""
     baselines: list[str] = field(default_factory=lambda: ["generate"])
+    """Decoders of transformers to time as well: `generate`, `prompt_lookup`, and `assistant`, which uses
+    `drafter.model`."""
     answers: bool = False
+    """Also write Spec-Bench answer files, under `answers/`."""
     min_speedup: float | None = None
+    """Exit with 1 if a drafter's speed-up over plain decoding is below this."""
     min_acceptance: float | None = None
+    """Exit with 1 if a drafter's acceptance length is below this."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, {f"eval.{name}": getattr(self, name) for name in ("limit", "stride", "turns")})
-        require_at_least(1, {"eval.max_new_tokens": self.max_new_tokens})
-        if not self.temperatures or not all(isinstance(t, int | float) and t >= 0 for t in self.temperatures):
-            raise UserError(f"eval.temperature must be a number from 0 up, or a list of them, not {self.temperature}.")
+        require_at_least(1, {"eval.limit": self.limit, "eval.stride": self.stride, "eval.turns": self.turns})
+        self._check_sampling()
         for nodes in self.nodes:
             check_nodes("eval.nodes", nodes)
         for baseline in self.baselines:
-            require_choice("eval.baselines", baseline, ["generate", "prompt_lookup", "assistant"])
-        for name in (name for mix in self.drafters for name in mix.split("+")):
-            require_choice("eval.drafters", name, ["head", "model", "lookup"])
+            require_choice("eval.baselines", baseline, BASELINES)
+        for mix in self.mixes:
+            for name in mix:
+                require_choice("eval.drafters", name, DRAFTERS)
+        # No figure is below NaN, so such a gate would always pass.
+        for key, least in {"eval.min_speedup": self.min_speedup, "eval.min_acceptance": self.min_acceptance}.items():
+            if least is not None and not math.isfinite(least):
+                raise UserError(f"{key} must be a finite number, not {least}.")
 
     @property
     def temperatures(self) -> list[float]:
         return self.temperature if isinstance(self.temperature, list) else [self.temperature]
+
+    @property
+    def mixes(self) -> list[list[str]]:
+        """The drafters' names in each item of `drafters`."""
+        return [mix.split("+") for mix in self.drafters]
+
+    def sampling(self, temperature: float, seed: int | None = None) -> SamplingParams:
+        return SamplingParams(
+            max_new_tokens=self.max_new_tokens, temperature=temperature, top_k=self.top_k, top_p=self.top_p, seed=seed
+        )
+
+    def _check_sampling(self) -> None:
+        """Refuse now what decoding would refuse only after training."""
+        valid = [isinstance(temperature, int | float) and temperature >= 0 for temperature in self.temperatures]
+        if not valid or not all(valid):
+            raise UserError(f"eval.temperature must be a number from 0 up, or a list of them, not {self.temperature}.")
+        for temperature in self.temperatures:
+            try:
+                self.sampling(temperature)
+            except UserError as error:
+                # Each of these messages starts with the name of its field.
+                raise UserError(f"eval.{error}") from None

@@ -1,88 +1,82 @@
 """The ways of decoding that an evaluation times side by side."""
 
-import itertools
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafters.head import HeadDrafter
 from draftsmith.decode.engine import DrafterWeights, Engine
 from draftsmith.decode.loop import Generation
 from draftsmith.decode.pacing import clock
 from draftsmith.decode.sampling import generate_arguments
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
+from draftsmith.eval.examples import tree_to_draw
+from draftsmith.eval.results import GENERATE, PLAIN
+from draftsmith.eval.turns import Answer
 from draftsmith.target.target import Target
 
-Answer = dict[str, Any]
 BASELINE_NAMES = {
-    "generate": "transformers generate",
+    "generate": GENERATE,
     "prompt_lookup": "transformers prompt lookup",
     "assistant": "transformers assistant model",
 }
+PROMPT_LOOKUP_TOKENS = 10  # what transformers' prompt lookup drafts in a round; it has no default
 
 
 @dataclass
-class Contender:
+class Contender(ABC):
+    """One decoder at one temperature."""
+
     name: str
     temperature: float
     config: EvalConfig
 
     @property
     def label(self) -> str:
+        """Unique in an evaluation. It is the `name` of its entry in the results."""
         return f"{self.name}, T={self.temperature:g}" if self.temperature else self.name
 
-    def answer(self, prompt: list[int], seed: int) -> Answer:
-        """At least `tokens`, `lengths` of the rounds after the first token, `first_seconds` and `seconds`."""
-        raise NotImplementedError
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
 
-    def reset(self) -> None:
+    @abstractmethod
+    def answer(self, prompt: list[int], seed: int) -> Answer:
+        """Decode, and time it."""
+
+    def reset(self) -> None:  # noqa: B027
         """Forget any cache, so that every question pays for its own prompt."""
 
     def describe(self) -> dict[str, Any]:
+        """The fields of its entry that do not depend on the answers."""
         return {"name": self.label, "temperature": self.temperature}
 
 
-def _bytes(tensors: Iterator[Tensor], shared: list[Tensor]) -> int:
-    borrowed = {tensor.data_ptr() for tensor in shared}
-    sizes = {id(t) if t.is_mkldnn else t.data_ptr(): t.numel() * t.element_size() for t in tensors}
-    return sum(size for address, size in sizes.items() if address not in borrowed)
-
-
-def _held(root: nn.Module) -> Iterator[Tensor]:
-    for module in root.modules():
-        yield from itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
-        yield from (value for value in vars(module).values() if isinstance(value, Tensor))
-
-
 @dataclass
-class Ours(Contender):
+class Draftsmith(Contender):
+    """Our own decoder, with or without drafters."""
+
     engine: Engine
 
     def answer(self, prompt: list[int], seed: int) -> Answer:
-        config = self.config
-        passes = list(
-            self.engine.rounds(prompt, config.max_new_tokens, self.temperature, config.top_k, config.top_p, seed)
+        passes = list(self.engine.generate_rounds(prompt, self.config.sampling(self.temperature, seed)))
+        generation = Generation("", passes)
+        rounds = passes[1:]
+        answer = Answer(
+            tokens=generation.tokens,
+            lengths=[len(one.tokens) for one in rounds],
+            first_seconds=passes[0].seconds,
+            seconds=sum(one.seconds for one in rounds),
+            draft_seconds=sum(one.draft_seconds for one in rounds),
+            verify_seconds=sum(one.verify_seconds for one in rounds),
         )
-        generation, rounds = Generation("", passes), passes[1:]
-        answer = {
-            "tokens": generation.tokens,
-            "lengths": [len(one.tokens) for one in rounds],
-            "first_seconds": passes[0].seconds,
-            **{
-                name: sum(getattr(one, name) for one in rounds)
-                for name in ("seconds", "draft_seconds", "verify_seconds")
-            },
-        }
         if self.engine.names and rounds:
-            # The tree worth drawing is a bushy one with a path of ordinary length.
-            shown = max(rounds, key=lambda one: (min(len(one.path), 4), len(set(one.tree.parents)) - one.tree.depth))
-            tree = {"tokens": shown.tree.tokens, "parents": shown.tree.parents, "sources": shown.tree.sources}
-            answer |= {"sources": generation.sources, "tree": tree | {"path": shown.path}}
+            answer["sources"] = generation.sources
+            answer["tree"] = tree_to_draw(rounds)
             answer["verified"] = sum(len(one.tree.tokens) for one in rounds)
         return answer
 
@@ -90,31 +84,26 @@ class Ours(Contender):
         self.engine.reset()
 
     def describe(self) -> dict[str, Any]:
-        engine, team, tensors, parameters = self.engine, self.engine.team, list[Tensor](), 0
-        drafting = engine.idle[0][1]
-        for drafter in drafting.drafters:
-            if isinstance(drafter, HeadDrafter) and team.drafts.head:
-                tensors += [tensor for module in team.head.modules() for tensor in _held(module)] + drafter.cache()
-                parameters += sum(parameter.numel() for parameter in team.drafts.head.parameters())
-        if "model" in engine.names:
-            tensors += _held(team.model.model)
-            parameters += sum(parameter.numel() for parameter in team.model.model.parameters())
-        frozen = [engine.target.frozen.embedding, engine.target.frozen.unembedding]
+        engine = self.engine
+        footprint = engine.footprint()
         return super().describe() | {
-            "drafter": "+".join(engine.names) or "plain",
-            "nodes": drafting.size if engine.names else 1,
+            "drafter": "+".join(engine.names) or PLAIN,
+            "nodes": engine.tree_size,
+            "tree_kind": _tree_kind(engine) if engine.names else None,
             "paced": engine.costs is not None,
-            "lossy": engine.tree.rule == "typical" and self.temperature > 0,
-            "parameters": parameters,
-            "added_memory_bytes": _bytes(iter(tensors), frozen),
+            "lossy": engine.tree.rule == "typical" and not self.greedy,
+            "parameters": footprint.parameters,
+            "added_memory_bytes": footprint.added_bytes,
         }
 
 
 class _Stopwatch:
-    """A streamer that notes when each pass's tokens arrive."""
+    """A transformers streamer that notes when tokens arrive: first the prompt, then those of each pass."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.times, self.lengths = device, list[float](), list[int]()
+        self.device = device
+        self.times: list[float] = []
+        self.lengths: list[int] = []
 
     def put(self, tokens: Tensor) -> None:
         self.times.append(clock(self.device))
@@ -126,49 +115,124 @@ class _Stopwatch:
 
 @dataclass
 class Transformers(Contender):
+    """`model.generate`, with `options` as further arguments."""
+
     target: Target
     options: dict[str, Any]
 
     def answer(self, prompt: list[int], seed: int) -> Answer:
-        target, config, watch = self.target, self.config, _Stopwatch(self.target.device)
-        options = generate_arguments(target, self.temperature, config.top_k, config.top_p) | self.options
-        limit = min(config.max_new_tokens, target.spec.context + 1 - len(prompt))
-        tokens = torch.tensor([prompt], device=target.device)
+        target = self.target
+        sampling = generate_arguments(target, self.temperature, self.config.top_k, self.config.top_p)
+        room = target.spec.context + 1 - len(prompt)
+        input_ids = torch.tensor([prompt], device=target.device)
+        stopwatch = _Stopwatch(target.device)
         torch.manual_seed(seed)
         output = target.model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=limit, streamer=watch,
-            tokenizer=target.chat.tokenizer, return_dict_in_generate=False, **options,
-        )  # fmt: skip
-        first, last = watch.times[1], watch.times[-1]
-        timing = {"first_seconds": first - watch.times[0], "seconds": last - first}
-        return {"tokens": output[0, len(prompt) :].tolist(), "lengths": watch.lengths[2:], **timing}
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=min(self.config.max_new_tokens, room),
+            streamer=stopwatch,
+            tokenizer=target.chat.tokenizer,
+            return_dict_in_generate=False,
+            **(sampling | self.options),
+        )
+        started, first_token = stopwatch.times[:2]
+        return Answer(
+            tokens=output[0, len(prompt) :].tolist(),
+            lengths=stopwatch.lengths[2:],
+            first_seconds=first_token - started,
+            seconds=stopwatch.times[-1] - first_token,
+        )
+
+
+@dataclass
+class Lineup:
+    """All the contenders of an evaluation."""
+
+    speculative: list[Contender]
+    """One for each mix of drafters, tree size and temperature."""
+    baselines: list[Contender]
+    """For each temperature, plain decoding and then those of transformers."""
+
+    @property
+    def contenders(self) -> list[Contender]:
+        return self.speculative + self.baselines
+
+    def baseline_label(self, name: str, temperature: float) -> str | None:
+        """The label of that baseline, if it takes part at that temperature."""
+        for baseline in self.baselines:
+            if baseline.name == name and baseline.temperature == temperature:
+                return baseline.label
+        return None
 
 
 def check_lineup(config: EvalConfig, available: list[str]) -> None:
-    needed = {name for mix in config.drafters for name in mix.split("+")} | (
-        {"model"} if "assistant" in config.baselines else set()
-    )
-    for name in needed - set(available):
-        raise UserError(f"eval.drafters or eval.baselines needs a {name}. Set drafter.{name}.")
+    """Refuse settings that need a drafter whose name is not in `available`."""
+    needed = [name for mix in config.mixes for name in mix]
+    if "assistant" in config.baselines:
+        needed.append("model")
+    for name in needed:
+        if name not in available:
+            raise UserError(f"eval.drafters or eval.baselines needs a {name}. Set drafter.{name}.")
 
 
-def lineup(team: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> tuple[list[Contender], list[Contender]]:
-    """The drafters, and the baselines. Plain decoding leads the baselines of each temperature."""
-    engines = {}
-    for names in [mix.split("+") for mix in config.drafters] or [team.drafts.names]:
-        for nodes in (config.nodes or [tree.nodes]) if names else []:
-            ordered = [name for name in team.drafts.names if name in names]
-            size = "auto tree" if nodes == "auto" else f"{nodes} nodes"
-            lossy = ", typical acceptance (lossy)" if tree.rule == "typical" else ""
-            engines[f"{'+'.join(ordered)}, {size}{lossy}"] = Engine(team, replace(tree, nodes=nodes), ordered)
-    drafters: list[Contender] = []
-    baselines: list[Contender] = []
+def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> Lineup:
+    engines = _speculative_engines(weights, tree, config)
+    lineup = Lineup(speculative=[], baselines=[])
     for temperature in dict.fromkeys(config.temperatures):
-        # Each contender has caches of its own, so none profits from another's reading of the prompt.
-        drafters += [Ours(name, temperature, config, engine.twin()) for name, engine in engines.items()]
-        baselines.append(Ours("plain", temperature, config, Engine(team, TreeConfig(1), [])))
-        for name in dict.fromkeys(config.baselines):
-            options: dict[str, Any] = {"prompt_lookup_num_tokens": 10} if name == "prompt_lookup" else {}
-            options |= {"assistant_model": team.model.model} if name == "assistant" else {}
-            baselines.append(Transformers(BASELINE_NAMES[name], temperature, config, team.target, options))
-    return drafters, baselines
+        for name, engine in engines.items():
+            # Each contender has caches of its own, so none profits from another's reading of the prompt.
+            lineup.speculative.append(Draftsmith(name, temperature, config, engine.twin()))
+        lineup.baselines.append(plain_decoding(weights, config, temperature))
+        for baseline in dict.fromkeys(config.baselines):
+            options = _transformers_options(baseline, weights)
+            lineup.baselines.append(
+                Transformers(BASELINE_NAMES[baseline], temperature, config, weights.target, options)
+            )
+    return lineup
+
+
+def plain_decoding(weights: DrafterWeights, config: EvalConfig, temperature: float) -> Contender:
+    return Draftsmith(PLAIN, temperature, config, Engine(weights, TreeConfig(nodes=1), names=[]))
+
+
+def _speculative_engines(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> dict[str, Engine]:
+    """An engine for each mix of drafters and tree size, by name."""
+    available = weights.spec.names
+    if not available:
+        return {}
+    engines = {}
+    for mix in config.mixes or [available]:
+        names = [name for name in available if name in mix]
+        for nodes in config.nodes or [tree.nodes]:
+            engine = Engine(weights, replace(tree, nodes=nodes), names)
+            engines[_engine_name(engine)] = engine
+    return engines
+
+
+def _tree_kind(engine: Engine) -> str:
+    """The `tree.kind` that it really drafts, which the target and `tree.paths` can override."""
+    if engine.new_proposer(None).chains:
+        return "chain"
+    return "fixed" if engine.tree.paths else engine.tree.kind
+
+
+def _engine_name(engine: Engine) -> str:
+    """As in `head+lookup, auto tree`, `head, 16 nodes` or `head, chain of 4 nodes`."""
+    nodes = engine.tree.nodes
+    if _tree_kind(engine) == "chain":
+        shape = "auto chain" if nodes == "auto" else f"chain of {nodes} nodes"
+    else:
+        shape = "auto tree" if nodes == "auto" else f"{nodes} nodes"
+    parts = ["+".join(engine.names), shape]
+    if engine.tree.rule == "typical":
+        parts.append("typical acceptance (lossy)")
+    return ", ".join(parts)
+
+
+def _transformers_options(baseline: str, weights: DrafterWeights) -> dict[str, Any]:
+    if baseline == "prompt_lookup":
+        return {"prompt_lookup_num_tokens": PROMPT_LOOKUP_TOKENS}
+    if baseline == "assistant":
+        return {"assistant_model": weights.model.model}
+    return {}

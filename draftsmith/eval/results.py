@@ -1,16 +1,20 @@
 """The typed form of `results.json`. docs/evaluation.md describes each field."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from draftsmith.errors import UserError
-from draftsmith.eval import verdict
+from draftsmith.eval.verdict import shortfalls, verdict
 from draftsmith.files import read_json
 from draftsmith.layout import RunFolder
 
 FORMAT_VERSION = 1
+# The names of two baselines at temperature 0.
+PLAIN = "plain"
+GENERATE = "transformers generate"
+
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 """The low and high end of a 95% bootstrap interval over prompts."""
 
@@ -86,7 +90,7 @@ class Difference(Record):
     """Whether rounding explains it."""
 
 
-class Entry(Metrics):
+class Decoding(Record):
     """One decoder at one temperature. The baselines from transformers leave the drafting fields at their defaults."""
 
     name: str
@@ -95,11 +99,27 @@ class Entry(Metrics):
     """The drafters, as in `head+lookup`, or `plain`."""
     nodes: int | None = None
     """The most nodes that a round verifies, the root included."""
+    tree_kind: str | None = None
+    """`dynamic`, `fixed` or `chain`. Files without it have only `config.tree.kind`."""
     paced: bool = False
     """Whether `auto` chose the size, and shrank trees that would not repay their time."""
     lossy: bool = False
     parameters: int = 0
     added_memory_bytes: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.drafter == PLAIN
+
+    @property
+    def is_generate(self) -> bool:
+        """Whether it is greedy `model.generate`. In merged results, the run's name comes before that of an entry."""
+        return self.name.endswith(GENERATE)
+
+
+class Entry(Metrics, Decoding):
+    """A decoder, and all that was measured of it."""
+
     acceptance_by_depth: list[float]
     mean_tree_size: float
     time_split: dict[str, float | None] | None
@@ -109,6 +129,24 @@ class Entry(Metrics):
     differences: list[Difference]
     categories: dict[str, Metrics]
     tasks: dict[str, Metrics]
+
+    @property
+    def wide_differences(self) -> int:
+        """How many of its differences rounding does not explain."""
+        return sum(not difference.near_tie for difference in self.differences)
+
+
+class ChainEntry(Record):
+    """The head alone, drafting greedy chains of one length, as serving engines run it."""
+
+    drafted: int
+    """The tokens to draft in a round."""
+    depth: int
+    """The tokens that were drafted: fewer than `drafted`, if the head's own depth ends before."""
+    acceptance_length: float
+    acceptance_length_interval: Interval | None
+    run: str | None = None
+    """In merged results, the name of its run."""
 
 
 class Sample(Record):
@@ -127,6 +165,14 @@ class ExampleTree(Record):
     parents: list[int]
     sources: list[str]
     path: list[int]
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if not 0 < len(self.tokens) == len(self.words) == len(self.parents) == len(self.sources):
+            raise ValueError("each node needs a token, a word, a parent and a source")
+        if any(parent >= node for node, parent in enumerate(self.parents)):
+            raise ValueError("parents must come before their children")
+        return self
 
 
 class Examples(Record):
@@ -156,6 +202,8 @@ class Results(Record):
     results: Annotated[list[Entry], Field(min_length=1)]
     """An entry for each mix of drafters, tree size and temperature; or plain decoding, if there is no drafter."""
     baselines: list[Entry]
+    chain: list[ChainEntry] = []
+    """An entry for each draft length. Empty if there is no head, or if the file does not have it."""
     warnings: list[str]
     examples: Examples
     training: list[TrainingPoint]
@@ -166,8 +214,11 @@ class Results(Record):
         path = Path(path)
         if path.is_dir():
             path = RunFolder(path).results
-        content = read_json(path, FORMAT_VERSION)
-        if not content.get("results"):
+        content = read_json(path)
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}. Upgrade draftsmith to read it.")
+        if version is None or not content.get("results"):
             raise UserError(f"{path} holds no evaluation. Give a results.json that `draftsmith eval` wrote.")
         try:
             return cls.model_validate(content)
@@ -184,21 +235,21 @@ class Results(Record):
         return self.model_dump(exclude_unset=True)
 
     @property
+    def best(self) -> Entry:
+        """The fastest of `results`, a lossless one if there is any."""
+        return max(self.results, key=merit)
+
+    @property
     def verdict(self) -> str:
         """Whether drafting pays, and where that holds."""
-        return verdict.verdict(self.content)
+        return verdict(self)
 
     @property
     def shortfalls(self) -> list[str]:
         """A sentence for each `eval.min_*` threshold that a drafter misses."""
-        settings = self.config.eval
-        found = []
-        for entry in self.results:
-            checks = [
-                ("speedup", entry.speedup or 0.0, "eval.min_speedup", settings.min_speedup),
-                ("acceptance_length", entry.acceptance_length, "eval.min_acceptance", settings.min_acceptance),
-            ]
-            for metric, value, key, least in checks:
-                if least is not None and value < least:
-                    found.append(f"{entry.name} has {metric} {value:.2f}, below {key}={least}.")
-        return found
+        return shortfalls(self)
+
+
+def merit(entry: Entry) -> tuple[bool, float]:
+    """Orders entries: a lossless one is above any lossy one, and then a faster above a slower."""
+    return not entry.lossy, entry.speedup or 0.0

@@ -1,61 +1,78 @@
 """Fit the tree to this machine and these drafters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftsmith.data.answers import Answerer
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document
 from draftsmith.data.store import Store
 from draftsmith.decode.engine import Engine
+from draftsmith.decode.pacing import Costs
 from draftsmith.decode.replay import replay
 from draftsmith.decode.tuning import save_tuning
 from draftsmith.target.target import Target
 from draftsmith.terminal import progress
 
-DOCUMENTS, TOKENS_EACH = 8, 64
+DOCUMENTS = 8
+ANSWER_TOKENS = 64  # replayed from each document
+COST_REPEATS = 9  # timings of each tree size, of which the median counts
 
 
 @dataclass
 class Tuning:
-    """The best tree size, and its estimated speed-up over plain decoding."""
+    """A tree size, with its acceptance length and its estimated speed-up over plain decoding."""
 
     nodes: int
+    acceptance_length: float
     speedup: float
 
 
 def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Document]:
     """The store's held-out rows, which resemble the user's traffic, or else invented ones. Never a benchmark's."""
     if store and store.entries and store.spec.fingerprint == target.spec.fingerprint:
-        return [store.read(entry, annotated=False) for entry in store.split()[1][:DOCUMENTS]]
-    config = DataConfig(rows=DOCUMENTS, max_new_tokens=TOKENS_EACH).sized_for("cpu", target.spec.context)
+        _, held_out = store.split()
+        return [store.read(entry, annotated=False) for entry in held_out[:DOCUMENTS]]
+    config = DataConfig(rows=DOCUMENTS, max_new_tokens=ANSWER_TOKENS).sized_for("cpu", target.spec.context)
+    # A row's number seeds its invented prompt, and no training row has a negative one.
     jobs = ((-row, None) for row in range(1, DOCUMENTS + 1))
     return list(Answerer(target, config, (), seed).answer(jobs, lambda: False))
 
 
 @torch.inference_mode()
 def tune(engine: Engine, documents: list[Document], path: Path) -> Tuning:
-    """Replay answers at each tree size: drafting is really timed, and verifying is priced from measured passes."""
-    costs, taps = engine.measure_costs(repeats=9), engine.new_drafting(None).taps
-    texts = [document.tokens[: document.loss_mask.index(True) + TOKENS_EACH] for document in documents]
-    features = [engine.target.session(taps).prefill(text).features for text in texts]
-    trials: list[dict[str, Any]] = []
+    """Try each tree size on `documents`, and store the fastest at `path`."""
+    costs = engine.measure_costs(repeats=COST_REPEATS)
+    taps = engine.new_proposer(None).taps
+    features = []
+    for document in documents:
+        text = document.tokens[: document.first_answer.start + ANSWER_TOKENS]
+        features.append(engine.target.session(taps).prefill(text).features)
+
+    # The first size is the root alone, which is worth trying only if nothing more fits the context.
+    sizes = costs.sizes[1:] or [1]
+    trials = []
     with progress("tune") as show:
-        for index, size in enumerate(sizes := costs.sizes[1:] or [1]):
-            drafting = engine.new_drafting(replace(costs, nodes=size))
-            rounds = [
-                one
-                for document, tapped in zip(documents, features, strict=True)
-                for one in replay(drafting, document.tokens, document.first_answer[:TOKENS_EACH], tapped)
-            ]
-            tokens = sum(len(one.tokens) for one in rounds)
-            seconds = sum(one.draft_seconds + costs.verifying(len(one.tree.tokens)) for one in rounds)
-            speed, acceptance = (tokens / seconds, tokens / len(rounds)) if rounds else (1 / costs.verify[0], 1.0)
-            trials.append({"nodes": size, "acceptance_length": acceptance, "speedup": speed * costs.verify[0]})
-            show((index + 1) / len(sizes), f"{size} nodes")
-    best = max(trials, key=lambda trial: trial["speedup"])
-    save_tuning(path, engine.setting(), replace(costs, nodes=best["nodes"]), trials)
-    return Tuning(best["nodes"], best["speedup"])
+        for size in sizes:
+            trials.append(_try_size(engine, replace(costs, nodes=size), documents, features))
+            show(len(trials) / len(sizes), f"{size} nodes")
+    best = max(trials, key=lambda trial: trial.speedup)
+    save_tuning(path, engine.setting(), replace(costs, nodes=best.nodes), [asdict(trial) for trial in trials])
+    return best
+
+
+def _try_size(engine: Engine, costs: Costs, documents: list[Document], features: list[Tensor]) -> Tuning:
+    """Replay the answers with `costs.nodes` nodes: drafting is really timed, and verifying is priced from `costs`."""
+    proposer = engine.new_proposer(costs)
+    rounds = []
+    for document, its_features in zip(documents, features, strict=True):
+        rounds += replay(proposer, document.tokens, document.first_answer[:ANSWER_TOKENS], its_features)
+    if not rounds:
+        return Tuning(costs.nodes, acceptance_length=1.0, speedup=1.0)
+    tokens = sum(len(one.tokens) for one in rounds)
+    seconds = sum(one.draft_seconds + costs.verifying(len(one.tree.tokens)) for one in rounds)
+    plain_seconds = tokens * costs.verify[0]
+    return Tuning(costs.nodes, acceptance_length=tokens / len(rounds), speedup=plain_seconds / seconds)

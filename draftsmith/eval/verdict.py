@@ -1,28 +1,96 @@
-"""Whether drafting pays."""
+"""Whether drafting pays, in words, and where that holds."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-Entry = dict[str, Any]
+if TYPE_CHECKING:
+    from draftsmith.eval.results import Entry, Results
+
+# A smaller gain does not repay a second model to look after.
+WORTHWHILE_SPEEDUP = 1.05
+# With fewer, a bootstrap interval is far too narrow. The bundled prompts are just enough.
+MIN_PROMPTS = 10
+OWN_DECODER = "draftsmith's own decoder"
+OTHER_ENGINES = (
+    "Speed in vLLM, SGLang or llama.cpp is another matter, and is unknown until it is measured with eval.engine."
+)
 
 
-def best_entry(results: dict[str, Any]) -> Entry:
-    """The fastest drafter, a lossless one if there is any."""
-    return max(results["results"], key=lambda entry: (not entry["lossy"], entry["speedup"] or 0))
-
-
-def verdict(results: dict[str, Any]) -> str:
-    entry = best_entry(results)
-    if entry["drafter"] == "plain" or entry["speedup"] is None:
-        return "No drafting was measured, so there is nothing to decide: name a drafter and allow several new tokens."
-    low, high = entry["speedup_interval"] or (0, float("inf"))
-    advice = "Worth deploying" if low > 1.05 else "Not worth deploying here" if high < 1.05 else "No clear gain"
-    ties = sum(bool(difference.get("near_tie")) for difference in entry["differences"])
-    if entry["identical_outputs"] is None:
-        output = (
-            "lossy sampling, which changes the output" if entry["lossy"] else "sampled output, which is not compared"
+def verdict(results: "Results") -> str:
+    best = results.best
+    if best.is_plain or best.speedup is None:
+        nothing = (
+            "No drafting was measured, so there is nothing to decide: name a drafter and allow several new tokens."
         )
+        return f"{_output_fault(results)} {nothing}".strip()
+    measured = (
+        f"{best.name} decodes {best.speedup:.2f}x as fast as plain decoding "
+        f"in {OWN_DECODER} on {results.environment.hardware}, with {_sameness(best)}."
+    )
+    sentences = [f"{_advice(results)}: {measured}", _output_fault(results)]
+    if best.prompts < MIN_PROMPTS:
+        sentences.append(f"A verdict needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}.")
+    sentences.append(OTHER_ENGINES)
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def shortfalls(results: "Results") -> list[str]:
+    settings = results.config.eval
+    found = []
+    for entry in results.results:
+        checks = [
+            ("speedup", entry.speedup or 0.0, "eval.min_speedup", settings.min_speedup),
+            ("acceptance_length", entry.acceptance_length, "eval.min_acceptance", settings.min_acceptance),
+        ]
+        for metric, value, key, least in checks:
+            if least is not None and value < least:
+                found.append(f"{entry.name} has {metric} {value:.2f}, below {key}={least}.")
+    return found
+
+
+def _advice(results: "Results") -> str:
+    best = results.best
+    if _output_fault(results):
+        return "Check the differences first"
+    if best.prompts < MIN_PROMPTS:
+        return "Too few prompts to judge"
+    if best.speedup_interval:
+        low, high = best.speedup_interval
+        if low > WORTHWHILE_SPEEDUP:
+            return "Worth deploying with draftsmith itself"
+        if high < WORTHWHILE_SPEEDUP:
+            return "Not worth deploying here"
+    return "No clear gain"
+
+
+def _sameness(entry: "Entry") -> str:
+    if entry.lossy:
+        return "lossy sampling, which changes the output"
+    if entry.identical_outputs is None:
+        return "sampled output, which is not compared"
+    if entry.identical_to_generate in (None, entry.identical_outputs):
+        words = f"{entry.identical_outputs} of {entry.prompts} outputs identical"
     else:
-        output = f"{entry['identical_outputs']} of {entry['prompts']} outputs identical"
-        output += f" and {ties} parting at a near-tie" if ties else ""
-        advice = "Check the differences first" if ties < len(entry["differences"]) else advice
-    return f"{advice}: {entry['name']} decodes {entry['speedup']:.2f}x as fast as plain decoding, with {output}."
+        words = (
+            f"{entry.identical_to_generate} of {entry.prompts} outputs identical to those of transformers, "
+            f"{entry.identical_outputs} to those of plain decoding"
+        )
+    near_ties = sum(difference.near_tie for difference in entry.differences)
+    return f"{words} and {near_ties} parting at a near-tie" if near_ties else words
+
+
+def _output_fault(results: "Results") -> str:
+    """A sentence if any greedy output differs by more than rounding, at any setting, or else nothing."""
+    # transformers is the reference: where it parts from our plain decoding, every figure rests on a wrong runtime.
+    for entry in results.baselines:
+        if entry.is_generate and entry.wide_differences:
+            return (
+                f"draftsmith's plain decoding parts from {entry.name} by more than rounding "
+                f"on {entry.wide_differences} of {entry.prompts} prompts."
+            )
+    for entry in results.results:
+        if entry.wide_differences:
+            return (
+                f"{entry.name} parts from plain decoding by more than rounding "
+                f"on {entry.wide_differences} of {entry.prompts} prompts."
+            )
+    return ""

@@ -1,0 +1,74 @@
+"""What a serving engine would accept from the head.
+
+vLLM, SGLang and llama.cpp draft a chain of the head's first choices, of one length in every round, and have none of
+our lookup or pacing. Greedy drafting depends only on the text and the target's features, so replaying a recorded
+answer gives the very rounds that decoding it would, for one prefill of the target.
+"""
+
+from pathlib import Path
+
+import torch
+
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.engine import DrafterWeights
+from draftsmith.decode.proposer import TreeProposer
+from draftsmith.decode.replay import replay
+from draftsmith.eval.config import EvalConfig
+from draftsmith.eval.contenders import plain_decoding
+from draftsmith.eval.journal import run_journaled
+from draftsmith.eval.metrics import acceptance
+from draftsmith.eval.results import PLAIN, ChainEntry
+from draftsmith.eval.turns import ChainReplay, Turn
+
+DRAFT_LENGTHS = range(1, 8)
+
+
+def replay_chains(weights: DrafterWeights, config: EvalConfig, turns: list[Turn], journal: Path) -> None:
+    """Add `chain` to each turn. `journal` gets one line for each, and a second call goes on from it."""
+    greedy = plain_decoding(weights, config, temperature=0)
+
+    def work(index: int) -> ChainReplay:
+        turn = turns[index]
+        answer = turn["answers"].get(PLAIN)
+        if answer is None:
+            # Only sampled answers were recorded.
+            answer = greedy.answer(turn["prompt_ids"], seed=0)
+        return _replay_answer(weights, turn["prompt_ids"], answer["tokens"])
+
+    replays = run_journaled(journal, len(turns), work, title="chains", unit="answers")
+    for turn, chain in zip(turns, replays, strict=True):
+        turn["chain"] = chain
+
+
+def chain_entries(turns: list[Turn], head_depth: int) -> list[ChainEntry]:
+    """An entry for each draft length, pooled over the replayed turns."""
+    entries = []
+    for index, drafted in enumerate(DRAFT_LENGTHS):
+        length, interval = acceptance([turn["chain"]["lengths"][index] for turn in turns])
+        entry = ChainEntry(
+            drafted=drafted,
+            depth=min(drafted, head_depth),
+            acceptance_length=length,
+            acceptance_length_interval=interval,
+        )
+        entries.append(entry)
+    return entries
+
+
+@torch.inference_mode()
+def _replay_answer(weights: DrafterWeights, prompt: list[int], answer: list[int]) -> ChainReplay:
+    drafter = weights.drafter("head")
+    text = prompt + answer
+    # The target never reads the last token, which may lie just beyond its context.
+    features = weights.target.session(drafter.taps).prefill(text[:-1]).features
+    lengths: list[list[int]] = []
+    for drafted in DRAFT_LENGTHS:
+        if drafted > drafter.depth:
+            # The head drafts no further, so the rounds are those of the last length.
+            lengths.append(lengths[-1])
+            continue
+        # The root is a node too. With no costs, nothing paces the chain or cuts it short.
+        proposer = TreeProposer([drafter], TreeConfig(nodes=drafted + 1, kind="chain"))
+        rounds = replay(proposer, text, range(len(prompt), len(text)), features)
+        lengths.append([len(one.tokens) for one in rounds])
+    return ChainReplay(tokens=answer, lengths=lengths)

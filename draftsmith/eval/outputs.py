@@ -1,0 +1,124 @@
+"""The files of an evaluation: tell ours from a user's, keep the earlier ones, and write the new."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.eval import spec_bench
+from draftsmith.eval.report import write_report
+from draftsmith.eval.results import Results
+from draftsmith.eval.turns import Turn
+from draftsmith.files import write_json, write_lines
+from draftsmith.layout import RunFolder
+from draftsmith.target.chat import Chat
+from draftsmith.terminal import log
+
+REPORT_MARK = b"<title>draftsmith: "
+REPORT_HEAD_BYTES = 2048  # the mark lies within these
+# Earlier files gather in this folder, which gets its number once they are all there.
+STAGING_NAME = "unfinished-move"
+
+
+def check_outputs(folder: RunFolder, answer_labels: list[str]) -> None:
+    """Refuse if a file that is not ours has the name of an output. `answer_labels` get Spec-Bench files."""
+    ours = _our_files(folder)
+    answer_files = [_answer_file(folder, label) for label in answer_labels]
+    for path in [folder.results, folder.rounds, folder.report, *answer_files]:
+        if path.exists() and path not in ours:
+            raise UserError(
+                f"{path} is in the way: draftsmith did not write it, or it is damaged. "
+                "Move it, or choose another output_dir."
+            )
+
+
+def write_outputs(folder: RunFolder, results: Results, turns: list[Turn], answer_labels: list[str], chat: Chat) -> None:
+    """Move the earlier evaluation aside, and write this one."""
+    check_outputs(folder, answer_labels)
+    keep_earlier_evaluation(folder)
+    # The results come first, so that the other files never lie there without them.
+    write_json(folder.results, results.content)
+    write_lines(folder.rounds, turns)
+    for label in answer_labels:
+        write_lines(_answer_file(folder, label), spec_bench.answer_records(turns, label, chat))
+    write_report({"": results}, folder.report)
+
+
+def keep_earlier_evaluation(folder: RunFolder) -> None:
+    """Move our files to the next numbered folder. After a kill, each is whole somewhere, and the next call goes on."""
+    staging = folder.earlier_evals / STAGING_NAME
+    moves = {path: staging / path.relative_to(folder.root) for path in _our_files(folder)}
+    try:
+        if any(destination.exists() for destination in moves.values()):
+            # A move was interrupted, and such a file has been written again since. Both are kept.
+            _give_number(staging)
+        for source, destination in moves.items():
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source, destination)
+        if staging.exists():
+            _give_number(staging)
+    except OSError as error:
+        raise UserError(
+            f"Could not move the earlier evaluation to {folder.earlier_evals}: {first_line(error)}. "
+            "Nothing is lost. Check that folder and its permissions, then run the same command again."
+        ) from error
+
+
+def _give_number(staging: Path) -> None:
+    taken = [int(path.name) for path in staging.parent.iterdir() if path.name.isdecimal()]
+    numbered = staging.with_name(f"{max(taken, default=0) + 1:03d}")
+    staging.rename(numbered)
+    log.info("The earlier evaluation is kept in %s.", numbered)
+
+
+def _answer_file(folder: RunFolder, label: str) -> Path:
+    return folder.answers / f"{spec_bench.model_id(label)}.jsonl"
+
+
+def _our_files(folder: RunFolder) -> list[Path]:
+    """The outputs in `folder` that an evaluation wrote, told by their content. The results are last, to move last."""
+    ours = [path for path in sorted(folder.answers.glob("*.jsonl")) if _is_our_answer_file(path)]
+    if {"question", "turn", "answers"} <= _first_record(folder.rounds).keys():
+        ours.append(folder.rounds)
+    if _is_our_report(folder.report):
+        ours.append(folder.report)
+    if _is_our_results(folder.results):
+        ours.append(folder.results)
+    return ours
+
+
+def _is_our_answer_file(path: Path) -> bool:
+    record = _first_record(path)
+    # A copy under another name is one that the user wants to keep there.
+    return spec_bench.is_our_record(record) and record["model_id"] == path.stem
+
+
+def _is_our_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as page:
+        return REPORT_MARK in page.read(REPORT_HEAD_BYTES)
+
+
+def _is_our_results(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    environment = _json_object(path.read_bytes()).get("environment")
+    return isinstance(environment, dict) and "draftsmith" in environment
+
+
+def _first_record(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with path.open("rb") as lines:
+        return _json_object(lines.readline())
+
+
+def _json_object(text: bytes) -> dict[str, Any]:
+    """Empty for anything but a JSON object."""
+    try:
+        content = json.loads(text)
+    except ValueError:
+        return {}
+    return content if isinstance(content, dict) else {}

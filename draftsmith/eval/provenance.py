@@ -1,0 +1,71 @@
+"""What an evaluation records about the machine and about the head's training."""
+
+import platform
+from pathlib import Path
+
+import torch
+import transformers
+
+import draftsmith
+from draftsmith.data.store import Store
+from draftsmith.decode.tuning import hardware
+from draftsmith.eval.questions import Question, count_seen
+from draftsmith.eval.results import Environment, TrainingPoint
+from draftsmith.files import read_json, read_lines
+from draftsmith.heads.folder import weights_digest
+from draftsmith.layout import RunFolder
+from draftsmith.target.chat import Chat
+from draftsmith.target.target import Target
+
+CURVE_POINTS = 200  # a longer training log is thinned to about this
+
+
+def describe_environment(target: Target, head_folder: Path | None) -> Environment:
+    return Environment.model_validate(
+        {
+            "target": target.spec.name,
+            "target_fingerprint": target.spec.fingerprint,
+            "head": weights_digest(head_folder) if head_folder else None,
+            "hardware": hardware(target.device),
+            "dtype": str(target.dtype).removeprefix("torch."),
+            "runtime": target.runtime,
+            "python": platform.python_version(),
+            "draftsmith": draftsmith.__version__,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+        }
+    )
+
+
+def training_curve(head_folder: Path) -> list[TrainingPoint]:
+    """The log of the run that the head lies in, thinned. Every validation is kept."""
+    lines = read_lines(RunFolder.around(head_folder).metrics)
+    # Beside a head from elsewhere, a file of this name may be another program's.
+    steps = [line for line in lines if isinstance(line, dict) and {"step", "loss"} <= line.keys()]
+    stride = max(1, len(steps) // CURVE_POINTS)
+    curve = []
+    for index, line in enumerate(steps):
+        if "acceptance_length" in line:
+            curve.append(
+                TrainingPoint(step=line["step"], loss=line["loss"], acceptance_length=line["acceptance_length"])
+            )
+        elif index % stride == 0:
+            curve.append(TrainingPoint(step=line["step"], loss=line["loss"]))
+    return curve
+
+
+def leak_warnings(head_folder: Path, questions: list[Question], chat: Chat) -> list[str]:
+    """A warning if the head was trained on some of the questions, or if that cannot be checked."""
+    training = read_json(head_folder / "config.json").get("training")
+    if not training:
+        return []
+    store_folder = head_folder / training["data"]["folder"]
+    if not Store.exists(store_folder):
+        return ["The head's training data is not at hand, so these prompts were not checked against it."]
+    seen = count_seen(questions, chat, Store(store_folder))
+    if not seen:
+        return []
+    return [
+        f"{seen} of {len(questions)} evaluation prompts occur in the head's training data. "
+        "Its figures are too good; evaluate on other prompts."
+    ]

@@ -1,0 +1,59 @@
+"""What an evaluation records. A `Turn` is one line of `rounds.jsonl`, and all metrics follow from these."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class RecordedTree(TypedDict):
+    """The nodes that one round verified, and the path that it accepted."""
+
+    tokens: list[int]
+    parents: list[int]
+    sources: list[str]
+    path: list[int]
+
+
+class Answer(TypedDict):
+    """One contender's answer to one prompt. Reading the prompt gives the first token, and is not a round."""
+
+    tokens: list[int]
+    lengths: list[int]
+    """The new tokens of each round."""
+    first_seconds: float
+    """The time to the first token."""
+    seconds: float
+    """The time of all rounds."""
+    draft_seconds: NotRequired[float]
+    verify_seconds: NotRequired[float]
+    verified: NotRequired[int]
+    """The nodes of all rounds' trees."""
+    sources: NotRequired[list[str]]
+    """For each token, the drafter that supplied it, or `target`."""
+    tree: NotRequired[RecordedTree]
+    difference: NotRequired[dict[str, Any]]
+    """Where a greedy answer parts from that of plain decoding, if it does."""
+
+
+class ChainReplay(TypedDict):
+    """How the head alone drafts a greedy answer, in chains."""
+
+    tokens: list[int]
+    lengths: list[list[int]]
+    """For 1, 2, ... drafted tokens a round, the new tokens of each round."""
+
+
+class Turn(TypedDict):
+    """One prompt, and every contender's answer to it."""
+
+    question: Any
+    """The question's label."""
+    turn: int
+    """Counted from 1."""
+    category: str
+    prompt: str
+    """The last message."""
+    prompt_tokens: int
+    prompt_ids: list[int]
+    """The whole conversation, as the target read it."""
+    answers: dict[str, Answer]
+    """By the contender's label."""
+    chain: NotRequired[ChainReplay]
