@@ -16,7 +16,7 @@ from transformers import LlamaConfig
 
 from draftsmith.data.store import Store
 from draftsmith.decode.pacing import clock
-from draftsmith.export.common import decoder_config
+from draftsmith.heads.adapters.mappings import layer_config
 from draftsmith.heads.folder import build_head
 from draftsmith.train.batches import global_batches
 from draftsmith.train.checkpoints import Checkpoints
@@ -47,7 +47,8 @@ def ours(**changes) -> Trainer:
 
 
 def theirs(like: Trainer):
-    head, layer = like.head, LlamaConfig(**decoder_config(like.head, "llama"))
+    head = like.head
+    layer = LlamaConfig(**layer_config(head.shape, len(head.layers), head.target, "llama"))
     # Flex attention has no backward pass on a CPU.
     layer._attn_implementation = "simple_flex_attention" if device.type == "cuda" else "sdpa"
     config = Eagle3SpeculatorConfig(transformer_layer_config=layer, draft_vocab_size=len(head.vocabulary))

@@ -14,11 +14,13 @@ from transformers import AutoModel
 from transformers.generation import candidate_generator
 
 import draftsmith
-from draftsmith.export import exporter, vllm
-from draftsmith.export.portability import SERVED
+from draftsmith.export import exporter
+from draftsmith.export.config import FORMATS
+from draftsmith.export.portability import portability_warnings, served_methods
+from draftsmith.heads.adapters import eagle3 as eagle3_adapter
 from draftsmith.heads.folder import load_head, save_head
 
-PAIRS = [(engine, method) for engine, methods in SERVED.items() for method in methods]
+PAIRS = [(engine, method) for engine in FORMATS for method in served_methods(engine)]
 PAIRS += [("vllm", "eagle3-deep"), ("vllm", "medusa-separate"), ("speculators", "eagle3.1")]
 
 
@@ -97,7 +99,10 @@ def test_train_warns_of_it_first(on_store, tmp_path, cli):
 
 
 def test_a_faulty_export_is_discarded(export, monkeypatch):
-    monkeypatch.setattr(vllm, "plain_tensors", lambda head: {k: v for k, v in head.state_dict().items() if "." in k})
+    def without_input_scale(head):
+        return {name: tensor for name, tensor in head.state_dict().items() if "." in name}
+
+    monkeypatch.setattr(eagle3_adapter, "engine_tensors", without_input_scale)
     _, folder, said = export("eagle3", "vllm", status=2)
     assert "does not compute what its source does" in said.err and not folder.exists()
 

@@ -1,49 +1,116 @@
-"""The model card of an export."""
+"""The model card of an export. It is made to be shared, so it holds no path of the machine that wrote it."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from draftsmith.export.common import Job
+from draftsmith.export.job import Job
 from draftsmith.files import read_json
 from draftsmith.heads.folder import weights_digest
+from draftsmith.layout import RunFolder
+
+CARD_FILE = "README.md"
+TAG = "draftsmith"
+# The characters that can start markup in the middle of a line. An underscore inside a word cannot.
+MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def _measured(source: Path) -> list[str]:
-    """Figures from the evaluation beside the head, if that was of these very weights."""
-    path = source.parent / "results.json"
-    results = read_json(path) if path.exists() else {}
-    if results.get("environment", {}).get("head") != weights_digest(source):
-        return ["This head has not been evaluated. `draftsmith eval` measures it."]
-    lines = ["| Drafter | Acceptance length | Speed-up over plain decoding | Prompts |", "|---|---|---|---|"]
-    lines += [
-        f"| {e['name']} | {e['acceptance_length']:.2f} | {e['speedup'] or 0:.2f}x | {e['prompts']} |"
-        for e in results["results"]
-    ]
-    where = f"{results['environment']['hardware']}, in {results['environment']['dtype']}"
-    return [
-        *lines,
-        "",
-        f"Measured by draftsmith's tree decoder on {where}. An engine that drafts chains without lookup accepts less.",
-    ]
+def is_our_card(card: str, engine: str | None) -> bool:
+    """Whether `model_card` wrote this text, and for `engine` if one is given."""
+    return f"- {TAG}" in card and (engine is None or f"the `{engine}` format" in card)
+
+
+def is_local(name: str) -> bool:
+    """Whether a model's name is a path, and not a hub id."""
+    return Path(name).is_absolute()
+
+
+def shared_model(model: str) -> str:
+    """The target as the card's command names it. The reader has a local one at some other path."""
+    return f"path/to/{_printable(Path(model).name)}" if is_local(model) else model
 
 
 def model_card(job: Job, engine: str, source: Path, command: str) -> str:
-    local = Path(job.model).exists()
-    target = Path(job.model).resolve().name if local else job.model
-    header = ModelCardData(
-        base_model=None if local else target, tags=["speculative-decoding", job.method, "draftsmith"]
-    )
+    """The card of the head in the folder `source`, which `command` serves."""
+    method = job.adapter.method
+    local = is_local(job.model)
+    header = ModelCardData(base_model=None if local else job.model, tags=["speculative-decoding", method, TAG])
+    target = _as_text(Path(job.model).name if local else job.model)
     training = read_json(source / "config.json").get("training") or {}
+
+    sections = [
+        f"---\n{header.to_yaml()}\n---\n# {method} draft head for {target}",
+        f"It makes {target} generate faster with the same output. It is in the `{engine}` format.",
+        "## Serve",
+        _code_block(command),
+        "## Figures",
+        *_figures(source),
+    ]
+    if "acceptance_length" in training:
+        sections.append(f"Held-out acceptance length, head alone, 16 nodes: {training['acceptance_length']:.2f}.")
+    sections += ["## Recipe", _code_block(json.dumps(_recipe(job, training), indent=1), "json")]
+    return "\n\n".join(sections) + "\n"
+
+
+def _figures(source: Path) -> list[str]:
+    """The figures of the evaluation beside the head, if that was of these very weights."""
+    path = RunFolder.around(source).results
+    results = read_json(path) if path.exists() else {}
+    environment = results.get("environment", {})
+    if environment.get("head") != weights_digest(source):
+        return ["This head has not been evaluated. `draftsmith eval` measures it."]
+
+    table = ["| Drafter | Acceptance length | Speed-up over plain decoding | Prompts |", "|---|---|---|---|"]
+    for entry in results["results"]:
+        speedup = f"{entry['speedup']:.2f}x" if entry["speedup"] else "not measured"
+        table.append(
+            f"| {_as_text(entry['name'])} | {entry['acceptance_length']:.2f} | {speedup} | {entry['prompts']} |"
+        )
+
+    where = _as_text(f"on {environment['hardware']}, in {environment['dtype']}")
+    if results["config"]["tree"]["kind"] == "chain":
+        how = (
+            f"Measured by draftsmith with chains of drafts, {where}. Engines draft chains too, but have no lookup: "
+            "with as many drafted tokens, they accept what the head alone does."
+        )
+    else:
+        how = (
+            f"Measured by draftsmith's tree decoder {where}. An engine that drafts chains without lookup accepts less."
+        )
+    return ["\n".join(table), how]
+
+
+def _recipe(job: Job, training: dict[str, Any]) -> Any:
     data = {key: value for key, value in training.get("data", {}).items() if key != "folder"}
     recipe = {"head": job.head.options, "train": training.get("recipe"), "steps": training.get("step"), "data": data}
-    lines = [f"---\n{header.to_yaml()}\n---", f"# {job.method} draft head for {target}", ""]
-    lines += [f"It makes {target} generate faster with the same output. It is in the `{engine}` format.", ""]
-    lines += ["## Serve", "", "```", command, "```", "", "## Figures", "", *_measured(source), ""]
-    if "acceptance_length" in training:
-        lines += [
-            f"Held-out acceptance length, head alone, 16 nodes: {training['acceptance_length']:.2f}.",
-            "",
-        ]
-    return "\n".join([*lines, "## Recipe", "", "```json", json.dumps(recipe, indent=1), "```", ""])
+    return _without_paths(recipe)
+
+
+def _without_paths(content: Any) -> Any:
+    """JSON content with each local path cut down to its last part."""
+    if isinstance(content, dict):
+        return {_without_paths(key): _without_paths(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [_without_paths(item) for item in content]
+    if isinstance(content, str) and (is_local(content) or content.startswith("~")):
+        return Path(content).name
+    return content
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _as_text(text: str) -> str:
+    """A name that Markdown shows as it is, on one line."""
+    return MARKUP.sub(r"\\\g<0>", _printable(text))
+
+
+def _code_block(code: str, language: str = "") -> str:
+    """The fence is longer than any run of backticks in `code`, which therefore cannot close it."""
+    longest = max((len(run) for run in re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}{language}\n{code}\n{fence}"

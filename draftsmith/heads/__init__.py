@@ -1,1 +1,1 @@
-"""Draft heads and their checkpoint format."""
+"""Draft heads with their recipes, their folders and their adapters to other tools' formats."""

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from draftsmith.errors import UserError, first_line, suggest
 from draftsmith.files import atomic, digest, file_digest, read_json, recover, write_json
+from draftsmith.heads.adapters.block import MASK_VECTOR_FILE
 from draftsmith.heads.base import Head
-from draftsmith.heads.foreign import read_foreign
+from draftsmith.heads.foreign import TORCH_FILES, read_foreign
+from draftsmith.layout import RunFolder
 from draftsmith.target.record import recorded_target, target_record
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
@@ -22,6 +24,7 @@ LAYER_CONVENTION = "indices into transformers' hidden_states: i enters block i, 
 
 
 def head_class(path: str) -> type[Head]:
+    """The class that a `_target_` names."""
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
@@ -34,17 +37,17 @@ def head_class(path: str) -> type[Head]:
 
 
 def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
-    kind = head_class(options["_target_"])
+    """A new head of the class `options["_target_"]`, whose constructor is given the other options."""
+    head_type = head_class(options["_target_"])
     given = {key: value for key, value in options.items() if key != "_target_"}
-    parameters = list(inspect.signature(kind).parameters.values())[1:]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        for key in given.keys() - {parameter.name for parameter in parameters}:
-            known = [f"head.{parameter.name}" for parameter in parameters]
-            raise UserError(f"{kind.__name__} has no option head.{key}.{suggest(f'head.{key}', known)}")
+    _, *parameters = inspect.signature(head_type).parameters.values()  # the first is the target
+    _refuse_unknown_options(head_type, given, parameters)
     try:
-        head = kind(target, **given)
+        head = head_type(target, **given)
     except (TypeError, RuntimeError) as error:
-        raise UserError(f"Could not build {kind.__name__} from {given}: {first_line(error)}. Check head.*") from error
+        raise UserError(
+            f"Could not build {head_type.__name__} from {given}: {first_line(error)}. Check head.*"
+        ) from error
     # Defaults are written out, so that a stored head does not change when they do.
     defaults = {
         parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
@@ -55,12 +58,29 @@ def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
     return head
 
 
+def _refuse_unknown_options(head_type: type[Head], given: dict[str, Any], parameters: list[inspect.Parameter]) -> None:
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    known = [f"head.{parameter.name}" for parameter in parameters]
+    for key in (f"head.{name}" for name in given):
+        if key not in known:
+            raise UserError(f"{head_type.__name__} has no option {key}.{suggest(key, known)}")
+
+
 def save_head(head: Head, folder: Path, training: dict[str, Any] | None = None) -> None:
-    config = {"format_version": FORMAT_VERSION, "head": head.options, **target_record(head.target, folder)}
-    config |= {"layers": head.taps, "layer_convention": LAYER_CONVENTION, "training": training}
+    """Write a head's folder. `training` is the record of how it was made."""
+    config = {
+        "format_version": FORMAT_VERSION,
+        "head": head.options,
+        **target_record(head.target, folder),
+        "layers": head.taps,
+        "layer_convention": LAYER_CONVENTION,
+        "training": training,
+    }
+    # Copies, as safetensors refuses tensors that share memory.
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in head.state_dict().items()}
     with atomic(folder) as scratch:
         scratch.mkdir()
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in head.state_dict().items()}
         save_file(tensors, scratch / "model.safetensors")
         write_json(scratch / "config.json", config)
 
@@ -68,25 +88,37 @@ def save_head(head: Head, folder: Path, training: dict[str, Any] | None = None) 
 def find_head(name: str | Path) -> Path:
     """The folder of a head, given that, a run's folder, or a hub id."""
     folder = Path(name).expanduser()
-    for candidate in (folder, folder / "head"):
+    for candidate in (folder, RunFolder(folder).head):
         recover(candidate)
         if (candidate / "config.json").exists():
             return candidate
     problem = f"There is no head at {name}. Give a folder with config.json, such as <output_dir>/head, or a hub id"
-    if folder.exists() or folder.is_absolute() or len(folder.parts) != 2 or folder.parent.exists():
+    if not _may_be_hub_id(folder):
         raise UserError(f"{problem}.")
-    from huggingface_hub import snapshot_download
-
     try:
-        found = Path(snapshot_download(str(name), allow_patterns=["*.json", "*.safetensors"]))
-        if not any(found.glob("*.safetensors")):
-            snapshot_download(str(name), allow_patterns=["pytorch_model*.bin", "medusa_lm_head.pt"])
+        downloaded = _download(str(name))
     except Exception as error:  # The hub client raises many kinds.
         raise UserError(f"{problem} ({first_line(error)}).") from error
-    kind = read_json(found / "config.json").get("head", {}).get("_target_", "draftsmith.heads.")
-    if not kind.startswith("draftsmith.heads."):
-        raise UserError(f"{name} would import {kind}. If you trust it, download the head and give its folder.")
-    return found
+    # Importing a class runs its module, so a stranger's config must not choose one.
+    class_path = read_json(downloaded / "config.json").get("head", {}).get("_target_")
+    if class_path and not class_path.startswith("draftsmith.heads."):
+        raise UserError(f"{name} would import {class_path}. If you trust it, download the head and give its folder.")
+    return downloaded
+
+
+def _may_be_hub_id(path: Path) -> bool:
+    """A hub id is `owner/name`. If `owner` is a folder here, the name is a mistyped path."""
+    return len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # The mask vector is never opened. Its presence is what refuses a head that needs it.
+    folder = Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", MASK_VECTOR_FILE]))
+    if not any(folder.glob("*.safetensors")):
+        snapshot_download(repository, allow_patterns=list(TORCH_FILES))
+    return folder
 
 
 def head_target(folder: Path) -> TargetSpec | None:
@@ -96,9 +128,9 @@ def head_target(folder: Path) -> TargetSpec | None:
 
 
 def weights_digest(folder: Path) -> str:
-    return digest(
-        [file_digest(file) for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin", ".pt")]
-    )
+    """A hash of a head's weight files, by which results are tied to the head that they were measured with."""
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin", ".pt")]
+    return digest([file_digest(file) for file in files])
 
 
 def _load_strictly(head: Head, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -126,31 +158,40 @@ def load_head(name: str | Path, target: TargetSpec | None = None) -> Head:
     """Open a head of ours, or, given its target, one of another tool's."""
     folder = find_head(name)
     config = read_json(folder / "config.json")
-    if "format_version" not in config:
-        if target is None:
-            raise UserError(f"{folder} was made by another tool and does not name its target. Add target.name=<model>.")
-        options, tensors = read_foreign(folder, config, target)
-        head = build_head(target, options)
-        # Other tools have no input scale, and leave a whole vocabulary unsaid.
-        tensors = {key: head.get_buffer(key) for key, _ in head.named_buffers()} | tensors
-    else:
-        config = read_json(folder / "config.json", FORMAT_VERSION)
-        try:
-            made_for, options = recorded_target(config, folder), config["head"]
-            tensors = load_file(folder / "model.safetensors")
-        except (KeyError, TypeError, OSError, SafetensorError) as error:
-            raise UserError(f"The head in {folder} is damaged ({first_line(error)}). Restore or retrain it.") from error
-        if target and target.shape != made_for.shape:
-            raise UserError(
-                f"The head in {folder} was made for {made_for.name} ({made_for.shape}), but {target.name} has "
-                f"{target.shape}. Use that model, or train a head for this one."
-            )
-        head = build_head(made_for, options)
-    _load_strictly(head, tensors, folder)
+    head = _load_own(folder, target) if "format_version" in config else _load_foreign(folder, config, target)
     return head.eval()
 
 
+def _load_own(folder: Path, target: TargetSpec | None) -> Head:
+    config = read_json(folder / "config.json", FORMAT_VERSION)
+    try:
+        made_for = recorded_target(config, folder)
+        options = config["head"]
+        tensors = load_file(folder / "model.safetensors")
+    except (KeyError, TypeError, OSError, SafetensorError) as error:
+        raise UserError(f"The head in {folder} is damaged ({first_line(error)}). Restore or retrain it.") from error
+    if target and target.shape != made_for.shape:
+        raise UserError(
+            f"The head in {folder} was made for {made_for.name} ({made_for.shape}), but {target.name} has "
+            f"{target.shape}. Use that model, or train a head for this one."
+        )
+    head = build_head(made_for, options)
+    _load_strictly(head, tensors, folder)
+    return head
+
+
+def _load_foreign(folder: Path, config: dict[str, Any], target: TargetSpec | None) -> Head:
+    if target is None:
+        raise UserError(f"{folder} was made by another tool and does not name its target. Add target.name=<model>.")
+    options, tensors = read_foreign(folder, config, target)
+    head = build_head(target, options)
+    # Other tools have no input scale, and leave a whole vocabulary unsaid. A new head's buffers mean just that.
+    _load_strictly(head, dict(head.named_buffers()) | tensors, folder)
+    return head
+
+
 def warn_if_other_weights(head: Head, target: TargetSpec) -> None:
+    """Warn if the head was trained for a target with the same shapes and other weights."""
     if head.target.fingerprint and target.fingerprint and head.target.fingerprint != target.fingerprint:
         log.warning(
             "The head was trained for %s, whose weights differ from those of %s. The output stays the same, "

@@ -1,0 +1,65 @@
+"""Check that a reloaded export computes what its source does."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.export.job import Job
+from draftsmith.heads.base import Head, TargetOutput
+from draftsmith.heads.context import CachedContext, Memory
+from draftsmith.target.spec import SharedEmbeddings
+
+# The relative error that rounding to each precision may cause.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+PROBED_POSITIONS = 12
+
+
+def verify(job: Job, reloaded: Head) -> None:
+    """Draft with both heads from the same made-up context, and refuse the export if they differ."""
+    source = job.head
+    if reloaded.taps == source.taps and torch.equal(reloaded.vocabulary, source.vocabulary):
+        pairs = zip(_probe(source, job), _probe(reloaded, job), strict=True)
+        if all((found - expected).norm() <= TOLERANCE[job.dtype] * expected.norm() for expected, found in pairs):
+            return
+    raise UserError("The export does not compute what its source does, and was discarded. Try export.dtype=float32.")
+
+
+def _with_matrices(head: Head, matrices: SharedEmbeddings) -> Head:
+    """A twin that shares the head's weights, so that the caller's head keeps the matrices that it has."""
+    shared = [*head.parameters(), *head.buffers()]
+    if hasattr(head, "frozen"):
+        shared += [head.frozen.embedding, head.frozen.unembedding]
+    twin = copy.deepcopy(head, memo={id(tensor): tensor for tensor in shared})
+    twin.attach(matrices)
+    return twin
+
+
+@torch.no_grad()
+def _probe(head: Head, job: Job) -> list[Tensor]:
+    """The states along one draft, and the logits of each output matrix that the source owns."""
+    target = head.target
+    length = PROBED_POSITIONS
+    rng = torch.Generator().manual_seed(0)
+    # Overlapping windows of one vector give every token its own embedding in little memory.
+    table = torch.randn(target.vocab_size + target.hidden_size, generator=rng).unfold(0, target.hidden_size, 1)
+    head = _with_matrices(head, SharedEmbeddings(table, table))
+    # Features of the size that the source was trained on, so that all channels count.
+    features = torch.randn(length, len(head.taps), target.hidden_size, generator=rng) / job.adapter.feature_scale
+    roots = torch.randint(target.vocab_size, (length,), generator=rng)
+    drafted = torch.randint(target.vocab_size, (job.adapter.draft_tokens - 1,), generator=rng)
+
+    memory: Memory = {}
+    summaries = head.remember(features, roots, CachedContext(memory, torch.arange(length), length, causal=True))
+    context = CachedContext(memory, torch.tensor([length - 1]), length, causal=False)
+    carry = head.begin(summaries[-1:], roots[-1:], context)
+    outputs = []
+    for depth, token in enumerate(torch.cat([roots[-1:], drafted])):
+        state, carry = head.step(carry, token[None], depth, context)
+        outputs.append(state)
+        for original, linear in zip(job.head.readout(depth), head.readout(depth), strict=True):
+            # Where the source borrows the target's matrix, the export may hold the real one, and not the made-up one.
+            if not isinstance(original, TargetOutput):
+                outputs.append(linear(state[:, -original.in_features :]))
+    return outputs

@@ -1,0 +1,21 @@
+"""Each head's dealings with other tools: how it is exported and imported, and what an engine would get wrong."""
+
+from typing import Any
+
+from draftsmith.heads.adapters.base import Adapter
+from draftsmith.heads.adapters.block import DFlashAdapter, DSparkAdapter
+from draftsmith.heads.adapters.eagle import EagleAdapter
+from draftsmith.heads.adapters.eagle3 import Eagle3Adapter
+from draftsmith.heads.adapters.medusa import MedusaAdapter
+from draftsmith.heads.base import Head
+
+ADAPTERS: tuple[type[Adapter[Any]], ...] = (MedusaAdapter, EagleAdapter, Eagle3Adapter, DFlashAdapter, DSparkAdapter)
+
+
+def adapter_for(head: Head) -> Adapter[Head] | None:
+    """The adapter of the head's class, or of its nearest parent that has one. See `Adapter.departure`."""
+    by_type = {adapter.head_type: adapter for adapter in ADAPTERS}
+    for ancestor in type(head).__mro__:
+        if ancestor in by_type:
+            return by_type[ancestor](head)
+    return None

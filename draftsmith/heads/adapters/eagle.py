@@ -1,0 +1,48 @@
+"""EAGLE-1 in the layouts of vLLM, SGLang and the original EAGLE code. Its tensors have the same names in all."""
+
+from typing import ClassVar
+
+import torch
+
+from draftsmith.heads.adapters.base import Adapter, Checkpoint, ForeignHead, Imported, ReadMatrices
+from draftsmith.heads.adapters.mappings import Tensors, engine_tensors, layer_config, shape_from
+from draftsmith.heads.eagle import Eagle
+
+
+class EagleAdapter(Adapter[Eagle]):
+    head_type = Eagle
+    class_path = "draftsmith.heads.eagle.Eagle"
+    method = "eagle"
+    engines = ("vllm", "sglang")
+    unrolls = True
+    ignored_options: ClassVar[dict[str, tuple[str, ...]]] = {"vllm": ("bias",)}
+
+    def obstacles(self, engine: str) -> list[str]:
+        return super().obstacles(engine) + self.embedding_obstacles()
+
+    def _checkpoint(self, architecture: str) -> Checkpoint:
+        # The original code's key "bias" is left out, as both engines read it as a bias in attention.
+        config = layer_config(self.head.shape, len(self.head.layers), self.head.target, "llama")
+        return Checkpoint(config | {"architectures": [architecture]}, engine_tensors(self.head))
+
+    def vllm(self, read_matrices: ReadMatrices) -> Checkpoint:
+        return self._checkpoint("EagleLlamaForCausalLM")
+
+    def sglang(self, read_matrices: ReadMatrices) -> Checkpoint:
+        checkpoint = self._checkpoint("LlamaForCausalLMEagle")
+        # SGLang always has this bias, and would keep its random start.
+        checkpoint.tensors.setdefault("fc.bias", torch.zeros(self.head.target.hidden_size))
+        return checkpoint
+
+    @classmethod
+    def recognises(cls, tensors: Tensors) -> bool:
+        # The other heads with an `fc` all have a norm for the target's features.
+        has_feature_norm = any(name.endswith("hidden_norm.weight") for name in tensors)
+        return "fc.weight" in tensors and not has_feature_norm
+
+    @classmethod
+    def read(cls, foreign: ForeignHead) -> Imported:
+        tensors = dict(foreign.tensors)
+        if "fc.bias" in tensors and not tensors["fc.bias"].any():
+            del tensors["fc.bias"]
+        return Imported({"bias": "fc.bias" in tensors, "shape": shape_from(foreign.config)}, tensors)

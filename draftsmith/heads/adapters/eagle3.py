@@ -1,0 +1,125 @@
+"""EAGLE-3 in the flat layout of vLLM, SGLang and SpecForge, in that of speculators, and in GGUF."""
+
+from typing import ClassVar
+
+from draftsmith.heads.adapters.base import (
+    Adapter,
+    Checkpoint,
+    ForeignHead,
+    GgufLayout,
+    Imported,
+    ReadMatrices,
+    SpeculatorsLayout,
+)
+from draftsmith.heads.adapters.mappings import (
+    Config,
+    TensorNames,
+    Tensors,
+    count_numbered,
+    engine_tensors,
+    is_speculators,
+    layer_config,
+    output_ids,
+    shape_from,
+    taps_from,
+    vocabulary_from,
+    vocabulary_tensors,
+)
+from draftsmith.heads.eagle3 import Eagle3
+
+SINGLE_LAYER_NAMES = TensorNames({"layers.0.": "midlayer."})
+# These options have the same names in every config.
+NORM_OPTIONS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+# At the top level of a config this key holds taps. Inside `eagle_config`, which SGLang reads, it holds output ids.
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+class Eagle3Adapter(Adapter[Eagle3]):
+    head_type = Eagle3
+    class_path = "draftsmith.heads.eagle3.Eagle3"
+    method = "eagle3"
+    engines = ("vllm", "sglang", "speculators", "gguf")
+    unrolls = True
+    ignored_options: ClassVar[dict[str, tuple[str, ...]]] = {
+        "sglang": ("norm_before_residual",),
+        "gguf": ("norm_output", "fc_norm"),
+    }
+
+    def obstacles(self, engine: str) -> list[str]:
+        found = super().obstacles(engine)
+        found += self.tap_obstacles(lowest=1 if engine == "sglang" else 0)  # tap 0 has no output id
+        if engine in ("sglang", "gguf") and len(self.head.layers) > 1:
+            found.append(f"it does not run head.num_layers={len(self.head.layers)} as trained")
+        if engine == "gguf" and len(self.head.taps) != 3:
+            found.append(f"it needs three head.taps, not {len(self.head.taps)}")
+        return found
+
+    def _layer_config(self) -> Config:
+        return layer_config(self.head.shape, len(self.head.layers), self.head.target, "llama")
+
+    def _norm_options(self) -> dict[str, bool]:
+        return {name: self.head.builtin_options[name] for name in NORM_OPTIONS}
+
+    def vllm(self, read_matrices: ReadMatrices) -> Checkpoint:
+        head = self.head
+        config = {
+            **self._layer_config(),
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": len(head.vocabulary),
+            "num_aux_hidden_states": len(head.taps),
+            # Options that are off are left out: SpecForge reads norm_output=false as "no final norm at all".
+            **{name: True for name, is_on in self._norm_options().items() if is_on},
+            TAPS_KEY: list(head.taps),
+            "eagle_config": {TAPS_KEY: output_ids(head.taps), "use_aux_hidden_state": True},
+        }
+        tensors = engine_tensors(head) | vocabulary_tensors(head)
+        if len(head.layers) == 1:
+            tensors = SINGLE_LAYER_NAMES.to_theirs(tensors)
+        return Checkpoint(config, tensors)
+
+    def speculators(self, read_matrices: ReadMatrices) -> SpeculatorsLayout:
+        return SpeculatorsLayout(
+            architecture="Eagle3DraftModel",
+            layer_config=self._layer_config(),
+            config={TAPS_KEY: list(self.head.taps), **self._norm_options()},
+            tensors=engine_tensors(self.head) | vocabulary_tensors(self.head),
+        )
+
+    def gguf(self) -> GgufLayout:
+        norms = self._norm_options()
+        return GgufLayout(
+            architecture="eagle3",
+            shape=self.head.shape,
+            num_layers=len(self.head.layers),
+            tensors=engine_tensors(self.head),
+            module_names={"fc": "fc", "input_norm": "enc.output_norm", "hidden_norm": "attn_norm_2"},
+            rotates_neighbours=True,
+            sizes={"target_hidden_size": self.head.target.hidden_size},
+            flags={name: norms[name] for name in ("norm_before_residual", "norm_before_fc")},
+        )
+
+    @classmethod
+    def recognises(cls, tensors: Tensors) -> bool:
+        return "layers.0.hidden_norm.weight" in SINGLE_LAYER_NAMES.to_ours(tensors)
+
+    @classmethod
+    def read(cls, foreign: ForeignHead) -> Imported:
+        config = foreign.config
+        nested = config.get("eagle_config") or {}
+        tensors = SINGLE_LAYER_NAMES.to_ours(foreign.tensors)
+        if "d2t" in tensors:
+            tensors["vocabulary"] = vocabulary_from(tensors.pop("d2t"))
+
+        target_layers = foreign.target.num_layers
+        engines_default_taps = [2, target_layers // 2, target_layers - 3]
+        norms = {name: bool(config.get(name, nested.get(name, False))) for name in NORM_OPTIONS}
+        if is_speculators(config):
+            norms["norm_before_residual"] = config.get("norm_before_residual", True)
+        options = {
+            "taps": config.get(TAPS_KEY) or taps_from(nested.get(TAPS_KEY) or []) or engines_default_taps,
+            "num_layers": count_numbered(tensors, "layers.{}."),
+            "shape": shape_from(config),
+            "vocab_size": len(tensors["lm_head.weight"]),
+            **norms,
+        }
+        return Imported(options, tensors)

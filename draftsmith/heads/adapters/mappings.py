@@ -1,0 +1,152 @@
+"""Conventions that the formats share, each with its way out and its way back."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.heads.base import Head
+from draftsmith.heads.layers import Shape
+from draftsmith.target.spec import TargetSpec
+
+Config = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+# What transformers' Llama config assumes where it is silent.
+LLAMA_ROPE_THETA = 10_000
+LLAMA_NORM_EPS = 1e-6
+
+
+def unsupported(what: str) -> UserError:
+    """The refusal of a checkpoint that draftsmith would run differently from the tool that made it."""
+    return UserError(f"This head uses {what}, which draftsmith does not run. Train a head with draftsmith instead.")
+
+
+# Tensor names.
+
+
+class TensorNames:
+    """How tensor names start here and in another format, as `{ours: theirs}`. Each `{}` stands for a number."""
+
+    def __init__(self, starts: dict[str, str]) -> None:
+        self.starts = starts
+
+    def to_theirs(self, tensors: Tensors) -> Tensors:
+        return {_renamed(name, self.starts): tensor for name, tensor in tensors.items()}
+
+    def to_ours(self, tensors: Tensors) -> Tensors:
+        backwards = {theirs: ours for ours, theirs in self.starts.items()}
+        return {_renamed(name, backwards): tensor for name, tensor in tensors.items()}
+
+
+def _match_start(start: str, name: str) -> re.Match[str] | None:
+    return re.match(r"(\d+)".join(map(re.escape, start.split("{}"))), name)
+
+
+def _renamed(name: str, starts: dict[str, str]) -> str:
+    for old, new in starts.items():
+        if match := _match_start(old, name):
+            return new.format(*match.groups()) + name[match.end() :]
+    return name
+
+
+def count_numbered(tensors: Tensors, start: str) -> int:
+    """How many numbers stand for the `{}` in names that begin with `start`, as in "layers.{}."."""
+    matches = [_match_start(start, name) for name in tensors]
+    return len({match[1] for match in matches if match})
+
+
+def engine_tensors(head: Head) -> Tensors:
+    """The head's weights with the input scale folded into `fc`, and with no list of its vocabulary."""
+    tensors = dict(head.state_dict())
+    del tensors["vocabulary"]
+    if "input_scale" in tensors:
+        tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("input_scale")
+    return tensors
+
+
+# Layer numbers. A tap names the layer that a state enters. Many formats name the layer that it leaves.
+
+
+def output_ids(taps: Sequence[int]) -> list[int]:
+    return [tap - 1 for tap in taps]
+
+
+def taps_from(output_ids: Sequence[int]) -> list[int]:
+    return [layer + 1 for layer in output_ids]
+
+
+# A reduced vocabulary. `d2t` holds offsets: draft token i is the target's token `i + d2t[i]`.
+
+
+def has_reduced_vocabulary(head: Head) -> bool:
+    return len(head.vocabulary) < head.target.vocab_size
+
+
+def vocabulary_tensors(head: Head) -> Tensors:
+    """`d2t`, and the mask `t2d` of the target's tokens that are kept. A whole vocabulary needs neither."""
+    if not has_reduced_vocabulary(head):
+        return {}
+    kept = torch.zeros(head.target.vocab_size, dtype=torch.bool).index_fill(0, head.vocabulary, True)
+    return {"d2t": head.vocabulary - torch.arange(len(head.vocabulary)), "t2d": kept}
+
+
+def vocabulary_from(d2t: Tensor) -> Tensor:
+    return d2t.long() + torch.arange(len(d2t))
+
+
+# The config of the layers, in transformers' keys.
+
+
+def layer_config(shape: Shape, num_layers: int, target: TargetSpec, model_type: str) -> Config:
+    """Engines copy nothing from the target's config, and their defaults differ, so all is written out."""
+    config = {
+        "model_type": model_type,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.intermediate_size,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": shape.num_heads,
+        "num_key_value_heads": shape.num_kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_eps,
+        "max_position_embeddings": target.context,
+        "vocab_size": target.vocab_size,
+        "tie_word_embeddings": False,
+        "rope_theta": shape.rope_theta,
+        "rope_parameters": shape.rope_parameters,
+    }
+    if model_type != "llama":
+        config["layer_types"] = ["full_attention"] * num_layers  # some classes default to sliding attention
+    return config
+
+
+def is_speculators(config: Config) -> bool:
+    """Whether a config is in the layout of the speculators project, whose defaults differ from the flat layout's."""
+    return "transformer_layer_config" in config
+
+
+def shape_from(config: Config, default_theta: float = LLAMA_ROPE_THETA) -> dict[str, Any]:
+    """The `shape` option for a checkpoint's config."""
+    layer = config["transformer_layer_config"] if is_speculators(config) else config
+    rope = dict(layer.get("rope_parameters") or layer.get("rope_scaling") or {})
+    theta = rope.pop("rope_theta", layer.get("rope_theta", default_theta))
+    older_rope_type = rope.pop("type", None)
+    rope.setdefault("rope_type", older_rope_type or "default")
+    if rope["rope_type"] in ("dynamic", "longrope") or layer.get("hidden_act", "silu") != "silu":
+        raise unsupported("an unusual activation or rotary scaling")
+    if "sliding_attention" in (layer.get("layer_types") or []):
+        raise unsupported("sliding attention")
+    heads = layer["num_attention_heads"]
+    return {
+        "num_heads": heads,
+        "num_kv_heads": layer.get("num_key_value_heads") or heads,
+        "head_dim": layer.get("head_dim") or layer["hidden_size"] // heads,
+        "intermediate_size": layer["intermediate_size"],
+        "norm_eps": layer.get("rms_norm_eps", LLAMA_NORM_EPS),
+        "rope_theta": float(theta),
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
