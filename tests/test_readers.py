@@ -92,6 +92,11 @@ def test_column_mapping_text_and_tools(tmp_path):
     assert row.messages[2]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
 
 
+def test_spaces_around_a_category_do_not_make_another(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,category\na,geography\nb,geography \nc," "\n')
+    assert [row.category for row in read(tmp_path / "a.csv")] == ["geography", "geography", None]
+
+
 def test_unusable_rows_are_reported_not_lost(tmp_path):
     picture = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}]}
     rows = read(write_rows(tmp_path / "a.jsonl", [{"prompt": " "}, {"prompt": None}, picture, ROWS[0]]))
@@ -116,8 +121,12 @@ def test_unusable_rows_are_reported_not_lost(tmp_path):
         ("a.jsonl", json.dumps({"prompt": "a" * 3 * MAX_ROW_CHARACTERS}), "line 1: the row is over the limit"),
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", "x,y\n1,2\n", "line 1: no header"),
+        ("a.jsonl", LINES + '{"prompt": "a\tb"}', "line 4: .*control character at character 14 of the row"),
+        ("a.jsonl", '{"prompt": ' + "[" * 900 + "]" * 900 + "}", "line 1: .* nested too deeply"),
+        ("a.jsonl", '{"prompt": ' + "[" * 99_000 + "]" * 99_000 + "}", "line 1: .* nested too deeply"),
+        ("a.csv", "prompt,tools\na," + "[" * 99_000 + "]" * 99_000, "line 2: .* nested too deeply"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_what_is_ambiguous_names_file_and_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

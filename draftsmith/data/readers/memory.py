@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from draftsmith.data.readers.formats import is_message
-from draftsmith.data.readers.records import MAX_ROW_CHARACTERS, Record, row_too_large
+from draftsmith.data.readers.rows import Record, check_row_size
 from draftsmith.errors import UserError
 
 ACCEPTED = 'strings, lists of messages such as [{"role": "user", "content": "Hi"}], or rows such as {"prompt": "Hi"}'
@@ -50,8 +50,7 @@ def _records(prompts: Iterable[Any]) -> Iterator[Record]:
     for index, item in enumerate(prompts):
         where = f"prompts[{index}]"
         row = _as_row(where, item)
-        if len(str(row)) > MAX_ROW_CHARACTERS:
-            raise row_too_large(where)
+        check_row_size(where, row)
         empty = False
         yield where, row
     if empty:

@@ -1,0 +1,71 @@
+"""Find the files that a source's path stands for: a file, a folder, a glob, or none for a hub data set."""
+
+import glob
+import re
+from pathlib import Path
+
+from draftsmith.data.config import Source
+from draftsmith.data.readers.own_files import is_given_prompts, without_own_files
+from draftsmith.errors import UserError
+
+KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt", "parquet", "arrow")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # name, or owner/name
+
+
+def kind_of(path: Path) -> str:
+    """A file's ending in lower case, under any `.gz`: `jsonl` for `chats.JSONL.gz`."""
+    uncompressed = path.name.lower().removesuffix(".gz")
+    return Path(uncompressed).suffix.lstrip(".")
+
+
+def source_files(source: Source) -> list[Path] | None:
+    """The local files of a source, in the order of reading, or None for a hub data set.
+
+    A file that is named outright is always read. A folder or a glob leaves out what draftsmith itself wrote.
+    """
+    name = str(source.path)
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = _folder_files(path, source.split)
+    elif HUB_NAME.fullmatch(name) and kind_of(path) not in KINDS:
+        return None
+    else:
+        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        files = _users_files(name, _data_files([Path(match) for match in matches]))
+    if not files:
+        raise UserError(f"No data file was found at {name}. Check the path; draftsmith reads {', '.join(KINDS)}.")
+    return sorted(files)
+
+
+def _folder_files(folder: Path, split: str | None) -> list[Path]:
+    """The data files at any depth that are not hidden. With `split`, those that have it in their path."""
+    files = _data_files([path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder))])
+    if not is_given_prompts(folder):
+        files = _users_files(str(folder), files)
+    # datasets' save_to_disk puts a state.json and other JSON of its own beside the rows, which are in Arrow files.
+    if any(file.name == "state.json" for file in files):
+        files = [file for file in files if file.suffix == ".arrow"]
+    if split:
+        files = [file for file in files if split in str(file.relative_to(folder))]
+    return files
+
+
+def _is_hidden(relative_path: Path) -> bool:
+    return any(part.startswith(".") for part in relative_path.parts)
+
+
+def _data_files(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if path.is_file() and kind_of(path) in KINDS]
+
+
+def _users_files(name: str, files: list[Path]) -> list[Path]:
+    """Leave out draftsmith's own files, and say so if no other is left."""
+    kept = without_own_files(files)
+    if files and not kept:
+        raise UserError(
+            f"No data file was found at {name}, apart from a run's own, such as {min(files)}. "
+            "Give the path of your prompts, or name a single file to have it read."
+        )
+    return kept
