@@ -38,7 +38,8 @@ def scripted():
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.plan, server.requests = [], []
+    server.plan = []
+    server.requests = []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
@@ -65,17 +66,27 @@ def test_errors_and_time_outs_are_retried(scripted, model_dir, tmp_path, cli):
 
 
 def test_a_refusal_is_explained_and_finished_rows_are_kept(scripted, model_dir, tmp_path, cli):
-    scripted.plan, words = (
-        [200, 200, 404],
-        [*words_for(model_dir, tmp_path, scripted.server_port), "data.server.concurrency=1"],
-    )
+    scripted.plan = [200, 200, 404]
+    words = [*words_for(model_dir, tmp_path, scripted.server_port), "data.server.concurrency=1"]
     assert "status 404" in cli(*words, status=2).err
     cli(*words)
     assert (len(scripted.requests), len(Store(tmp_path / "data").entries)) == (7, 6)
 
 
+def test_the_server_invents_a_prompt_and_then_answers_it(scripted, model_dir, tmp_path, cli):
+    words = [word for word in words_for(model_dir, tmp_path, scripted.server_port) if "data.path" not in word]
+    cli(*words, "data.rows=1", "data.max_new_tokens=90")
+    inventing, answering = scripted.requests
+    opening, _, opener = make_tokenizer().decode(inventing["prompt"]).partition("\n")
+    assert (opening, inventing["temperature"], inventing["max_tokens"]) == ("<s>user", 1.0, 30 - len(opener))
+    assert make_tokenizer().decode(answering["prompt"]) == f"<s>user\n{opener}Fine.</s>\n<s>assistant\n"
+    assert (answering["temperature"], answering["max_tokens"]) == (0.0, 90)
+
+
 def write_tiny_gguf(path):
-    model, vocabulary, writer = make_model(), make_tokenizer().get_vocab(), gguf.GGUFWriter(path, "llama")
+    model = make_model()
+    vocabulary = make_tokenizer().get_vocab()
+    writer = gguf.GGUFWriter(path, "llama")
     sizes = {"block_count": 4, "context_length": 512, "embedding_length": 32, "feed_forward_length": 64}
     sizes |= {
         "attention.head_count": 2,
@@ -135,8 +146,10 @@ def test_answers_from_a_real_llama_server(model_dir, target, tmp_path, cli):
             cli(*words_for(model_dir, tmp_path, port), "data.max_new_tokens=6")
         finally:
             server.kill()
-    letters, store = target.chat.encode("abcdefghijklmnopqrstuvwxyz"), Store(tmp_path / "data")
-    banned, same = [token for token in range(259) if token not in [*letters, STOP]], 0
+    letters = target.chat.encode("abcdefghijklmnopqrstuvwxyz")
+    banned = [token for token in range(259) if token not in [*letters, STOP]]
+    store = Store(tmp_path / "data")
+    same = 0
     for document in map(store.read, store.entries):
         start = document.loss_mask.index(True)
         same += document.tokens[start:] == reference(target.model, document.tokens[:start], 6, suppress_tokens=banned)

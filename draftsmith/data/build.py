@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data.answers import Answerer, Job
+from draftsmith.data.answers import Answerer
+from draftsmith.data.answers import NumberedPrompt as Job
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document, annotate
 from draftsmith.data.readers.formats import Dropped

@@ -11,17 +11,26 @@ from draftsmith.target.target import Target
 
 @dataclass
 class Document:
-    """`loss_mask[t]` says that the assistant wrote token t. The signals cover all positions but the last."""
+    """A prompt with its answers, as tokens."""
 
     row: int
+    """The number of the source row that it came from. One row may give several documents."""
     tokens: list[int]
     loss_mask: list[bool]
+    """For each token, whether the assistant wrote it."""
     signals: TargetSignals | None = None
+    """The target's features and likeliest next tokens, for all positions but the last."""
 
     @property
     def supervised_tokens(self) -> int:
-        """How many (root, label) pairs it supervises."""
-        return sum(root and label for root, label in zip(self.loss_mask[1:], self.loss_mask[2:], strict=False))
+        """How many labels the first depth trains on.
+
+        A draft at position t starts from token t + 1, its root, and predicts token t + 2, its label.
+        The assistant must have written both.
+        """
+        roots = self.loss_mask[1:]
+        labels = self.loss_mask[2:]
+        return sum(root and label for root, label in zip(roots, labels, strict=False))
 
     @property
     def first_answer(self) -> range:
@@ -33,8 +42,14 @@ class Document:
 
 @torch.no_grad()
 def annotate(target: Target, document: Document, layers: tuple[int, ...], top_k: int) -> Document:
-    session, fed, first = target.session(layers), document.tokens[:-1], document.loss_mask.index(True, 1)
-    pieces = [to_signals(session.prefill(fed[:first]), top_k)]
-    for start in range(first, len(fed), PREFILL_ROWS):
-        pieces.append(to_signals(session.prefill(fed[start : start + PREFILL_ROWS], every_logit=True), top_k))
+    """Run the target over a document, and return a copy that has its signals."""
+    session = target.session(layers)
+    inputs = document.tokens[:-1]
+    answer_start = document.loss_mask.index(True, 1)
+    # The prompt is never supervised, so only its last position needs logits.
+    pieces = [to_signals(session.prefill(inputs[:answer_start]), top_k)]
+    # The rest goes in chunks, each cut down to its top k before the next, so that few whole logits are held.
+    for start in range(answer_start, len(inputs), PREFILL_ROWS):
+        output = session.prefill(inputs[start : start + PREFILL_ROWS], every_logit=True)
+        pieces.append(to_signals(output, top_k))
     return replace(document, signals=TargetSignals.join(pieces))

@@ -1,4 +1,8 @@
-"""How an invented prompt starts and ends."""
+"""The rule for invented prompts, which the local target and a server both follow.
+
+Given a chat template up to where the user's text begins, a chat model writes a user's turn (Magpie, Xu et al., 2024).
+The prompt starts with `start`, is sampled until an end token comes or `room` runs out, and is then given `closing`.
+"""
 
 import random
 
@@ -13,26 +17,67 @@ OPENERS = (
     "How many", "Solve", "Find the", "If a", "A shop sells", "There are", "Create a", "Can you help me", "I am",
 )  # fmt: skip
 OPENER_SHARE = 0.75
+PROMPT_TEMPERATURE = 1.0  # whatever the answers' is: greedy prompts would all be alike
+MAX_PROMPT_TOKENS = 256
+MAX_BASE_PROMPT_TOKENS = 16  # a base model only needs a few words to continue from
+MIN_PROMPT_TOKENS = 4
+
+
+def row_rng(seed: int, row: int) -> random.Random:
+    """Each row draws from its own stream, so that batching and resuming do not change it."""
+    return random.Random(f"{seed}/{row}")
 
 
 class Invention:
     """The tokens around a first user turn. A base model has none, and starts from its start token."""
 
-    def __init__(self, chat: Chat, stops: set[int], room: int) -> None:
-        tokenizer, (before, after) = chat.tokenizer, chat.around_user_turn()
-        start = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
-        self.opening = (chat.encode(before) if chat.templated else []) or [start]
+    def __init__(self, chat: Chat, stops: set[int], max_answer_tokens: int) -> None:
+        before, after = chat.around_user_turn()
+        special = {token for token, added in chat.tokenizer.added_tokens_decoder.items() if added.special}
+        self.end_tokens = stops | special
         self.closing = chat.encode(after, opening=False)
-        special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self.enders = stops | special
-        self.longest = min(room // 3, 256) if chat.templated else min(room // 3, 16)
-        openers = [chat.encode(opener, opening=False) for opener in OPENERS] if chat.templated else []
-        self.openers = [opener for opener in openers if len(opener) < self.longest]
+        # Only answers are supervised, so a prompt may cost at most a third of what an answer may.
+        third = max_answer_tokens // 3
+        if chat.templated:
+            self.opening = chat.encode(before) or [_start_token(chat)]
+            self.max_tokens = min(third, MAX_PROMPT_TOKENS)
+            openers = [chat.encode(opener, opening=False) for opener in OPENERS]
+        else:
+            self.opening = [_start_token(chat)]
+            self.max_tokens = min(third, MAX_BASE_PROMPT_TOKENS)
+            openers = []
+        self.openers = [opener for opener in openers if len(opener) < self.max_tokens]
 
-    @staticmethod
-    def chance(seed: int, row: int) -> random.Random:
-        """Each row draws from its own stream, so that batching and resuming do not change it."""
-        return random.Random(f"{seed}/{row}")
+    @property
+    def max_prompt_length(self) -> int:
+        """The most tokens that a finished prompt has, with those of the template."""
+        return len(self.opening) + self.max_tokens + len(self.closing)
 
-    def start(self, chance: random.Random) -> list[int]:
-        return self.opening + (chance.choice(self.openers) if self.openers and chance.random() < OPENER_SHARE else [])
+    def start(self, rng: random.Random) -> list[int]:
+        """The tokens from which a prompt is sampled: the template's opening and, mostly, an opener."""
+        if self.openers and rng.random() < OPENER_SHARE:
+            return self.opening + rng.choice(self.openers)
+        return list(self.opening)
+
+    def room(self, prompt: list[int]) -> int:
+        """How many more tokens may be sampled for an unfinished prompt."""
+        return self.max_tokens - self._user_tokens(prompt)
+
+    def is_too_short(self, prompt: list[int]) -> bool:
+        """Whether end tokens should be held back. A server samples out of our reach, so its prompts may be shorter."""
+        return self._user_tokens(prompt) < MIN_PROMPT_TOKENS
+
+    def is_end(self, token: int) -> bool:
+        """Whether a sampled token ends the prompt. It is not kept: `closing` takes its place."""
+        return token in self.end_tokens
+
+    def _user_tokens(self, prompt: list[int]) -> int:
+        return len(prompt) - len(self.opening)
+
+
+def _start_token(chat: Chat) -> int:
+    """What a text starts from. Models with no start token saw the end token between documents."""
+    for token in (chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id):
+        if token is not None:
+            return token
+    return 0
