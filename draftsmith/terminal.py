@@ -13,28 +13,45 @@ log = logging.getLogger("draftsmith")
 # Markup is off because paths, prompts and model output pass through here.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+PACE_WINDOW_SECONDS = 3600  # the time left is estimated over this long, as work arrives in bursts
+
 
 def printable(text: str) -> str:
     """Text without the control characters that would drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[float, str], None]]:
     """Yield `show(share done, note)`. Without a terminal it logs a line at every tenth."""
-    columns = [TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
-    columns.append(TextColumn("{task.fields[note]}", markup=False))
-    drawn = console.is_terminal and os.environ.get("RANK", "0") == "0"
-    with Progress(
-        *columns, console=console, disable=not drawn, refresh_per_second=1, speed_estimate_period=3600
-    ) as bar:
-        task, logged = bar.add_task(title, total=1.0, note=""), 0
+    is_main_process = os.environ.get("RANK", "0") == "0"
+    drawn = console.is_terminal and is_main_process
+    bar = Progress(
+        TextColumn(title),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        disable=not drawn,
+        refresh_per_second=1,
+        speed_estimate_period=PACE_WINDOW_SECONDS,
+    )
+    with bar:
+        task = bar.add_task(title, total=1.0, note="")
+        logged_tenths = 0
 
         def show(done: float, note: str) -> None:
-            nonlocal logged
-            bar.update(task, completed=min(done, 1.0), note=note)
-            if not drawn and int(done * 10) > logged:
-                logged, left = int(done * 10), bar.tasks[0].time_remaining
-                log.info("%s %3.0f%%%s  %s", title, min(done, 1) * 100, f", {left:.0f} s left" if left else "", note)
+            nonlocal logged_tenths
+            completed = min(done, 1.0)
+            bar.update(task, completed=completed, note=note)
+            tenths = int(done * 10)
+            if drawn or tenths <= logged_tenths:
+                return
+            logged_tenths = tenths
+            seconds_left = bar.tasks[0].time_remaining
+            time_left = f", {seconds_left:.0f} s left" if seconds_left else ""
+            log.info("%s %3.0f%%%s  %s", title, completed * 100, time_left, note)
 
         yield show

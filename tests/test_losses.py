@@ -1,3 +1,5 @@
+"""The losses and the sampled softmax, against their definitions."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,10 @@ from draftsmith.train.softmax import SoftmaxSampler
 
 def by_the_book(term, logits, teacher, kept, labels):
     """Each loss from its definition, over whole distributions. The draft knows the first `kept` tokens."""
-    q, true = logits.softmax(-1), teacher[:, :kept]
-    p, overlap = true / true.sum(-1, keepdim=True), torch.minimum(true, logits.softmax(-1)).sum(-1)
+    q = logits.softmax(-1)
+    true = teacher[:, :kept]
+    p = true / true.sum(-1, keepdim=True)
+    overlap = torch.minimum(true, q).sum(-1)
     share = torch.exp(-3 * overlap.detach())
     return {
         "soft": F.cross_entropy(logits, p, reduction="none"),
@@ -25,10 +29,12 @@ def by_the_book(term, logits, teacher, kept, labels):
 @pytest.mark.parametrize("term", ["soft", "hard", "tv", "lk_log", "lk_hybrid"])
 def test_values_and_gradients_match_the_definitions(term, monkeypatch):
     monkeypatch.setitem(losses.PIECE_LOGITS, "cpu", 1)
-    states, matrix = torch.randn(150, 6, requires_grad=True), torch.randn(9, 6, requires_grad=True)
-    teacher, labels = torch.randn(150, 12).softmax(-1), torch.randint(9, (150,))
-    chances, ids = teacher.sort(descending=True)
-    sparse = losses.Teacher(torch.cat([ids.where(ids < 9, -1), labels[:, None]], 1), chances)
+    states = torch.randn(150, 6, requires_grad=True)
+    matrix = torch.randn(9, 6, requires_grad=True)
+    teacher = torch.randn(150, 12).softmax(-1)
+    labels = torch.randint(9, (150,))
+    probabilities, ids = teacher.sort(descending=True)
+    sparse = losses.Teacher(torch.cat([ids.where(ids < 9, -1), labels[:, None]], 1), probabilities)
     ours, _, hits = losses.output_loss(states, matrix, sparse, LossConfig(**{"soft": 0, term: 1}))
     theirs = by_the_book(term, states @ matrix.T, teacher, 9, labels)
     torch.testing.assert_close(ours, theirs)
@@ -45,7 +51,8 @@ def test_no_overlap_at_all_stays_finite():
 
 
 def test_a_sampled_softmax_covers_the_batch_and_sums_to_the_whole_on_average():
-    vocabulary, ranked = torch.arange(0, 2000, 2), torch.randperm(2000)
+    vocabulary = torch.arange(0, 2000, 2)
+    ranked = torch.randperm(2000)
     rare = [token for token in ranked.tolist() if token % 2 == 0][-3:]
     document = TokenStats(torch.tensor([rare[0], 1]), None, torch.tensor(rare[1:]), torch.tensor([0.3, 0.001]))
     draws = [SoftmaxSampler(vocabulary, ranked, 100).draw([document], step) for step in range(200)]
@@ -58,7 +65,8 @@ def test_a_sampled_softmax_covers_the_batch_and_sums_to_the_whole_on_average():
 
 
 def test_an_offset_counts_a_row_as_that_many():
-    states, matrix = torch.randn(20, 6, requires_grad=True), torch.randn(4, 6)
+    states = torch.randn(20, 6, requires_grad=True)
+    matrix = torch.randn(4, 6)
     teacher = losses.Teacher(torch.tensor([[0, 1, 0]] * 20), torch.tensor([[0.8, 0.2]] * 20))
     offset = losses.output_loss(states, matrix, teacher, LossConfig(), torch.tensor([1, 1, 1, 3.0]).log())
     repeated = losses.output_loss(states, matrix[[0, 1, 2, 3, 3, 3]], teacher, LossConfig())

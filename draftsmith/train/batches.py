@@ -1,4 +1,8 @@
-"""Choose the documents of each step, and pack them end to end."""
+"""Choose the documents of each step, and pack them end to end.
+
+A draft starts at position t from the target's features there and from token t + 1, its root. At depth d, counted
+from 0, it reads token t + 1 + d and predicts token t + 2 + d, its label.
+"""
 
 import random
 from collections.abc import Iterator
@@ -14,98 +18,157 @@ from draftsmith.target.signals import TargetSignals
 
 @dataclass
 class Level:
-    """The drafts that reach one depth."""
+    """The drafts that are trained at one depth."""
 
-    rows: Tensor  # where each started, in the pack
-    kept: Tensor  # its place in the level before
-    counts: list[int]  # how many lie in each document
-    weight: float  # 0 for a stand-in, which keeps every process running the same layers
+    rows: Tensor
+    """`[drafts]`: the row of the batch at which each started."""
+    kept: Tensor
+    """`[drafts]`: the index of each in the level before, or at depth 0 in the batch."""
+    counts: list[int]
+    """How many lie in each document."""
+    weight: float
+    """The factor on their loss. It is 0 for a stand-in, which keeps every process running the same layers."""
 
 
 @dataclass
 class Batch:
-    """One row for each position. `roots[t]` is the token after position t, which the teacher at t predicts."""
+    """Documents end to end, without padding. There is one row for each position but a document's last."""
 
     lengths: list[int]
+    """The rows of each document."""
     positions: Tensor
+    """`[rows]`: each row's position in its document."""
     roots: Tensor
+    """`[rows]`: the token after that position, which the teacher there predicts."""
     features: Tensor
+    """`[rows, taps, width]`: the head's input, in float32."""
     final: Tensor
+    """`[rows, width]`: the target's final hidden state, without noise."""
     teacher_ids: Tensor
+    """`[rows, top_k]`: the target's likeliest next tokens, best first."""
     teacher_logprobs: Tensor
+    """`[rows, top_k]`: their log-probabilities."""
     levels: list[Level]
-
-
-def reach(written: list[bool], depth: int) -> list[int]:
-    """For each position, how many steps are supervised: the root and all labels must lie in one answer."""
-    run, reaches = 0, []
-    for flag in reversed(written[1:]):
-        run = run + 1 if flag else 0
-        reaches.append(min(depth, max(0, run - 1)))
-    return reaches[::-1]
+    """One for each trained depth."""
 
 
 def global_batches(entries: list[Entry], tokens: int, seed: int, start: int) -> Iterator[list[Entry]]:
-    """Batches of about `tokens` supervised tokens, from document number `start` of an endless shuffled stream."""
-    batch, pairs, tokens = [], 0, min(tokens, sum(entry.supervised_tokens for entry in entries))
+    """Batches of about `tokens` supervised tokens, from document number `start` of an endless shuffled stream.
+
+    The stream depends on the seed alone, so all processes see the same batches and a resumed run goes on exactly.
+    """
+    tokens = min(tokens, sum(entry.supervised_tokens for entry in entries))
     epoch, offset = divmod(start, len(entries))
+    batch: list[Entry] = []
+    supervised_tokens = 0
     while True:
-        for entry in random.Random(f"{seed}/{epoch}").sample(entries, len(entries))[offset:]:
+        shuffled = random.Random(f"{seed}/{epoch}").sample(entries, len(entries))
+        for entry in shuffled[offset:]:
             batch.append(entry)
-            pairs += entry.supervised_tokens
-            if pairs >= tokens:
+            supervised_tokens += entry.supervised_tokens
+            if supervised_tokens >= tokens:
                 yield batch
-                batch, pairs = [], 0
-        epoch, offset = epoch + 1, 0
+                batch = []
+                supervised_tokens = 0
+        epoch += 1
+        offset = 0
+
+
+def supervised_depths(loss_mask: list[bool], max_depth: int) -> list[int]:
+    """For each position but the last, how many depths are supervised: the root and all labels lie in one answer."""
+    depths = []
+    answer_left = 0  # the tokens from the root to the end of its answer
+    for root_in_answer in reversed(loss_mask[1:]):
+        answer_left = answer_left + 1 if root_in_answer else 0
+        labels = max(0, answer_left - 1)
+        depths.append(min(max_depth, labels))
+    return depths[::-1]
 
 
 @dataclass
 class Packer:
-    """`depth_keep` is the share of drafts that go one step further, which makes deep training cheap."""
+    """Turns documents that have their signals into a `Batch`, and draws how deep each position's draft is trained.
 
-    taps: list[int]  # the places of the head's layers among the stored ones, whose last is the final state
+    A draft is trained at depth d with probability `anchor_share * depth_keep**d`, if its labels so far are supervised.
+    One that is trained at some depth is trained at all depths before it.
+    """
+
+    taps: list[int]
+    """The indices of the head's layers among those in the documents' features, whose last is the final state."""
     depth: int
+    """How many depths are trained."""
     device: torch.device
     anchor_share: float = 1.0
+    """The share of supervised positions at which a draft starts."""
     depth_keep: float = 1.0
+    """The share of drafts that go one depth further, which makes deep training cheap."""
     noise: float = 0.0
-
-    def _levels(self, reaches: list[Tensor], weight: float) -> list[Level]:
-        levels, rows, reached = [], torch.arange(sum(map(len, reaches))), torch.cat(reaches)
-        owner = torch.repeat_interleave(torch.tensor([len(part) for part in reaches]))
-        for depth in range(self.depth):
-            kept = (reached[rows] > depth).nonzero()[:, 0]
-            real = len(kept) > 0
-            kept = kept if real else torch.zeros(1, dtype=torch.long)
-            rows = rows[kept]
-            counts = owner[rows].bincount(minlength=len(reaches)).tolist()
-            levels.append(Level(rows.to(self.device), kept.to(self.device), counts, weight * real))
-        return levels
+    """Uniform noise of up to this size is added to the head's input."""
 
     def pack(self, documents: list[Document], seed: str = "", weight: float = 1.0) -> Batch:
-        """A document's random draws depend on `seed` and on itself, not on the process or pack it falls in."""
-        reaches, inputs, annotations = [], [], []
+        """A document's random draws depend on `seed` and on itself, not on the process or pack it falls in.
+
+        `weight` scales the loss of the whole pack. A process that has no documents of its own packs one at weight 0.
+        """
+        signals = []
+        depths = []
+        inputs = []
         for document in documents:
-            assert document.signals is not None
-            annotations.append(document.signals)
-            own_seed = random.Random(f"{seed}/{document.row}/{len(document.tokens)}").getrandbits(63)
-            chance, features = torch.Generator().manual_seed(own_seed), document.signals.features[:, self.taps]
-            bars = self.anchor_share * self.depth_keep ** torch.arange(self.depth)
-            drawn = (torch.rand(len(features), 1, generator=chance) < bars).sum(1)
-            reaches.append(torch.tensor(reach(document.loss_mask, self.depth)).minimum(drawn))
-            if self.noise:
-                features = features + (2 * torch.rand(features.shape, generator=chance) - 1) * self.noise
-            inputs.append(features)
-        whole, lengths = TargetSignals.join(annotations), [len(part) for part in reaches]
-        tensors = [
-            torch.cat([torch.arange(length) for length in lengths]),
-            torch.tensor([token for document in documents for token in document.tokens[1:]]),
-            torch.cat(inputs),
-            whole.features[:, -1],
-            whole.teacher_ids.long(),
-            whole.teacher_logprobs,
-        ]
-        positions, roots, features, final, ids, logprobs = (tensor.to(self.device) for tensor in tensors)
+            assert document.signals is not None, "A document is annotated before it is packed."
+            rng = _document_rng(seed, document)
+            signals.append(document.signals)
+            depths.append(self._draw_depths(document, rng))
+            inputs.append(self._add_noise(document.signals.features[:, self.taps], rng))
+
+        joined = TargetSignals.join(signals)
+        lengths = [len(document.tokens) - 1 for document in documents]
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        roots = torch.tensor([token for document in documents for token in document.tokens[1:]])
+        # Features and log-probabilities move in 16 bits, and widen on the device.
         return Batch(
-            lengths, positions, roots, features.float(), final, ids, logprobs.float(), self._levels(reaches, weight)
+            lengths=lengths,
+            positions=positions.to(self.device),
+            roots=roots.to(self.device),
+            features=torch.cat(inputs).to(self.device).float(),
+            final=joined.features[:, -1].to(self.device),
+            teacher_ids=joined.teacher_ids.long().to(self.device),
+            teacher_logprobs=joined.teacher_logprobs.to(self.device).float(),
+            levels=self._levels(torch.cat(depths), lengths, weight),
         )
+
+    def _draw_depths(self, document: Document, rng: torch.Generator) -> Tensor:
+        """For each row of the document, how many depths of its draft are trained."""
+        supervised = torch.tensor(supervised_depths(document.loss_mask, self.depth))  # [rows]
+        probabilities = self.anchor_share * self.depth_keep ** torch.arange(self.depth)  # [depth]
+        draws = torch.rand(len(supervised), 1, generator=rng)  # [rows, 1]
+        drawn = (draws < probabilities).sum(1)
+        return torch.minimum(supervised, drawn)
+
+    def _add_noise(self, features: Tensor, rng: torch.Generator) -> Tensor:
+        if not self.noise:
+            return features
+        uniform = 2 * torch.rand(features.shape, generator=rng) - 1
+        return features + uniform * self.noise
+
+    def _levels(self, depths: Tensor, lengths: list[int], weight: float) -> list[Level]:
+        """Thin out the drafts depth by depth. `depths` says how many each row of the batch is trained for."""
+        document_of_row = torch.repeat_interleave(torch.tensor(lengths))
+        rows = torch.arange(len(depths))
+        levels = []
+        for depth in range(self.depth):
+            kept = (depths[rows] > depth).nonzero()[:, 0]
+            level_weight = weight
+            if len(kept) == 0:
+                # No draft gets this far, so the first stands in.
+                kept = torch.zeros(1, dtype=torch.long)
+                level_weight = 0.0
+            rows = rows[kept]
+            counts = document_of_row[rows].bincount(minlength=len(lengths)).tolist()
+            levels.append(Level(rows.to(self.device), kept.to(self.device), counts, level_weight))
+        return levels
+
+
+def _document_rng(seed: str, document: Document) -> torch.Generator:
+    """The length tells apart the documents of one row."""
+    name = f"{seed}/{document.row}/{len(document.tokens)}"
+    return torch.Generator().manual_seed(random.Random(name).getrandbits(63))

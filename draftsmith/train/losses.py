@@ -1,4 +1,8 @@
-"""Losses against a teacher's likeliest tokens, computed without holding all logits at once."""
+"""Losses against a teacher's likeliest tokens, computed without holding all logits at once.
+
+p is the teacher's distribution and q the draft's. Their overlap, the sum of min(p, q), is the chance that rejection
+sampling accepts a token drawn from q. The LK losses (arXiv 2602.23881) train for it directly.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,42 +13,67 @@ from torch import Tensor
 from draftsmith.train.config import LossConfig
 from draftsmith.train.precision import product
 
+# How many logits exist at once. A CPU's pieces are small, 8 MB, to stay in its cache.
 PIECE_LOGITS = {"cpu": 2**21}
 ACCELERATOR_PIECE_LOGITS = 2**27
+MIN_PIECE_ROWS = 64
+# This floor keeps subnormal numbers, which are very slow on CPUs, out of the gradient's products.
+MIN_LOGPROB = -40
 
 
 @dataclass
 class Teacher:
-    """`columns` are the teacher's likeliest tokens and then the label, as rows of the output matrix, or -1."""
+    """What the target says that each draft should predict."""
 
     columns: Tensor
+    """`[rows, top_k + 1]`: its likeliest tokens and then the label, as columns of the logits, or -1 for none."""
     probabilities: Tensor
+    """`[rows, top_k]`: its probabilities of those likeliest tokens."""
 
     def rows(self, piece: slice) -> "Teacher":
         return Teacher(self.columns[piece], self.probabilities[piece])
 
 
-def token_losses(draft: Tensor, teacher: Teacher, config: LossConfig) -> tuple[Tensor, Tensor]:
+def output_loss(
+    states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss of the logits `states @ matrix.T + offsets`.
+
+    Returns its sum over the rows, each row's overlap with the teacher, and whether their first choices agree.
+    """
+    return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, offsets, torch.is_grad_enabled())
+
+
+def token_losses(draft_logprobs: Tensor, teacher: Teacher, config: LossConfig) -> tuple[Tensor, Tensor]:
     """Each row's loss and overlap, from the draft's log-probabilities of the teacher's columns."""
-    known, log_q = teacher.columns >= 0, draft[:, :-1]
+    draftable = teacher.columns >= 0  # [rows, top_k + 1]
+    log_q = draft_logprobs[:, :-1]  # [rows, top_k]
+    p = teacher.probabilities * draftable[:, :-1]
     # The overlap uses the teacher's true probabilities; renormalising them would overstate acceptance.
-    true = teacher.probabilities * known[:, :-1]
-    overlap = torch.minimum(true, log_q.exp()).sum(-1)
-    renormalised = true / true.sum(-1, keepdim=True).clamp_min(1e-20)
-    soft = -(renormalised * log_q).sum(-1)
-    loss = config.soft * soft - config.hard * draft[:, -1] * known[:, -1] + config.tv * (1 - overlap)
+    overlap = torch.minimum(p, log_q.exp()).sum(-1)
+    renormalised_p = p / p.sum(-1, keepdim=True).clamp_min(1e-20)
+    cross_entropy = -(renormalised_p * log_q).sum(-1)
+
+    loss = config.soft * cross_entropy
+    label_logprob = draft_logprobs[:, -1]
+    loss = loss - config.hard * label_logprob * draftable[:, -1]
+    loss = loss + config.tv * (1 - overlap)  # total variation
     if config.lk_log:
-        log_overlap = torch.minimum(true.clamp_min(1e-30).log(), log_q).logsumexp(-1)
+        # Summed in log space, where an overlap too small for float32 still has a gradient.
+        log_overlap = torch.minimum(p.clamp_min(1e-30).log(), log_q).logsumexp(-1)
         loss = loss - config.lk_log * log_overlap
     if config.lk_hybrid:
-        divergence, share = soft - torch.special.entr(renormalised).sum(-1), (-config.lk_eta * overlap.detach()).exp()
-        loss = loss + config.lk_hybrid * (share * divergence + (1 - share) * (1 - overlap))
+        # KL leads while the overlap is small, as total variation has little gradient there.
+        entropy = torch.special.entr(renormalised_p).sum(-1)
+        kl = cross_entropy - entropy
+        kl_share = (-config.lk_eta * overlap.detach()).exp()
+        loss = loss + config.lk_hybrid * (kl_share * kl + (1 - kl_share) * (1 - overlap))
     # A row whose likeliest token cannot be drafted would teach a wrong one.
-    return loss * known[:, 0], overlap.detach()
+    return loss * draftable[:, 0], overlap.detach()
 
 
 class _PiecewiseLoss(torch.autograd.Function):
-    """Finds the gradients of each piece while its logits are at hand, so that none is stored or recomputed."""
+    """Finds the gradients of each piece of rows while its logits are at hand, so that none is stored or recomputed."""
 
     @staticmethod
     def forward(
@@ -54,44 +83,74 @@ class _PiecewiseLoss(torch.autograd.Function):
         teacher: Teacher,
         config: LossConfig,
         offsets: Tensor | None,
-        learn: bool,
-    ) -> Any:
-        size = max(1, PIECE_LOGITS.get(states.device.type, ACCELERATOR_PIECE_LOGITS) // len(matrix))
+        grad_enabled: bool,  # the caller's mode, which autograd hides from this method
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        _, matrix_needs_gradient, *_ = ctx.needs_input_grad
         states_gradient = torch.zeros_like(states)
-        matrix_gradient = torch.zeros_like(matrix) if learn and ctx.needs_input_grad[1] else None
-        total, overlaps, hits = states.new_zeros((), dtype=torch.float32), [], []
-        for start in range(0, len(states), max(size, 64)):
-            piece = slice(start, start + max(size, 64))
-            part, logits = teacher.rows(piece), product(states[piece], matrix.T).float()
-            columns = part.columns.clamp_min(0)
-            hits.append((logits.gather(1, columns[:, :1])[:, 0] >= logits.amax(-1)) & (part.columns[:, 0] >= 0))
-            log_q = (logits if offsets is None else logits.add_(offsets)).log_softmax(-1)
+        matrix_gradient = None
+        if grad_enabled and matrix_needs_gradient:
+            matrix_gradient = torch.zeros_like(matrix)
+        total = states.new_zeros((), dtype=torch.float32)
+        overlaps = []
+        hits = []
+
+        for piece in _pieces(states, columns=len(matrix)):
+            piece_teacher = teacher.rows(piece)
+            columns = piece_teacher.columns.clamp_min(0)  # token_losses masks those that were -1
+            logits = product(states[piece], matrix.T).float()  # [piece rows, columns]
+            hits.append(_first_choices_agree(logits, piece_teacher))
+            if offsets is not None:
+                logits.add_(offsets)
+            logprobs = logits.log_softmax(-1)
+
+            # Autograd handles only the teacher's few columns. The way back through the softmax is written out.
             with torch.enable_grad():
-                draft = log_q.gather(1, columns).requires_grad_()
-                losses, overlap = token_losses(draft, part, config)
-                (slope,) = torch.autograd.grad(losses.sum(), draft)
+                draft_logprobs = logprobs.gather(1, columns).requires_grad_()  # [piece rows, top_k + 1]
+                losses, overlap = token_losses(draft_logprobs, piece_teacher, config)
+                (columns_gradient,) = torch.autograd.grad(losses.sum(), draft_logprobs)
             total += losses.sum()
             overlaps.append(overlap)
-            if learn:
-                # The floor keeps subnormal numbers, which are very slow on CPUs, out of the products.
-                gradient = (
-                    log_q.clamp_min_(-40).exp_().mul_(-slope.sum(-1, keepdim=True)).scatter_add_(1, columns, slope)
-                )
-                states_gradient[piece] = product(gradient, matrix)
+
+            if grad_enabled:
+                logits_gradient = _log_softmax_backward_(logprobs, columns, columns_gradient)
+                states_gradient[piece] = product(logits_gradient, matrix)
                 if matrix_gradient is not None:
-                    product(gradient.T, states[piece], add_to=matrix_gradient)
-        ctx.gradients = states_gradient, matrix_gradient
-        results = torch.cat(overlaps), torch.cat(hits)
-        ctx.mark_non_differentiable(*results)
-        return total, *results
+                    product(logits_gradient.T, states[piece], add_to=matrix_gradient)
+
+        ctx.gradients = (states_gradient, matrix_gradient)
+        all_overlaps = torch.cat(overlaps)
+        all_hits = torch.cat(hits)
+        ctx.mark_non_differentiable(all_overlaps, all_hits)
+        return total, all_overlaps, all_hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, *unused: Tensor) -> Any:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.gradients), None, None, None, None
+    def backward(ctx: Any, total_gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        states_gradient, matrix_gradient = ctx.gradients
+        if matrix_gradient is not None:
+            matrix_gradient = matrix_gradient * total_gradient
+        # There is one result for each argument of forward.
+        return states_gradient * total_gradient, matrix_gradient, None, None, None, None
 
 
-def output_loss(
-    states: Tensor, matrix: Tensor, teacher: Teacher, config: LossConfig, offsets: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss of the logits, each row's overlap with the teacher, and if their first choices agree."""
-    return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, offsets, torch.is_grad_enabled())
+def _pieces(states: Tensor, columns: int) -> list[slice]:
+    """The runs of rows whose logits are made together."""
+    logits = PIECE_LOGITS.get(states.device.type, ACCELERATOR_PIECE_LOGITS)
+    rows = max(MIN_PIECE_ROWS, logits // columns)
+    return [slice(start, start + rows) for start in range(0, len(states), rows)]
+
+
+def _first_choices_agree(logits: Tensor, teacher: Teacher) -> Tensor:
+    """For each row, whether the teacher's likeliest token has the draft's highest logit."""
+    likeliest = teacher.columns[:, 0]  # [rows]
+    its_logit = logits.gather(1, likeliest.clamp_min(0)[:, None])[:, 0]
+    return (its_logit >= logits.amax(-1)) & (likeliest >= 0)
+
+
+def _log_softmax_backward_(logprobs: Tensor, columns: Tensor, columns_gradient: Tensor) -> Tensor:
+    """The gradient of the logits, g - q * sum(g), for a gradient g that is zero outside `columns`.
+
+    It is written over `logprobs`.
+    """
+    q = logprobs.clamp_min_(MIN_LOGPROB).exp_()
+    gradient = q.mul_(-columns_gradient.sum(-1, keepdim=True))
+    return gradient.scatter_add_(1, columns, columns_gradient)

@@ -16,15 +16,17 @@ from draftsmith.train.softmax import Softmax
 
 
 def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
-    """Each level with its states."""
+    """Each level with the head's states for it, `[drafts, state width]`.
+
+    Deeper steps read the document's true tokens (teacher forcing), and the head's own carry from the step before.
+    """
     memory: Memory = {}
+    all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths)
+    summary = head.remember(batch.features, batch.roots, all_rows)
     carry: Carry = ()
-    summary = head.remember(
-        batch.features, batch.roots, PackedContext(memory, batch.positions, batch.lengths, batch.lengths)
-    )
     for depth, level in enumerate(batch.levels):
         context = PackedContext(memory, batch.positions[level.rows], batch.lengths, level.counts)
-        tokens = batch.roots[(level.rows + depth).clamp_max(len(batch.roots) - 1)]
+        tokens = batch.roots[_rows_ahead(batch, level, depth)]
         if depth == 0:
             carry = head.begin(summary.index_select(0, level.rows), tokens, context)
         else:
@@ -38,41 +40,90 @@ class Objective(nn.Module):
 
     def __init__(self, head: Head, config: LossConfig) -> None:
         super().__init__()
-        self.head, self.config = head, config
+        self.head = head
+        self.config = config
         if any(linear.bias is not None for linear in readouts_of(head)):
             raise UserError("A head's readout must have no bias. Build it with bias=False.")
 
     def forward(self, batch: Batch, softmax: Softmax | None = None) -> tuple[Tensor, Tensor]:
-        """The weighted sum of losses, and for each depth its weight, rows and correct first guesses."""
-        head, config = self.head, self.config
-        taught = head.vocabulary[softmax.rows[: softmax.certain]] if softmax else head.vocabulary
-        column = taught.new_full((head.target.vocab_size,), -1)
-        column[taught] = torch.arange(len(taught), device=taught.device)
-        matrices: dict[tuple[nn.Module, ...], Tensor] = {}
-        total, tallies = batch.features.new_zeros(()), []
-        for depth, (level, state) in enumerate(unroll(head, batch)):
-            if (readout := tuple(head.readout(depth))) not in matrices:
-                parts = [part.weight.index_select(0, softmax.rows) if softmax else part.weight for part in readout]
-                matrices[readout] = torch.cat([part.float() for part in parts], dim=1) if parts[1:] else parts[0]
-            at = (level.rows + depth + 1).clamp_max(len(batch.roots) - 1)
-            columns = column[torch.cat([batch.teacher_ids[at], batch.roots[at, None]], dim=1)]
-            teacher = Teacher(columns, (batch.teacher_logprobs[at] / config.temperature).softmax(-1))
-            loss, overlap, hits = output_loss(
-                state, matrices[readout], teacher, config, softmax.offsets if softmax else None
-            )
-            if config.features:
-                final = batch.final[at].float()
-                if state.shape[1] < final.shape[1]:
-                    raise UserError(
-                        "train.loss.features needs a head whose state is as wide as the target's. Set it to 0."
-                    )
-                distance = F.smooth_l1_loss(state[:, : final.shape[1]].float(), final, reduction="none")
-                loss = loss + config.features * distance.mean(-1).sum()
-            if (confidence := head.confidence(state)) is not None:
-                surprise = F.binary_cross_entropy_with_logits(confidence.float(), overlap.clamp(0, 1), reduction="sum")
-                loss = loss + config.confidence * surprise
-            weight = level.weight * config.weight_at(depth)
+        """The loss and its tallies. With `softmax`, logits are made for its tokens and not the whole draft vocabulary.
+
+        Nothing is averaged, so both results can be added up over packs and processes. The loss is a scalar: the sum
+        over all drafts and depths, each times its depth's weight. The tallies are `[3, depths]`, and unpack as
+        `weights, drafts, hits`:
+
+        - `weights`: the summed weight of a depth's drafts. The mean loss is `loss / weights.sum()`.
+        - `drafts`: how many were trained at that depth.
+        - `hits`: how many of them put the teacher's likeliest token first. The accuracy is `hits / drafts`.
+
+        A level of weight 0 adds nothing to any of them.
+        """
+        column_of_token = self._column_of_token(softmax)
+        offsets = softmax.offsets if softmax else None
+        matrices: dict[tuple[nn.Linear, ...], Tensor] = {}  # built once for all depths that share a readout
+        total = batch.features.new_zeros(())
+        tallies = []
+        for depth, (level, state) in enumerate(unroll(self.head, batch)):
+            readout = tuple(self.head.readout(depth))
+            if readout not in matrices:
+                matrices[readout] = _output_matrix(readout, softmax)
+            # The rows at which the target predicted these drafts' labels.
+            teacher_rows = _rows_ahead(batch, level, depth + 1)
+            teacher = self._teacher(batch, teacher_rows, column_of_token)
+
+            loss, overlap, hits = output_loss(state, matrices[readout], teacher, self.config, offsets)
+            if self.config.features:
+                loss = loss + self.config.features * _feature_loss(state, batch.final[teacher_rows])
+            confidence = self.head.confidence(state)
+            if confidence is not None:
+                loss = loss + self.config.confidence * _confidence_loss(confidence, overlap)
+
+            weight = level.weight * self.config.weight_at(depth)
             total = total + weight * loss
-            rows = total.new_tensor([weight * len(hits), level.weight * len(hits)])
-            tallies.append(torch.cat([rows, level.weight * hits.sum()[None]]))
+            weights_and_drafts = total.new_tensor([weight * len(hits), level.weight * len(hits)])
+            tallies.append(torch.cat([weights_and_drafts, level.weight * hits.sum()[None]]))
         return total, torch.stack(tallies, dim=1)
+
+    def _column_of_token(self, softmax: Softmax | None) -> Tensor:
+        """For each token of the target, its column in the logits, or -1 if it cannot be taught."""
+        taught = self.head.vocabulary
+        if softmax:
+            taught = taught[softmax.rows[: softmax.certain]]
+        column_of_token = taught.new_full((self.head.target.vocab_size,), -1)
+        column_of_token[taught] = torch.arange(len(taught), device=taught.device)
+        return column_of_token
+
+    def _teacher(self, batch: Batch, rows: Tensor, column_of_token: Tensor) -> Teacher:
+        labels = batch.roots[rows, None]  # [drafts, 1]
+        tokens = torch.cat([batch.teacher_ids[rows], labels], dim=1)  # [drafts, top_k + 1]
+        probabilities = (batch.teacher_logprobs[rows] / self.config.temperature).softmax(-1)
+        return Teacher(column_of_token[tokens], probabilities)
+
+
+def _rows_ahead(batch: Batch, level: Level, distance: int) -> Tensor:
+    """The rows that lie `distance` after each draft's start. Only a stand-in could run off the batch's end."""
+    return (level.rows + distance).clamp_max(len(batch.roots) - 1)
+
+
+def _output_matrix(readout: tuple[nn.Linear, ...], softmax: Softmax | None) -> Tensor:
+    """A readout's matrices side by side, `[columns, state width]`. Each reads its own part of the state."""
+    parts: list[Tensor] = [linear.weight for linear in readout]
+    if softmax:
+        parts = [part.index_select(0, softmax.rows) for part in parts]
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([part.float() for part in parts], dim=1)
+
+
+def _feature_loss(state: Tensor, final: Tensor) -> Tensor:
+    """The summed smooth L1 distance to the target's final states (feature regression, as in the EAGLE paper)."""
+    width = final.shape[1]
+    if state.shape[1] < width:
+        raise UserError("train.loss.features needs a head whose state is as wide as the target's. Set it to 0.")
+    distance = F.smooth_l1_loss(state[:, :width].float(), final.float(), reduction="none")
+    return distance.mean(-1).sum()
+
+
+def _confidence_loss(confidence_logits: Tensor, overlap: Tensor) -> Tensor:
+    """Teaches a head to predict the chance that its draft is accepted."""
+    return F.binary_cross_entropy_with_logits(confidence_logits.float(), overlap.clamp(0, 1), reduction="sum")

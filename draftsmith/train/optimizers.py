@@ -10,9 +10,15 @@ from draftsmith.heads.base import Head, readouts_of
 from draftsmith.kernel.product import integer_product
 from draftsmith.train.config import TrainConfig
 
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-ITERATIONS = 4
-MOMENTUM = 0.9
+# Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Muon's own (a, b, c).
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ_ITERATIONS = 4  # one fewer than is usual, thanks to the tighter start in `orthogonalise`
+MUON_MOMENTUM = 0.9
+# The root mean square of a typical AdamW update. Muon's is scaled to match, so that one learning rate suits both
+# (Liu et al., "Muon is Scalable for LLM Training", arXiv 2502.16982).
+ADAMW_UPDATE_RMS = 0.2
+ADAMW_BETAS = (0.9, 0.95)
+MIN_NORM = 1e-12  # a gradient may be all zeros
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -21,33 +27,51 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """A whole tensor on the parameter's device, and sharded as that is. Scalars, such as step counts, stay whole."""
     tensor = tensor.to(parameter.device)
-    if isinstance(parameter, DTensor) and tensor.ndim:
+    if isinstance(parameter, DTensor) and tensor.ndim > 0:
+        # Every process holds the same tensor, so each cuts out its shard and nothing is sent.
         return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return tensor
 
 
 def orthogonalise(matrix: Tensor, precision: str) -> Tensor:
-    """Bring the larger singular values near 1."""
+    """Bring the larger singular values near 1 by Newton-Schulz iteration (Bernstein and Newhouse, arXiv 2409.20325)."""
+    # With the shorter side first, the Gram matrix is the smaller one.
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-12)
-    x, (a, b, c) = x.to(torch.bfloat16 if precision == "bfloat16" else torch.float32), NEWTON_SCHULZ
-    integers = precision == "int16"
-    for iteration in range(ITERATIONS):
-        gram = integer_product(x, x.T) if integers else x @ x.T
+    x = matrix.T if tall else matrix  # [short, long]
+    x = x / matrix.norm().clamp_min(MIN_NORM)
+    x = x.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    in_integers = precision == "int16"
+
+    for iteration in range(NEWTON_SCHULZ_ITERATIONS):
+        gram = integer_product(x, x.T) if in_integers else x @ x.T  # [short, short]
         if iteration == 0:
-            # This is a tighter bound on the largest singular value, so fewer iterations will do.
-            bound = gram.norm().clamp_min(1e-12)
-            x, gram = x / bound.sqrt(), gram / bound
-        if integers:
-            x = integer_product(integer_product(gram, gram).mul_(c).add_(gram, alpha=b), x).add_(x, alpha=a)
-        else:
-            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).to(matrix.dtype)
+            # The Gram matrix's norm bounds the largest singular value more tightly than x's, so fewer iterations do.
+            squared_bound = gram.norm().clamp_min(MIN_NORM)
+            x = x / squared_bound.sqrt()
+            gram = gram / squared_bound
+        x = _newton_schulz_step(x, gram, in_integers)
+
+    x = x.T if tall else x
+    return x.to(matrix.dtype)
+
+
+def _newton_schulz_step(x: Tensor, gram: Tensor, in_integers: bool) -> Tensor:
+    """a X + (b G + c G G) X, where G is X's Gram matrix."""
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    if in_integers:
+        polynomial = integer_product(gram, gram).mul_(c).add_(gram, alpha=b)
+        return integer_product(polynomial, x).add_(x, alpha=a)
+    polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+    return torch.addmm(x, polynomial, x, beta=a)
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own Muon always works in bfloat16, which many CPUs only emulate."""
+    """Nesterov momentum whose update is orthogonalised (Jordan et al., https://kellerjordan.github.io/posts/muon/).
+
+    torch's own Muon always works in bfloat16, which many CPUs only emulate. This one follows `train.precision`.
+    """
 
     def __init__(self, parameters: list[Tensor], lr: float, weight_decay: float, precision: str) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
@@ -56,27 +80,49 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
-                momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
-                momentum.lerp_(parameter.grad, 1 - MOMENTUM)
-                update = orthogonalise(whole(parameter.grad.lerp(momentum, MOMENTUM)), self.precision)
-                # The scale gives the update the size of AdamW's, so one learning rate suits both.
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.sub_(placed_like(update, parameter), alpha=group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad, group["lr"], group["weight_decay"])
+
+    def _update(self, parameter: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+        state = self.state[parameter]
+        if "momentum" not in state:
+            state["momentum"] = torch.zeros_like(parameter)
+        momentum = state["momentum"]
+        momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+        nesterov = gradient.lerp(momentum, MUON_MOMENTUM)
+        update = orthogonalise(whole(nesterov), self.precision)
+
+        # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
+        step_size = lr * ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
+        parameter.mul_(1 - lr * weight_decay)
+        parameter.sub_(placed_like(update, parameter), alpha=step_size)
 
 
 def build_optimizers(head: Head, config: TrainConfig) -> list[torch.optim.Optimizer]:
-    assert config.lr is not None
-    readouts = readouts_of(head)
-    hidden = [module.weight for module in head.modules() if isinstance(module, nn.Linear) and module not in readouts]
-    matrices = [w for w in hidden if config.optimizer == "muon" and w.requires_grad and min(w.shape) > 1]
-    others = [p for p in head.parameters() if p.requires_grad and not any(p is matrix for matrix in matrices)]
+    """AdamW, and after it Muon if that is chosen and has a matrix to train."""
+    assert config.lr is not None, "The learning rate is resolved before training."
+    muon_matrices = _hidden_matrices(head) if config.optimizer == "muon" else []
+    taken = {id(matrix) for matrix in muon_matrices}
+    others = [parameter for parameter in head.parameters() if parameter.requires_grad and id(parameter) not in taken]
     groups = [
-        {"params": [p for p in others if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [parameter for parameter in others if parameter.ndim > 1], "weight_decay": config.weight_decay},
+        # Norm scales and biases do not decay.
+        {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    adam = torch.optim.AdamW(groups, config.lr, betas=(0.9, 0.95), fused=not config.fsdp)
-    return [adam, *([Muon(matrices, config.lr, config.weight_decay, config.precision)] if matrices else [])]
+    optimizers: list[torch.optim.Optimizer] = [
+        torch.optim.AdamW(groups, config.lr, betas=ADAMW_BETAS, fused=not config.fsdp)
+    ]
+    if muon_matrices:
+        optimizers.append(Muon(muon_matrices, config.lr, config.weight_decay, config.precision))
+    return optimizers
+
+
+def _hidden_matrices(head: Head) -> list[Tensor]:
+    """The trained weights that suit Muon: those of linear layers, but for readouts and for single rows or columns."""
+    readouts = readouts_of(head)
+    linears = [module for module in head.modules() if isinstance(module, nn.Linear) and module not in readouts]
+    return [linear.weight for linear in linears if linear.weight.requires_grad and min(linear.weight.shape) > 1]
 
 
 def set_learning_rates(optimizers: list[torch.optim.Optimizer], progress: float, step: int, warmup: float) -> float:

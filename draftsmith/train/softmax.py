@@ -1,4 +1,4 @@
-"""The tokens that a step's softmax covers, when it does not cover the whole draft vocabulary."""
+"""Sampled softmax (Jean et al., arXiv 1412.2007): each step makes logits for a part of the draft vocabulary."""
 
 from typing import NamedTuple
 
@@ -7,36 +7,56 @@ from torch import Tensor
 
 from draftsmith.data.store import TokenStats
 
-LIKELY = 0.05  # a candidate with this chance at any position is always covered
+LIKELY_PROBABILITY = 0.05  # a teacher's candidate that is likelier than this at any position is always covered
 
 
 class Softmax(NamedTuple):
-    """`rows` of the output matrix. The first `certain` were bound to be chosen, and only they can be taught.
-
-    The others are a sample. `offsets` raise their logits by what they stand for, which keeps the sum unbiased.
-    """
+    """The tokens that one step's softmax covers."""
 
     rows: Tensor
+    """Their rows in the output matrix."""
     offsets: Tensor
+    """Added to their logits: -log of the chance of being chosen, which keeps the softmax's denominator unbiased."""
     certain: int
+    """The first so many were bound to be chosen, and only they can be taught. The others are a sample."""
 
 
 class SoftmaxSampler:
-    """Covers the `size` most frequent tokens, those that a batch needs, and about half of `size` more."""
+    """Covers the `size` most frequent tokens, those that a batch needs, and about half of `size` more.
+
+    `vocabulary` holds the target's token for each row of the output matrix.
+    `ranked` holds all of the target's tokens, the most frequent first.
+    """
 
     def __init__(self, vocabulary: Tensor, ranked: Tensor, size: int) -> None:
-        self.device, self.vocabulary, self.size, self.total = vocabulary.device, vocabulary.cpu(), size, len(ranked)
-        self.ranks = ranked.cpu().argsort()[self.vocabulary].argsort().argsort()
+        self.device = vocabulary.device
+        self.vocabulary = vocabulary.cpu()
+        self.size = size
+        self.target_vocab_size = len(ranked)
+        # argsort inverts a permutation, and twice over it turns any numbers into their ranks.
+        rank_in_target = ranked.cpu().argsort()[self.vocabulary]
+        self.ranks = rank_in_target.argsort().argsort()  # [draft vocabulary], 0 for the most frequent
 
     def draw(self, documents: list[TokenStats], step: int) -> Softmax:
         """`documents` are those of all processes, so that the way a batch is split changes nothing."""
-        needed = torch.zeros(self.total, dtype=torch.bool)
-        for document in documents:
-            needed[document.tokens] = needed[document.candidates[document.chances > LIKELY]] = True
-        certain = needed[self.vocabulary] | (self.ranks < self.size)
-        chances = ~certain / (self.ranks + 1)
-        chances = (chances * (self.size / 2 / chances.sum().clamp_min(1e-9))).clamp_max(1)
-        drawn = torch.rand(len(chances), generator=torch.Generator().manual_seed(step)) < chances
-        rows = torch.cat([certain.nonzero()[:, 0], drawn.nonzero()[:, 0]])
-        offsets = -chances.masked_fill(certain, 1)[rows].log()
+        certain = self._needed_by(documents) | (self.ranks < self.size)  # [draft vocabulary]
+
+        # The rest are sampled by Zipf's law, in proportion to 1 / rank.
+        zipf = ~certain / (self.ranks + 1)
+        scale = self.size / 2 / zipf.sum().clamp_min(1e-9)
+        probabilities = (zipf * scale).clamp_max(1)
+        rng = torch.Generator().manual_seed(step)
+        sampled = torch.rand(len(probabilities), generator=rng) < probabilities
+
+        rows = torch.cat([certain.nonzero()[:, 0], sampled.nonzero()[:, 0]])
+        offsets = -probabilities.masked_fill(certain, 1)[rows].log()
         return Softmax(rows.to(self.device), offsets.to(self.device), int(certain.sum()))
+
+    def _needed_by(self, documents: list[TokenStats]) -> Tensor:
+        """For each token of the draft vocabulary, whether it is in the documents or is a likely candidate there."""
+        needed = torch.zeros(self.target_vocab_size, dtype=torch.bool)
+        for document in documents:
+            likely = document.candidates[document.chances > LIKELY_PROBABILITY]
+            needed[document.tokens] = True
+            needed[likely] = True
+        return needed[self.vocabulary]

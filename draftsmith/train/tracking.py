@@ -9,21 +9,28 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import append_line, read_lines, write_lines, write_text
+from draftsmith.layout import RunFolder
 from draftsmith.train.config import TrackConfig
 
 
 def check_trackers(config: TrackConfig) -> None:
+    """Refuse a tracker that is not installed, before any long work."""
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UserError("track.tensorboard needs the tensorboard package. Install draftsmith[tensorboard].")
 
 
-def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any]) -> Any:
+def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any]) -> WandBTracker:
     """One wandb run for each output folder, however often it is resumed."""
-    id_file = output_dir / "wandb-id"
-    if not id_file.exists():
-        write_text(id_file, uuid.uuid4().hex[:12])
-    options = {"id": id_file.read_text(), "resume": "allow", "dir": str(output_dir), "name": output_dir.resolve().name}
-    tracker = WandBTracker(config.project, **options)
+    run = RunFolder(output_dir)
+    if not run.wandb_id.exists():
+        write_text(run.wandb_id, uuid.uuid4().hex[:12])
+    tracker = WandBTracker(
+        config.project,
+        id=run.wandb_id.read_text(),
+        resume="allow",
+        dir=str(run.root),
+        name=run.root.resolve().name,
+    )
     try:
         tracker.start()
     except Exception as error:  # wandb raises its own kinds for logins and networks.
@@ -37,25 +44,43 @@ def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any])
 
 
 class Tracker:
+    """Logs each step's figures. Training goes on after `step`, so what was logged beyond that is discarded."""
+
     def __init__(self, config: TrackConfig, output_dir: Path, settings: dict[str, Any], step: int) -> None:
-        self.path = output_dir / "metrics.jsonl"
-        write_lines(self.path, [line for line in read_lines(self.path) if line["step"] <= step])
-        self.wandb = start_wandb(config, output_dir, settings) if config.wandb else None
-        self.board = TensorBoardTracker("tensorboard", output_dir, purge_step=step + 1) if config.tensorboard else None
-        if self.board:
-            self.board.start()
+        run = RunFolder(output_dir)
+        self.path = run.metrics
+        kept = [line for line in read_lines(self.path) if line["step"] <= step]
+        write_lines(self.path, kept)
+
+        self.wandb: WandBTracker | None = None
+        if config.wandb:
+            self.wandb = start_wandb(config, output_dir, settings)
+        self.tensorboard: TensorBoardTracker | None = None
+        if config.tensorboard:
+            self.tensorboard = TensorBoardTracker("tensorboard", run.root, purge_step=step + 1)
+            self.tensorboard.start()
 
     def log(self, line: dict[str, Any]) -> None:
         append_line(self.path, line)
-        flat = {key: value for key, value in line.items() if not isinstance(value, list)}
-        flat |= {
-            f"{key}/{i}": v for key, value in line.items() if isinstance(value, list) for i, v in enumerate(value, 1)
-        }
+        scalars = _as_scalars(line)
         if self.wandb:
-            self.wandb.log(flat)
-        if self.board:
-            self.board.log(flat, step=line["step"])
+            self.wandb.log(scalars)
+        if self.tensorboard:
+            self.tensorboard.log(scalars, step=line["step"])
 
     def finish(self) -> None:
-        for tracker in filter(None, (self.wandb, self.board)):
-            tracker.finish()
+        if self.wandb:
+            self.wandb.finish()
+        if self.tensorboard:
+            self.tensorboard.finish()
+
+
+def _as_scalars(line: dict[str, Any]) -> dict[str, Any]:
+    """Trackers plot single numbers, so a list by depth becomes `accuracy/1`, `accuracy/2` and so on."""
+    scalars: dict[str, Any] = {}
+    for key, value in line.items():
+        if isinstance(value, list):
+            scalars |= {f"{key}/{depth}": item for depth, item in enumerate(value, 1)}
+        else:
+            scalars[key] = value
+    return scalars
