@@ -5,91 +5,162 @@ vLLM:       check_export.py HEAD EXPORT --vllm <the python of an environment wit
 """
 
 import argparse
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import TypedDict
 
 import torch
 from engines import llama_cpp
 
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
-from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.grow import grow
+from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.tree import TreeLimits
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions
 from draftsmith.export.portability import method_of
+from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("head", type=Path)
-parser.add_argument("export", type=Path)
-engines = parser.add_mutually_exclusive_group(required=True)
-engines.add_argument("--llama-cpp", type=Path)
-engines.add_argument("--vllm", type=Path)
-parser.add_argument("--target-gguf", type=Path)
-parser.add_argument("--prompts", help="any file that eval reads; the bundled prompts by default")
-parser.add_argument("--limit", type=int, default=20)
-parser.add_argument("--new-tokens", type=int, default=64)
-options = parser.parse_args()
-if options.llama_cpp and not options.target_gguf:
-    parser.error("--llama-cpp needs --target-gguf")
-
-head = load_head(options.head)
-target = Target.load(ModelSource.find(TargetConfig(head.target.name, dtype="float32")))
-method = method_of(head)
-count = min(3, head.depth) if method in ("eagle", "eagle3") else head.depth
-questions = read_questions(EvalConfig(options.prompts, limit=options.limit), target.chat, target.spec)
-prompts = [target.chat.prompt_tokens(question.messages) for question in questions]
+# Engines round differently from us, which flips a near-tie now and then.
+MIN_AGREEMENT = 0.95
+MAX_ACCEPTANCE_GAP = 0.05
+# These methods draft a token at a time, so an engine may ask for any number. The others draft their whole depth.
+STEPWISE_METHODS = ("eagle", "eagle3")
+STEPWISE_DRAFT_LENGTH = 3
+# vLLM stays on this machine, and in one process, where its scheduler can be watched.
+VLLM_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
-def run_vllm() -> list[dict]:
-    job = {"model": head.target.name, "export": str(options.export.resolve()), "method": method, "count": count}
+class Trace(TypedDict):
+    """What an engine did with one prompt."""
+
+    tokens: list[int]  # the whole sequence
+    drafts: list[tuple[int, list[int]]]  # each draft, after the length of the sequence when it was made
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("head", type=Path)
+    parser.add_argument("export", type=Path)
+    engines = parser.add_mutually_exclusive_group(required=True)
+    engines.add_argument("--llama-cpp", type=Path)
+    engines.add_argument("--vllm", type=Path)
+    parser.add_argument("--target-gguf", type=Path)
+    parser.add_argument("--prompts", help="any file that eval reads; the bundled prompts by default")
+    parser.add_argument("--limit", type=int, default=20)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    options = parser.parse_args()
+    if options.llama_cpp and not options.target_gguf:
+        parser.error("--llama-cpp needs --target-gguf")
+    return options
+
+
+def draft_length(head: Head) -> int:
+    if method_of(head) in STEPWISE_METHODS:
+        return min(STEPWISE_DRAFT_LENGTH, head.depth)
+    return head.depth
+
+
+def trace_vllm(options: argparse.Namespace, head: Head, prompts: list[list[int]]) -> list[Trace]:
+    job = {
+        "model": head.target.name,
+        "export": str(options.export.resolve()),
+        "method": method_of(head),
+        "count": draft_length(head),
+        "prompts": prompts,
+        "new_tokens": options.new_tokens,
+    }
+    program = Path(__file__).parent / "engines/vllm_drafts.py"
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "job.json")).write_text(
-            json.dumps(job | {"prompts": prompts, "new_tokens": options.new_tokens})
-        )
-        quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        subprocess.run(
-            [options.vllm, Path(__file__).parent / "engines/vllm_drafts.py", path], env=os.environ | quiet, check=True
-        )
+        # The program replaces the job in this file with its traces.
+        path = Path(scratch, "job.json")
+        path.write_text(json.dumps(job))
+        subprocess.run([options.vllm, program, path], env=os.environ | VLLM_ENVIRONMENT, check=True)
         return json.loads(path.read_text())
 
 
-def run_llama_cpp(prompt: list[int]) -> dict:
-    draft = llama_cpp.head_options(options.export / "head.gguf", method, count)
+def trace_llama_cpp(options: argparse.Namespace, head: Head, target: Target, prompt: list[int]) -> Trace:
+    flags = llama_cpp.head_options(options.export / "head.gguf", method_of(head), draft_length(head))
     text = target.chat.decode(prompt, special=True)
-    return llama_cpp.trace(
-        llama_cpp.run(options.llama_cpp, options.target_gguf, text, options.new_tokens, [*draft, "-v"]), prompt
-    )
+    log = llama_cpp.run(options.llama_cpp, options.target_gguf, text, options.new_tokens, [*flags, "-v"])
+    return llama_cpp.trace(log, prompt)
 
 
-# A trace is the engine's whole sequence, and its drafts by the length of the sequence when it made them.
-traces = run_vllm() if options.vllm else [run_llama_cpp(prompt) for prompt in prompts]
-exact, agreed, their_rounds, our_rounds = HeadRuntime(head, target.frozen, exact=True), [], [], []
-chain = Engine(DrafterWeights(target, DrafterSpec(head)), TreeConfig(count + 1, "chain"))
-with torch.inference_mode():
-    for prompt, trace in zip(prompts, traces, strict=True):
-        drafter, tokens, read = exact.drafter(), trace["tokens"], 0
-        features = target.session(drafter.taps).prefill(tokens).features
+@torch.inference_mode()
+def agreement(runtime: HeadRuntime, target: Target, trace: Trace, length: int) -> list[bool]:
+    """For each token that the engine drafted, whether we draft the same one at that place."""
+    tokens = trace["tokens"]
+    drafter = runtime.drafter()
+    features = target.session(drafter.taps).prefill(tokens).features
+    chain = TreeLimits(size=length + 1, branches=1, depth=length)
+    observed = 0
+    agreed = []
+    for sequence_length, their_draft in trace["drafts"]:
         # Near the end an engine shortens the draft, which changes what a block head predicts.
-        whole = [(length, theirs) for length, theirs in trace["drafts"] if len(theirs) == count]
-        for length, theirs in whole:
-            drafter.observe(tokens[:length], features[read : length - 1])
-            ours, read = grow(tokens[length - 1], [drafter], count + 1, count, branches=1)[1:], length - 1
-            agreed += [node.token == token for node, token in zip(ours, theirs, strict=True)]
-        starts = [length for length, _ in trace["drafts"] if length > len(prompt)] + [len(tokens)]
-        their_rounds += torch.tensor(starts).diff().tolist()
-        our_rounds += [len(one.tokens) for one in chain.rounds(prompt, options.new_tokens, 0, None, None, None)][1:]
-share, theirs, ours = (sum(values) / len(values) for values in (agreed, their_rounds, our_rounds))
-print(
-    f"{sum(agreed)} of {len(agreed)} drafted tokens are ours ({share:.1%}). "
-    f"Acceptance length {theirs:.3f} there, {ours:.3f} here."
-)
-sys.exit(0 if share >= 0.95 and abs(theirs / ours - 1) <= 0.05 else 1)
+        if len(their_draft) != length:
+            continue
+        root_position = sequence_length - 1
+        drafter.observe(tokens[:sequence_length], features[observed:root_position])
+        observed = root_position
+        _, *our_draft = grow(tokens[root_position], [drafter], chain).nodes
+        agreed += [node.token == token for node, token in zip(our_draft, their_draft, strict=True)]
+    return agreed
+
+
+def round_lengths(trace: Trace, prompt: list[int]) -> list[int]:
+    """The tokens that each of the engine's rounds yielded, after its first token."""
+    starts = [sequence_length for sequence_length, _ in trace["drafts"] if sequence_length > len(prompt)]
+    return [end - start for start, end in itertools.pairwise([*starts, len(trace["tokens"])])]
+
+
+def main() -> int:
+    options = parse_arguments()
+    head = load_head(options.head)
+    settings = TargetConfig(name=head.target.model, adapter=head.target.adapter, dtype="float32")
+    target = Target.load(ModelSource.find(settings))
+    questions = read_questions(EvalConfig(path=options.prompts, limit=options.limit), target.chat, target.spec)
+    prompts = [target.chat.prompt_tokens(question.messages) for question in questions]
+    if options.vllm:
+        traces = trace_vllm(options, head, prompts)
+    else:
+        traces = [trace_llama_cpp(options, head, target, prompt) for prompt in prompts]
+
+    length = draft_length(head)
+    unrounded = HeadRuntime(head, target.frozen, exact=True)
+    engine = Engine(DrafterWeights(target, DrafterSpec(head)), TreeConfig(nodes=length + 1, kind="chain"))
+    agreed = []
+    their_lengths = []
+    our_lengths = []
+    for prompt, trace in zip(prompts, traces, strict=True):
+        agreed += agreement(unrounded, target, trace, length)
+        their_lengths += round_lengths(trace, prompt)
+        _, *rounds = engine.generate_rounds(prompt, SamplingParams(max_new_tokens=options.new_tokens))
+        our_lengths += [len(round_.tokens) for round_ in rounds]
+
+    share = statistics.fmean(agreed)
+    theirs = statistics.fmean(their_lengths)
+    ours = statistics.fmean(our_lengths)
+    print(
+        f"{sum(agreed)} of {len(agreed)} drafted tokens are ours ({share:.1%}). "
+        f"Acceptance length {theirs:.3f} there, {ours:.3f} here."
+    )
+    passed = share >= MIN_AGREEMENT and abs(theirs / ours - 1) <= MAX_ACCEPTANCE_GAP
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -4,10 +4,13 @@ from draftsmith.decode.tree import Drafter
 class Oracle(Drafter):
     """Knows the text, and puts its next token at `rank` among wrong ones. With no rank it is always wrong."""
 
-    name, depth = "head", 64
+    name = "head"
+    depth = 64
 
     def __init__(self, text, rank=0):
-        self.text, self.rank, self.length = text, rank, 0
+        self.text = text
+        self.rank = rank
+        self.length = 0
 
     def observe(self, tokens, features):
         self.length = len(tokens)
@@ -18,11 +21,10 @@ class Oracle(Drafter):
     def expand(self, nodes, count):
         guesses = []
         for node in nodes:
-            node.notes[self.name] = None
             right = self.text[min(self.length + node.depth, len(self.text) - 1)]
             tokens = [(right + offset) % 256 for offset in (1, 2, 3)]
             if self.rank is not None:
                 tokens[self.rank] = right
-            chances = (0.99, 0.001, 0.001) if not self.rank else (0.4, 0.3, 0.3)
-            guesses.append(list(zip(tokens, chances, strict=True))[:count])
+            probabilities = (0.4, 0.3, 0.3) if self.rank else (0.99, 0.001, 0.001)
+            guesses.append(list(zip(tokens, probabilities, strict=True))[:count])
         return guesses

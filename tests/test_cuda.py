@@ -7,6 +7,7 @@ import torch
 from tiny import HEADS, make_head, make_model, make_tokenizer, reference
 
 import draftsmith
+from draftsmith.decode.sampling import SamplingParams
 from draftsmith.heads import flex
 from draftsmith.heads.flex import flex_error
 from draftsmith.heads.folder import save_head
@@ -34,15 +35,15 @@ def test_training_and_decoding(head, model_dir, tmp_path, cli):
 def test_drafting_and_verifying_are_captured(target, name, tmp_path):
     decoder = load(target, name, tmp_path, "compiled")
     assert decoder.generate(PROMPT, 40).tokens == reference(decoder.model, PROMPT, 40)
-    session, drafting = decoder._engine.idle[0]
+    session, proposer = decoder._engine.idle[0]
     assert decoder._engine.target.runtime == "tuned (compiled)"
-    assert all(graphs.working and graphs.recorded for graphs in (session.cache.graphs, drafting.drafters[0].graphs))
+    assert all(graphs.working and graphs.recorded for graphs in (session.cache.graphs, proposer.drafters[0].graphs))
 
 
 def test_a_greedy_round_waits_for_the_device_twice(target, tmp_path):
     decoder = load(target, "eagle3", tmp_path, "eager")
     decoder.generate(PROMPT, 40)
-    rounds = decoder._engine.rounds(PROMPT, 40, 0.0, None, None, None)
+    rounds = decoder._engine.generate_rounds(PROMPT, SamplingParams(max_new_tokens=40))
     next(rounds)
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")

@@ -12,12 +12,13 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 import draftsmith
 from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.costs import Costs
 from draftsmith.decode.drafters.lookup import LookupDrafter
 from draftsmith.decode.drafters.model import ModelDrafter
+from draftsmith.decode.hf_generate import sampler_and_stop
 from draftsmith.decode.loop import Generation, decode
-from draftsmith.decode.pacing import Costs
 from draftsmith.decode.proposer import TreeProposer
-from draftsmith.decode.sampling import Sampler, Stop, generate_arguments, prepare
+from draftsmith.decode.sampling import Sampler, Stop, generate_arguments
 from draftsmith.decode.tree import Node
 from draftsmith.heads.folder import save_head
 from draftsmith.target.chat import Chat
@@ -26,9 +27,9 @@ from draftsmith.target.target import Target
 PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
 
 
-def run(target, drafting, prompt, limit, **arguments):
-    sampler, stop = prepare(target, prompt, limit, generate_arguments(target, 0, None, None) | arguments)
-    return Generation("", list(decode(target.session(), drafting, prompt, sampler, stop)))
+def run(target, proposer, prompt, limit, **arguments):
+    sampler, stop = sampler_and_stop(target, prompt, limit, generate_arguments(target, 0, None, None) | arguments)
+    return Generation("", list(decode(target.session(), proposer, prompt, sampler, stop)))
 
 
 @given(
@@ -43,10 +44,10 @@ def run(target, drafting, prompt, limit, **arguments):
 def test_greedy_output_equals_generate(target, prompt, nodes, kind, limit, stop_places, penalty, rank):
     free = reference(target.model, prompt, 24, repetition_penalty=penalty, min_new_tokens=24)
     settings = {"repetition_penalty": penalty, "eos_token_id": [257, *(free[place] for place in stop_places)]}
-    drafting = TreeProposer([Oracle(prompt + free, rank), LookupDrafter()], TreeConfig(nodes, kind))
-    output = run(target, drafting, prompt, limit, **settings)
+    proposer = TreeProposer([Oracle(prompt + free, rank), LookupDrafter()], TreeConfig(nodes, kind))
+    output = run(target, proposer, prompt, limit, **settings)
     assert output.tokens == reference(target.model, prompt, limit, **settings)
-    assert all(len(one.tree.tokens) <= nodes for one in output.passes)
+    assert all(len(round_.tree.tokens) <= nodes for round_ in output.passes)
 
 
 def test_the_models_own_generation_config_is_honoured():
@@ -62,11 +63,12 @@ def test_the_models_own_generation_config_is_honoured():
 
 
 def exact_distribution(target, prompt, arguments):
-    sampler, probabilities = prepare(target, prompt, 3, arguments)[0], {}
+    sampler, _ = sampler_and_stop(target, prompt, 3, arguments)
+    probabilities = {}
     sequences = torch.tensor([[*prompt, *ending] for ending in itertools.product(range(4), repeat=3)])
     for sequence, logits in zip(sequences.tolist(), target.model(sequences).logits, strict=True):
         steps = [
-            sampler._scores(logits[at - 1], sequence[:at]).softmax(-1)[sequence[at]]
+            sampler.scores(logits[at - 1], sequence[:at]).softmax(-1)[sequence[at]]
             for at in range(len(prompt), len(sequence))
         ]
         probabilities[tuple(sequence[-3:])] = float(torch.stack(steps).prod())
@@ -83,17 +85,19 @@ def test_sampled_output_has_the_targets_distribution(rule, top_k, top_p, lossles
         ["bos_token_id", "eos_token_id", "pad_token_id"], 0
     )
     target, draft = (Target(make_model(seed=seed, **small), Chat(make_tokenizer())) for seed in (0, 1))
-    prompt, arguments, draws = [1, 2, 1], generate_arguments(target, 0.8, top_k, top_p), 1500
-    sampler, session = prepare(target, prompt, 3, arguments)[0], target.session()
-    sampler.rule, drafting = rule, TreeProposer([ModelDrafter(draft, 4)], TreeConfig(3, rule=rule))
-    outputs = [Generation("", list(decode(session, drafting, prompt, sampler, Stop(6)))) for _ in range(draws)]
-    seen, exact = (
-        collections.Counter(tuple(output.tokens) for output in outputs),
-        exact_distribution(target, prompt, arguments),
-    )
+    prompt = [1, 2, 1]
+    draws = 1500
+    arguments = generate_arguments(target, 0.8, top_k, top_p)
+    sampler, _ = sampler_and_stop(target, prompt, 3, arguments)
+    session = target.session()
+    proposer = TreeProposer([ModelDrafter(draft, 4)], TreeConfig(3, rule=rule))
+    outputs = [Generation("", list(decode(session, proposer, prompt, sampler, Stop(6)))) for _ in range(draws)]
+    seen = collections.Counter(tuple(output.tokens) for output in outputs)
+    exact = exact_distribution(target, prompt, arguments)
     assert any(output.rounds == 1 for output in outputs) and all(exact[tokens] > 0 for tokens in seen)
-    common = [tokens for tokens, chance in exact.items() if chance * draws >= 5]
-    observed, expected = [seen[tokens] for tokens in common], [exact[tokens] * draws for tokens in common]
+    common = [tokens for tokens, probability in exact.items() if probability * draws >= 5]
+    observed = [seen[tokens] for tokens in common]
+    expected = [exact[tokens] * draws for tokens in common]
     statistic = sum((o - e) ** 2 / e for o, e in zip(observed, expected, strict=True))
     assert (stats.chi2.sf(statistic, len(common)) > 1e-3) == lossless
 
@@ -131,7 +135,7 @@ def test_useless_drafts_are_paused_and_useful_ones_are_not(target):
         run(target, TreeProposer([Oracle(text, rank)], TreeConfig(), costs), PROMPT, 200, min_new_tokens=200)
         for rank in (None, 0)
     )
-    drafted = [len(one.tree.tokens) > 1 for one in useless.passes]
+    drafted = [len(round_.tree.tokens) > 1 for round_ in useless.passes]
     assert useless.tokens == useful.tokens == text[len(PROMPT) :]
     assert sum(drafted) < 20 and any(drafted[20:])
     assert useful.acceptance_length > 6
@@ -141,21 +145,20 @@ class Steady(Oracle):
     """Always makes the same guesses, and counts how often it is asked."""
 
     def __init__(self, guesses):
-        self.guesses, self.levels = guesses, 0
+        self.guesses = guesses
+        self.levels = 0
 
     def expand(self, nodes, count):
         self.levels += 1
-        for node in nodes:
-            node.notes[self.name] = None
         return [self.guesses] * len(nodes)
 
 
 def test_a_node_is_verified_only_where_it_repays_its_time():
     def grown(verify):
         drafter = Steady([(1, 0.6), (2, 0.2), (3, 0.05)])
-        drafting = TreeProposer([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
-        drafting.rewind(0)
-        return len(drafting.propose(0, 20, Sampler()).tokens), drafter.levels
+        proposer = TreeProposer([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
+        proposer.start(0)
+        return len(proposer.propose(0, 20, Sampler()).tree.tokens), drafter.levels
 
     # Each further node costs a third of a plain step on the one machine, and nothing on the other.
     assert grown([1.0, 1 + 7 / 3]) == (2, 1)
@@ -163,14 +166,17 @@ def test_a_node_is_verified_only_where_it_repays_its_time():
 
 
 def test_a_cheap_head_that_offers_nothing_is_seldom_asked(target):
-    drafter, costs = Steady([(1, 0.001)]), Costs([1, 8], [1.0, 2.0], level=0.05, nodes=8)
+    drafter = Steady([(1, 0.001)])
+    costs = Costs([1, 8], [1.0, 2.0], level=0.05, nodes=8)
     output = run(target, TreeProposer([drafter], TreeConfig(), costs), PROMPT, 128, min_new_tokens=128)
     assert output.rounds == 127 and 8 < drafter.levels < 20
 
 
 def test_a_second_turn_reuses_the_cache(model_dir, trained, monkeypatch):
     decoder = draftsmith.load(model_dir, trained / "head", model_dir, lookup=True, nodes=8, dtype="float32")
-    first, session, read = decoder.generate(PROMPT, 12), decoder._engine.idle[0][0], []
+    first = decoder.generate(PROMPT, 12)
+    session = decoder._engine.idle[0].session
+    read = []
     prefill = session.prefill
     monkeypatch.setattr(session, "prefill", lambda tokens: read.append(len(tokens)) or prefill(tokens))
     for prompt in ([*PROMPT, *first.tokens, 1, 2, 3], [*PROMPT[:5], 99]):
@@ -178,8 +184,8 @@ def test_a_second_turn_reuses_the_cache(model_dir, trained, monkeypatch):
         assert cached.tokens == reference(decoder.model, prompt, 12)
     assert read == [5, 2]
     decoder.reset()
-    assert [one.tree.tokens for one in decoder.generate(prompt, 12).passes] == [
-        one.tree.tokens for one in cached.passes
+    assert [round_.tree.tokens for round_ in decoder.generate(prompt, 12).passes] == [
+        round_.tree.tokens for round_ in cached.passes
     ]
 
 
@@ -203,10 +209,8 @@ def test_generate_takes_a_decoder_with_streamer_and_criteria(target, trained):
         def __call__(self, input_ids, scores, **others):
             return torch.tensor([input_ids.shape[1] >= 25])
 
-    decoder, streamer = (
-        draftsmith.load(target.model, trained / "head", lookup=True, tokenizer=target.chat.tokenizer),
-        Collect(),
-    )
+    decoder = draftsmith.load(target.model, trained / "head", lookup=True, tokenizer=target.chat.tokenizer)
+    streamer = Collect()
     options = {"stopping_criteria": StoppingCriteriaList([AtLength()]), "repetition_penalty": 1.2}
     tokens = reference(target.model, PROMPT, 40, custom_generate=decoder, streamer=streamer, **options)
     assert tokens == reference(target.model, PROMPT, 40, **options) and len(tokens) == 13
@@ -231,6 +235,19 @@ def test_generation_ends_at_the_context():
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"top_p": 0}, "top_p"),
         ("a", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("a", {"max_new_tokens": 2.5}, "max_new_tokens must be a whole number"),
+        ("a", {"max_new_tokens": "8"}, "max_new_tokens must be a whole number"),
+        ("a", {"temperature": None}, "temperature must be a number"),
+        ("a", {"temperature": 1e-45}, "Use 0 for greedy"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"temperature": float("inf")}, "temperature"),
+        ("a", {"top_k": 0.5}, "top_k must be a whole number"),
+        ("a", {"top_p": "1"}, "top_p"),
+        ("a", {"seed": 2**64}, "64 bits"),
+        ("a", {"stop": 5}, "list of strings"),
+        ("a", {"stop": ["end", ""]}, "empty string"),
+        ("a", {"tools": {"name": "add"}}, "tools must be a list"),
+        ([1, 2], {"tools": [{"name": "add"}]}, "not token ids"),
     ],
 )
 def test_bad_requests_are_explained(target, prompt, options, message):

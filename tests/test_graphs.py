@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafters.head import HeadDrafter
 from draftsmith.decode.drafters.head_beam import BeamDrafter
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.head_torch import TorchDrafter
 from draftsmith.decode.drafters.lookup import LookupDrafter
 from draftsmith.decode.loop import Generation, decode
 from draftsmith.decode.proposer import TreeProposer
@@ -46,10 +46,17 @@ def traced(monkeypatch):
     return recordings
 
 
+class AsOnAccelerator(TorchDrafter):
+    """Hands best-first trees to the beam search, though its head is on a CPU."""
+
+    def for_best_first(self, limits):
+        return BeamDrafter(self.head, limits)
+
+
 def run(target, drafters, tree, count):
-    drafting = TreeProposer(drafters, tree)
+    proposer = TreeProposer(drafters, tree)
     return Generation(
-        "", list(decode(target.session(drafting.taps), drafting, PROMPT, Sampler(), Stop(len(PROMPT) + count)))
+        "", list(decode(target.session(proposer.taps), proposer, PROMPT, Sampler(), Stop(len(PROMPT) + count)))
     )
 
 
@@ -67,8 +74,10 @@ def test_replayed_passes_are_lossless_and_need_few_graphs(kind, traced, caplog):
 def test_a_replayed_beam_drafts_the_trees_of_stepping(name, traced, caplog):
     target = make_target(runtime="generic", max_position_embeddings=1024)
     head = HeadRuntime(make_head(target, name), target.frozen, exact=True).head
-    stepped, searched = (run(target, [kind(head)], TreeConfig(7, depth=3), 14) for kind in (HeadDrafter, BeamDrafter))
-    assert [one.tree for one in searched.passes] == [one.tree for one in stepped.passes]
+    stepped, searched = (
+        run(target, [kind(head)], TreeConfig(7, depth=3), 14) for kind in (TorchDrafter, AsOnAccelerator)
+    )
+    assert [round_.tree for round_ in searched.passes] == [round_.tree for round_ in stepped.passes]
     assert len(traced) == 2 and "failed" not in caplog.text
 
 
@@ -76,14 +85,15 @@ def test_a_replayed_beam_drafts_the_trees_of_stepping(name, traced, caplog):
 def test_a_beam_catches_up_after_a_pause_and_beyond_its_memory(traced):
     target = make_target(runtime="generic")
     head = HeadRuntime(make_head(target, "eagle3"), target.frozen, exact=True).head
-    draftings = [TreeProposer([kind(head)], TreeConfig(4, "chain")) for kind in (HeadDrafter, BeamDrafter)]
-    text, features, start = PROMPT * 3, torch.randn(1400, len(head.taps), 32), 0
-    draftings[1].rewind(0)
-    assert draftings[1].drafters[0].one_pass
+    proposers = [TreeProposer([kind(head)], TreeConfig(4, "chain")) for kind in (TorchDrafter, AsOnAccelerator)]
+    text = PROMPT * 3
+    features = torch.randn(1400, len(head.taps), 32)
+    start = 0
+    assert proposers[1].drafters[0].one_pass
     for end in (5, 8, 40, 42, 1300, 1303):
-        for drafting in draftings:
-            drafting.observe(text[: end + 1], features[start:end])
-        stepped, searched = (drafting.propose(text[end], 8, Sampler()) for drafting in draftings)
+        for proposer in proposers:
+            proposer.observe(text[: end + 1], features[start:end])
+        stepped, searched = (proposer.propose(text[end], 8, Sampler()).tree for proposer in proposers)
         assert searched == stepped and len(searched.tokens) == 4
         start = end
 

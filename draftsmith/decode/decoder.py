@@ -1,41 +1,48 @@
 """The public face of decoding: `draftsmith.load` and its `Decoder`."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoTokenizer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from draftsmith.decode.config import DrafterConfig, TreeConfig
-from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine, check_prompt
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.hf_generate import CustomGenerate
 from draftsmith.decode.loop import Generation, sourced_tokens
-from draftsmith.decode.sampling import Sampler, Stop
-from draftsmith.decode.streaming import text_pieces
+from draftsmith.decode.prompt import Tool
+from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.streaming import cut_at_stop, text_pieces
 from draftsmith.errors import UserError
-from draftsmith.target.chat import Chat, Prompt
+from draftsmith.heads.folder import find_head, head_target
+from draftsmith.target.chat import Prompt
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
+from draftsmith.terminal import log
 
 
-class Decoder:
-    """Generates what the target would, in fewer passes. Make one with `draftsmith.load`."""
+class Decoder(CustomGenerate):
+    """Generates what the target would, in fewer passes. Make one with `draftsmith.load`.
+
+    It is also a decoding method for transformers: `model.generate(..., custom_generate=decoder)`.
+    """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._target = engine, engine.target
+        super().__init__(engine.target, engine.decode)
+        self._engine = engine
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The transformers model."""
         return self._target.model
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._target.chat.tokenizer
 
     def reset(self) -> None:
@@ -50,10 +57,20 @@ class Decoder:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        tools: Sequence[Tool] | None = None,
     ) -> Generation:
-        """`prompt` is one user turn, a list of messages, or token ids. None takes the model's own setting."""
-        passes = list(self._engine.rounds(prompt, max_new_tokens, temperature, top_k, top_p, seed))
-        return Generation(self._target.chat.decode([token for one in passes for token in one.tokens]), passes)
+        """Answer `prompt`, which is one user turn, a list of messages, or token ids.
+
+        A `temperature` of 0 is greedy. For `top_k` and `top_p`, None takes the model's own setting. Generation ends
+        at the token that completes a `stop` string, and the text ends before that string. `tools` go to the chat
+        template.
+        """
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        passes = list(self._engine.generate_rounds(prompt, params, tools))
+        text = self._target.chat.decode([token for round_ in passes for token in round_.tokens])
+        return Generation(cut_at_stop(text, params.stop), passes)
 
     def stream(
         self,
@@ -63,65 +80,19 @@ class Decoder:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        tools: Sequence[Tool] | None = None,
     ) -> Iterator[str]:
-        """Like `generate`, but yields the text in pieces as it is made."""
-        rounds = self._engine.rounds(prompt, max_new_tokens, temperature, top_k, top_p, seed)
-        return (text for text, _ in text_pieces(self._target.chat, sourced_tokens(rounds)))
-
-    def __call__(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **inputs: Any,
-    ) -> Any:
-        """The decoding method for `model.generate(..., custom_generate=decoder)`."""
-        # transformers feeds the prompt to the streamer, but does not hand the streamer to a custom method.
-        streamer = inputs.get("streamer", inspect.currentframe().f_back.f_locals.get("streamer"))  # type: ignore[union-attr]
-        try:
-            self._check_call(model, input_ids, generation_config, inputs)
-            prompt, new = input_ids[0].tolist(), []
-            check_prompt(prompt, self._target.spec)
-            temperature = generation_config.temperature or 1.0
-            sampler = Sampler(list(logits_processor), bool(generation_config.do_sample), temperature=temperature)
-            for one in self._engine.decode(prompt, sampler, Stop.from_criteria(stopping_criteria, self._target)):
-                new += one.tokens
-                if streamer is not None:
-                    for token in one.tokens:
-                        streamer.put(torch.tensor([token]))
-        finally:
-            if streamer is not None:
-                streamer.end()
-        sequences = torch.tensor([prompt + new], device=input_ids.device)
-        return (
-            GenerateDecoderOnlyOutput(sequences=sequences) if generation_config.return_dict_in_generate else sequences
-        )
-
-    def _check_call(self, model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> None:
-        if model is not self.model:
-            raise UserError("This decoder belongs to another model object. Make it with draftsmith.load(model, ...).")
-        if len(input_ids) != 1:
-            raise UserError("draftsmith decodes one sequence at a time. Pass one prompt, without beams.")
-        unsupported = [
-            f"output_{n}" for n in ("scores", "logits", "attentions", "hidden_states") if getattr(config, f"output_{n}")
-        ]
-        unsupported += [
-            name
-            for name, value in inputs.items()
-            if value is not None and name.startswith(("inputs_embeds", "pixel", "input_features"))
-        ]
-        if (mask := inputs.get("attention_mask")) is not None and not mask.all():
-            unsupported.append("padding")
-        if unsupported:
-            raise UserError(
-                f"draftsmith does not support {', '.join(unsupported)}. Leave it out, or use plain generate."
-            )
+        """Like `generate`, but yields the text in pieces as it is made. What may begin a `stop` string waits."""
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        rounds = self._engine.generate_rounds(prompt, params, tools)
+        pieces = text_pieces(self._target.chat, sourced_tokens(rounds), params.stop)
+        return (text for text, _ in pieces)
 
 
 def load(
-    model: Any,
+    model: str | Path | PreTrainedModel | None = None,
     head: str | Path | None = None,
     draft_model: str | Path | None = None,
     lookup: bool = False,
@@ -130,7 +101,7 @@ def load(
     *,
     device: str | torch.device = "auto",
     adapter: str | Path | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     tree: str | list[list[int]] = "dynamic",
     depth: int | None = None,
     rule: str = "exact",
@@ -138,31 +109,59 @@ def load(
     template_args: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Decoder:
-    """Load a model, by hub id, folder or as a transformers object, with any mix of drafters."""
-    kind, paths = (tree, None) if isinstance(tree, str) else ("fixed", [list(path) for path in tree])
-    shape = TreeConfig(nodes, kind, depth, paths, rule)
-    named = DrafterConfig(str(head) if head else None, str(draft_model) if draft_model else None, lookup)
+    """Load a model, by hub id, folder or as a transformers object, with any mix of drafters.
+
+    With no `model`, it takes the model and the adapter that `head` was trained for.
+    """
+    if isinstance(tree, str):
+        tree_config = TreeConfig(nodes, kind=tree, depth=depth, rule=rule)
+    else:
+        tree_config = TreeConfig(nodes, kind="fixed", depth=depth, paths=[list(path) for path in tree], rule=rule)
     settings = TargetConfig(
-        adapter=str(adapter) if adapter else None,
+        adapter=_name(adapter),
         dtype=str(dtype).removeprefix("torch."),
         device=str(device),
         runtime=runtime,
         trust_remote_code=trust_remote_code,
         template_args=template_args or {},
     )
-    if isinstance(model, str | Path):
-        checkpoint = ModelSource.find(replace(settings, name=str(model)))
-        drafts = DrafterSpec.open(named, settings, checkpoint.spec, checkpoint.chat)
-        return Decoder(Engine(DrafterWeights(Target.load(checkpoint), drafts), shape))
-    if adapter or settings.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
+
+    # Everything that is quick to check comes before the target's weights.
+    if model is None:
+        if not head:
+            raise UserError("There is nothing to load. Pass a model, or head=<a head that draftsmith trained>.")
+        head = find_head(head)
+        source = _target_of(head, settings)
+    elif isinstance(model, str | Path):
+        source = ModelSource.find(replace(settings, name=str(model)))
+    else:
+        source = ModelSource.from_model(model, tokenizer, settings)
+    if tokenizer is not None and not source.in_memory:
+        log.warning("tokenizer= is only for a model object. Using the tokenizer of %s.", source.name)
+    drafter_config = DrafterConfig(head=_name(head), model=_name(draft_model), lookup=lookup)
+    drafters = DrafterSpec.open(drafter_config, source.settings, source.spec, source.chat)
+
+    weights = DrafterWeights(Target.load(source), drafters)
+    return Decoder(Engine(weights, tree_config))
+
+
+def _name(path: str | Path | None) -> str | None:
+    return str(path) if path else None
+
+
+def _target_of(head_folder: Path, settings: TargetConfig) -> ModelSource:
+    """The model that a head records. Only names come from the head, so it cannot ask for remote code."""
+    made_for = head_target(head_folder)
+    if made_for is None:
         raise UserError(
-            "A model object is used as it is. Set its dtype and merge its adapter yourself, or pass its name."
+            f"The head in {head_folder} is an export or another tool's, and does not name its target. "
+            "Pass the model too: draftsmith.load(model, head=...)."
         )
-    if hasattr(model, "merge_and_unload"):
-        raise UserError("Merge the adapter first, with model = model.merge_and_unload(), or pass adapter=<folder>.")
-    if tokenizer is None and not model.name_or_path:
-        raise UserError("This model does not say where it came from. Pass tokenizer=<its tokenizer>.")
-    chat = Chat(tokenizer or AutoTokenizer.from_pretrained(model.name_or_path), template_args)
-    target = Target(model, chat, runtime)
-    drafts = DrafterSpec.open(named, replace(settings, device=str(model.device)), target.spec, chat)
-    return Decoder(Engine(DrafterWeights(target, drafts), shape))
+    settings = replace(settings, name=made_for.model, adapter=settings.adapter or made_for.adapter)
+    try:
+        return ModelSource.find(settings)
+    except UserError as error:
+        raise UserError(
+            f"{error} The head in {head_folder} names that model. To use another, pass it: "
+            "draftsmith.load(model, head=...)."
+        ) from error

@@ -7,16 +7,18 @@ from typing import NamedTuple
 import torch
 
 from draftsmith.decode import tuning
+from draftsmith.decode.acceptance import RULES
 from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.costs import Costs, measure_costs
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights, Footprint
+from draftsmith.decode.hf_generate import sampler_and_stop
 from draftsmith.decode.loop import Round, decode
-from draftsmith.decode.pacing import Costs, measure_costs
 from draftsmith.decode.prompt import Tool, check_prompt, encode_prompt
-from draftsmith.decode.proposer import TreeProposer
-from draftsmith.decode.sampling import Sampler, SamplingParams, Stop, generate_arguments, prepare
+from draftsmith.decode.proposer import TreeProposer, taps_of
+from draftsmith.decode.sampling import Sampler, SamplingParams, Stop, generate_arguments
 from draftsmith.decode.streaming import StopStrings
-from draftsmith.errors import UserError
+from draftsmith.decode.tree import Drafter
 from draftsmith.files import digest
 from draftsmith.target.chat import Prompt
 from draftsmith.target.session import Session
@@ -41,10 +43,11 @@ class Engine:
         self.target = weights.target
         self.tree = tree
         self.names = weights.spec.names if names is None else names
-        if tree.rule == "rejection" and self.names != ["model"]:
-            raise UserError("tree.rule=rejection needs drafter.model alone. Set drafter.lookup=false and give no head.")
-        if tree.rule == "typical":
+        self.rule = RULES[tree.rule]
+        self.rule.check_drafters(self.names)
+        if self.rule.lossy:
             log.warning("Typical acceptance is lossy: sampled output no longer follows the target's distribution.")
+
         self.costs: Costs | None = None
         if tree.nodes == "auto" and self.names:
             self.costs = tuning.find_costs(weights.spec.tunings, self.setting()) or self.measure_costs()
@@ -52,6 +55,7 @@ class Engine:
         self.tree_size = caches.proposer.size if self.names else 1
         """The most nodes that a round verifies, root included."""
         self.idle = [caches]
+        """The caches of the last generation that finished. Empty while a generation has them."""
 
     def generate_rounds(
         self, prompt: Prompt, params: SamplingParams, tools: Sequence[Tool] | None = None
@@ -61,7 +65,7 @@ class Engine:
         tokens = encode_prompt(target.chat, prompt, tools)
         check_prompt(tokens, target.spec)
         arguments = generate_arguments(target, params.temperature, params.top_k, params.top_p)
-        sampler, stop = prepare(target, tokens, int(params.max_new_tokens), arguments)
+        sampler, stop = sampler_and_stop(target, tokens, int(params.max_new_tokens), arguments)
         if params.seed is not None:
             sampler.generator = torch.Generator(target.device).manual_seed(int(params.seed))
         if params.stop:
@@ -69,10 +73,10 @@ class Engine:
         return self.decode(tokens, sampler, stop)
 
     def decode(self, prompt: list[int], sampler: Sampler, stop: Stop) -> Iterator[Round]:
+        """Continue checked tokens, reusing what they share with the last generation."""
         # A generation owns its caches while it runs, so streams may interleave. One that fails does not return them.
         caches = self.idle.pop() if self.idle else self.new_caches()
-        sampler.rule = self.tree.rule
-        yield from decode(*caches, prompt, sampler, stop)
+        yield from decode(caches.session, caches.proposer, prompt, sampler, stop)
         self.idle = [caches]
 
     def reset(self) -> None:
@@ -92,13 +96,15 @@ class Engine:
 
     def new_proposer(self, costs: Costs | None) -> TreeProposer:
         """New drafters for one sequence. With `costs`, their trees are paced."""
-        drafters = [self.weights.drafter(name) for name in self.names]
-        return TreeProposer(drafters, self.tree, costs, chains=self.target.backend is None)
+        return TreeProposer(self._new_drafters(), self.tree, costs, chains=not self.target.verifies_trees)
+
+    def _new_drafters(self) -> list[Drafter]:
+        return [self.weights.drafter(name) for name in self.names]
 
     def measure_costs(self, repeats: int = 5) -> Costs:
         """Time verifying and drafting on this machine."""
-        proposer = self.new_proposer(None)
-        return measure_costs(self.target, proposer.drafters, proposer.taps, repeats)
+        drafters = self._new_drafters()
+        return measure_costs(self.target, drafters, taps_of(drafters), repeats)
 
     def setting(self) -> dict[str, str]:
         """What this engine's costs depend on: the `valid_for` key of `tuning.json`."""

@@ -1,130 +1,147 @@
-"""How much to draft: from measured costs, and from how well drafts have lately done."""
+"""How much to draft, from measured costs and from how well drafts have lately done.
+
+Time is counted in plain steps: 1 is a pass of the target over one token. A node's score is the number of tokens that
+it is expected to add. The node is worth verifying only if it adds more than its time would earn otherwise, at the rate
+of recent rounds. The same test applies to one more level of drafting. When drafting keeps losing time, it pauses.
+
+Nothing here reads a clock, so the same costs and text give the same trees.
+"""
 
 import itertools
-import statistics
-import time
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from draftsmith.decode.grow import MAX_BRANCHES, Prices
-from draftsmith.decode.tree import Drafter, Node
-from draftsmith.target.target import Target
+from draftsmith.decode.costs import Costs, clock
+from draftsmith.decode.grow import Prices
+from draftsmith.decode.tree import Node
 
-CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
-ACCELERATOR_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+__all__ = ["Backoff", "Costs", "Pacer", "clock"]
+
+# Running sums shrink by this factor in each round, so they cover about the last 33 rounds.
+DECAY = 0.97
+# They start as if a few rounds had passed, at 1.5 tokens a step and with scores that proved true.
+PRIOR_TOKENS = 12.0
+PRIOR_STEPS = 8.0
+PRIOR_ACCEPTED = 6.0
+# Added in each round to both the expected and the accepted count. While nothing is drafted, their ratio returns to 1.
+SMOOTHING = 0.03
+# However much drafts beat their scores, the scores are scaled up by no more than this.
+MAX_CALIBRATION = 1.5
+
+# The balance is the time that drafting has saved, in plain steps.
+HEALTHY_BALANCE = 2.0  # at the start; reaching it again makes the next pause short again
+MAX_BALANCE = 4.0  # a cap, so that a long good run cannot hide a bad one
+BALANCE_AFTER_PAUSE = 0.3  # enough for a short trial
+# A miss is a round in which no draft is accepted.
+MISSES_BEFORE_PAUSE = 8
+MISSES_AFTER_PAUSE = 2
+# In rounds. Each pause is twice as long as the one before.
+SHORTEST_PAUSE = 4
 LONGEST_PAUSE = 64
-DRY_ROUNDS, RETRIES = 8, 2  # rounds with no accepted draft before a pause, and between pauses
-FADING = 0.97
-
-
-def clock(device: torch.device | None = None) -> float:
-    """The time, once the device has finished its work."""
-    if device is not None and device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-@dataclass
-class Costs:
-    """Seconds to verify trees of `sizes` nodes, and to draft one level. `nodes` is the size to grow."""
-
-    sizes: list[int]
-    verify: list[float]
-    level: float
-    nodes: int
-
-    def verifying(self, size: int) -> float:
-        return float(np.interp(size, self.sizes, self.verify))
-
-
-@torch.inference_mode()
-def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...], repeats: int = 5) -> Costs:
-    """Interleaved medians, with a context of the length of a short chat."""
-    sizes = list(CPU_SIZES if target.device.type == "cpu" else ACCELERATOR_SIZES)
-    context = [index % target.spec.vocab_size for index in range(max(2, min(256, target.spec.context // 2)))]
-    sizes = [size for size in sizes if len(context) + size <= target.spec.context] or [1]
-    session = target.session(taps)
-    features = session.prefill(context).features
-    for drafter in drafters:
-        drafter.plan(16, MAX_BRANCHES, 16)
-        drafter.rewind(0)
-        drafter.observe([*context, 0], features)
-        drafter.catch_up()
-    samples: dict[int, list[float]] = {size: [] for size in [0, *sizes]}
-    for _ in range(repeats):
-        for size in sizes:
-            start = clock(target.device)
-            session.verify([0] * size, list(range(-1, size - 1)))
-            session.keep([])
-            samples[size].append(clock(target.device) - start)
-        start = clock(target.device)
-        for drafter in drafters:
-            # As in a round, the drafter first takes in a new position.
-            drafter.rewind(len(context) - 1)
-            drafter.observe([*context, 0], features[-1:])
-            drafter.expand([Node(0)], 4)
-        samples[0].append(clock(target.device) - start)
-    for drafter in drafters:
-        drafter.rewind(0)
-    verify = np.maximum.accumulate([statistics.median(samples[size]) for size in sizes]).tolist()
-    # Before any tuning, grow the largest tree that costs at most half as much again as a plain step.
-    nodes = max(size for size, cost in zip(sizes, verify, strict=True) if size <= 4 or cost <= 1.5 * verify[0])
-    return Costs(sizes, verify, statistics.median(samples[0]), nodes)
 
 
 class Pacer:
-    """Prices nodes and levels in the tokens that their time would otherwise earn, and pauses drafting when it loses.
-
-    It reads no clock, so the same costs and text give the same trees.
-    """
+    """Sizes the trees of one generation: `prices` guide the growth, `trim` cuts the result, and `record` learns."""
 
     def __init__(self, costs: Costs) -> None:
-        # Times are counted in plain steps.
-        verifying = np.array([costs.verifying(size) for size in range(1, costs.nodes + 1)]) / costs.verifying(1)
-        self.verifying: list[float] = verifying.tolist()
-        self.level = costs.level / costs.verifying(1)
-        # A node may be worth a steep step in cost if cheap ones follow, so each gets the best average from there on.
-        self.margins = [0.0] + [
-            float(((verifying[place:] - verifying[place - 1]) / np.arange(1, costs.nodes - place + 1)).min())
-            for place in range(1, costs.nodes)
-        ]
-        # Fading sums: of drafted tokens expected and accepted, and of all tokens and their time.
-        self.hoped = self.gained = 6.0
-        self.tokens, self.time = 12.0, 8.0
-        self.balance, self.paused, self.next_pause = 2.0, 0, 4
-        self.last_hope, self.patience = 0.0, DRY_ROUNDS
+        plain_step = costs.verifying(1)
+        # Entry i is for a tree of i + 1 nodes.
+        self.verify_steps = [costs.verifying(size) / plain_step for size in range(1, costs.nodes + 1)]
+        self.marginal_steps = _marginal_steps(self.verify_steps)
+        self.draft_pass_steps = costs.level / plain_step
+        self.backoff = Backoff()
 
-    @property
+        # Decaying sums over recent rounds.
+        self.recent_tokens = PRIOR_TOKENS
+        self.recent_steps = PRIOR_STEPS
+        self.recent_expected = PRIOR_ACCEPTED  # drafted tokens that the scores promised
+        self.recent_accepted = PRIOR_ACCEPTED  # and those that the target accepted
+
     def step_price(self) -> float:
         """The score that nodes must add to repay the time of one plain step."""
-        return max(1.0, self.tokens / self.time) / min(1.5, self.gained / self.hoped)
+        # Plain decoding is always on offer, at one token a step.
+        tokens_per_step = max(1.0, self.recent_tokens / self.recent_steps)
+        # The tokens that a unit of score has really been worth.
+        calibration = min(MAX_CALIBRATION, self.recent_accepted / self.recent_expected)
+        return tokens_per_step / calibration
 
     def prices(self, stepwise: bool) -> Prices:
-        price = self.step_price
-        return Prices([price * margin for margin in self.margins], price * self.level * stepwise)
+        """This round's prices. Deeper levels cost nothing unless a drafter is `stepwise`."""
+        step_price = self.step_price()
+        node_prices = [step_price * steps for steps in self.marginal_steps]
+        level_price = step_price * self.draft_pass_steps if stepwise else 0.0
+        return Prices(node_prices, level_price)
 
-    def trim(self, nodes: list[Node]) -> list[Node]:
-        hopes, price = list(itertools.accumulate(node.score for node in nodes)), self.step_price
-        last = max(range(len(nodes)), key=lambda place: hopes[place] - price * self.verifying[place])
-        self.last_hope = hopes[last] - 1
-        return nodes[: last + 1]
+    def trim(self, nodes: list[Node]) -> tuple[list[Node], float]:
+        """The most profitable first part of `nodes`, and how many of its drafts are expected to be accepted."""
+        step_price = self.step_price()
+        expected_tokens = list(itertools.accumulate([node.score for node in nodes]))
+        profits = [
+            tokens - step_price * steps for tokens, steps in zip(expected_tokens, self.verify_steps, strict=False)
+        ]
+        last = profits.index(max(profits))
+        # The root's score of 1 stands for the target's own token, which is no draft.
+        return nodes[: last + 1], expected_tokens[last] - 1
 
-    def record(self, size: int, levels: int, tokens: int) -> None:
-        spent = self.verifying[size - 1] + levels * self.level
-        self.hoped, self.gained = FADING * self.hoped + self.last_hope + 0.03, FADING * self.gained + tokens - 1 + 0.03
-        self.last_hope = 0.0
-        self.tokens, self.time = FADING * self.tokens + tokens, FADING * self.time + spent
-        if self.paused:
-            self.paused -= 1
+    def record(self, size: int, draft_passes: int, expected_accepted: float, tokens: int) -> None:
+        """Learn from a round that verified `size` nodes and yielded `tokens`, the target's own included."""
+        steps = self.verify_steps[size - 1] + draft_passes * self.draft_pass_steps
+        self.recent_tokens = DECAY * self.recent_tokens + tokens
+        self.recent_steps = DECAY * self.recent_steps + steps
+        self.recent_expected = DECAY * self.recent_expected + expected_accepted + SMOOTHING
+        self.recent_accepted = DECAY * self.recent_accepted + tokens - 1 + SMOOTHING
+        self.backoff.record(tokens, steps)
+
+
+def _marginal_steps(verify_steps: list[float]) -> list[float]:
+    """The time that each place in a tree adds to verifying it. The root's is 0, as it is verified anyway.
+
+    Costs rise unevenly. A steep rise may be worth taking if cheap places follow it, so each place is charged the
+    lowest average cost of any run of places that starts there.
+    """
+    steps = np.array(verify_steps)
+    marginal = [0.0]
+    for place in range(1, len(steps)):
+        run_costs = steps[place:] - steps[place - 1]
+        run_lengths = np.arange(1, len(run_costs) + 1)
+        marginal.append(float((run_costs / run_lengths).min()))
+    return marginal
+
+
+class Backoff:
+    """Exponential backoff: pauses the drafters that cost time while they lose it, and tries them again later."""
+
+    def __init__(self) -> None:
+        self.balance = HEALTHY_BALANCE
+        self.misses_left = MISSES_BEFORE_PAUSE
+        self.pause_left = 0
+        self.next_pause = SHORTEST_PAUSE
+
+    @property
+    def paused(self) -> bool:
+        return self.pause_left > 0
+
+    def record(self, tokens: int, steps: float) -> None:
+        """Account for a round that yielded `tokens` in the time of `steps` plain steps."""
+        if self.pause_left:
+            self.pause_left -= 1
             return
-        # The balance counts plain steps saved. Credit is capped, so that a long good run cannot hide a bad one.
-        self.balance = min(4.0, self.balance + tokens - spent)
-        # A head that offers nothing worth verifying drains the balance too slowly, so dry rounds are counted too.
-        self.patience = DRY_ROUNDS if tokens > 1 else self.patience - 1
-        if self.balance < 0 or not self.patience:
-            self.paused, self.next_pause = self.next_pause, min(LONGEST_PAUSE, 2 * self.next_pause)
-            self.balance, self.patience = max(0.3, self.balance), RETRIES
-        elif self.balance >= 2 and tokens > 1:
-            self.next_pause = 4
+
+        self.balance = min(MAX_BALANCE, self.balance + tokens - steps)
+        # A cheap drafter that offers nothing worth verifying drains the balance too slowly, so misses count too.
+        accepted_a_draft = tokens > 1
+        if accepted_a_draft:
+            self.misses_left = MISSES_BEFORE_PAUSE
+        else:
+            self.misses_left -= 1
+
+        if self.balance < 0 or self.misses_left == 0:
+            self._pause()
+        elif accepted_a_draft and self.balance >= HEALTHY_BALANCE:
+            self.next_pause = SHORTEST_PAUSE
+
+    def _pause(self) -> None:
+        self.pause_left = self.next_pause
+        self.next_pause = min(LONGEST_PAUSE, 2 * self.next_pause)
+        self.balance = max(BALANCE_AFTER_PAUSE, self.balance)
+        self.misses_left = MISSES_AFTER_PAUSE

@@ -1,40 +1,66 @@
-"""The drafters of one sequence, and the shape of the trees that they grow together."""
+"""The drafters of one sequence, and the trees that they grow together."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
+from draftsmith.decode.acceptance import RULES
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.drafters.model import ModelDrafter
-from draftsmith.decode.grow import MAX_BRANCHES, grow, standard_paths
-from draftsmith.decode.pacing import Costs, Pacer
+from draftsmith.decode.costs import Costs
+from draftsmith.decode.grow import MAX_BRANCHES, Paths, grow, standard_paths
+from draftsmith.decode.pacing import Pacer
 from draftsmith.decode.sampling import Sampler
-from draftsmith.decode.tree import Drafter, Tree
+from draftsmith.decode.tree import Drafter, Tree, TreeLimits
+
+# The depth of a fixed tree, when neither the settings nor a head give one.
+DEFAULT_FIXED_DEPTH = 8
+
+
+class Proposal(NamedTuple):
+    """One round's tree, with what the pacer needs in order to judge the round afterwards."""
+
+    tree: Tree
+    draft_passes: int = 0
+    expected_accepted: float = 0.0
+
+
+def taps_of(drafters: list[Drafter]) -> tuple[int, ...]:
+    """The hidden states that the target must hand over. Only a head asks for any, and there is at most one."""
+    return next((drafter.taps for drafter in drafters if drafter.taps), ())
 
 
 class TreeProposer:
+    """Proposes a tree for each round of one sequence."""
+
     def __init__(
         self, drafters: list[Drafter], tree: TreeConfig, costs: Costs | None = None, chains: bool = False
     ) -> None:
         """With `costs`, the size of each tree is paced by them. `chains` is for targets that can verify no more."""
-        self.drafters, self.config, self.costs = drafters, tree, costs
-        self.taps = next((drafter.taps for drafter in drafters if drafter.taps), ())
-        self.size = costs.nodes if costs else tree.nodes if isinstance(tree.nodes, int) else 1
-        self.chains, self.paths = chains or tree.kind == "chain", None
-        if tree.paths and not self.chains:
-            self.paths = frozenset({(), *map(tuple, tree.paths)})
-            self.size = len(self.paths)
-        elif tree.kind == "fixed" and not self.chains:
-            reach = [drafter.depth for drafter in drafters if not drafter.free and drafter.depth]
-            self.paths = standard_paths(self.size, tree.depth or max(reach, default=8))
+        self.chains = chains or tree.kind == "chain"
+        self.rule = RULES[tree.rule]
+        self.taps = taps_of(drafters)
+        self.size = _tree_size(tree, costs)
         self.branches = 1 if self.chains else MAX_BRANCHES
-        self.pacer: Pacer | None = None
-        self.levels = 0
+        self.paths = None if self.chains else _fixed_paths(tree, self.size, drafters)
+        if tree.paths and self.paths:
+            self.size = len(self.paths)
+        self.max_depth = tree.depth or self.size
 
-    def rewind(self, length: int) -> None:
-        self.pacer = Pacer(self.costs) if self.costs and self.paths is None else None
+        if self.paths is None:
+            limits = TreeLimits(self.size, self.branches, self.max_depth)
+            self.drafters = [drafter.for_best_first(limits) for drafter in drafters]
+            self.costs = costs
+        else:
+            # A fixed tree keeps its shape, so it is not paced.
+            self.drafters = drafters
+            self.costs = None
+        self.pacer: Pacer | None = None
+
+    def start(self, cached_length: int) -> None:
+        """Begin a generation whose first `cached_length` tokens the drafters have seen. Pacing starts afresh."""
+        self.pacer = Pacer(self.costs) if self.costs else None
         for drafter in self.drafters:
-            drafter.rewind(length)
-            if self.paths is None:
-                drafter.plan(self.size, self.branches, self.config.depth or self.size)
+            drafter.rewind(cached_length)
 
     def observe(self, tokens: list[int], features: Tensor) -> None:
         for drafter in self.drafters:
@@ -44,25 +70,47 @@ class TreeProposer:
         for drafter in self.drafters:
             drafter.catch_up()
 
-    def propose(self, root: int, room: int, sampler: Sampler) -> Tree:
+    def propose(self, root: int, room: int, sampler: Sampler) -> Proposal:
         """A tree of depth at most `room`."""
-        depth, pacer, drafters = min(room, self.config.depth or room), self.pacer, self.drafters
-        if self.config.rule == "rejection" and sampler.sample:
-            assert isinstance(drafters[0], ModelDrafter)
-            self.pacer = None
-            return drafters[0].sample_chain(min(depth, self.size - 1), sampler)
-        if pacer and pacer.paused:
+        depth = min(room, self.max_depth)
+        if sampler.sample:
+            sampled = self.rule.sample_draft(self.drafters, min(depth, self.size - 1), sampler)
+            if sampled is not None:
+                return Proposal(sampled)
+
+        drafters = self.drafters
+        if self.pacer and self.pacer.backoff.paused:
             drafters = [drafter for drafter in drafters if drafter.free]
         if not drafters:
-            self.levels = 0
-            return Tree([root], [-1], ["target"])
-        stepwise = {drafter.name for drafter in drafters if not drafter.free and not drafter.one_pass}
-        prices = pacer.prices(bool(stepwise)) if pacer else None
-        nodes = grow(root, drafters, self.size, depth, self.branches, self.paths, prices)
-        passes = [node.depth + 1 for node in nodes if stepwise & node.notes.keys()]
-        self.levels = max(passes, default=int(any(drafter.one_pass for drafter in drafters)))
-        return Tree.of(pacer.trim(nodes) if pacer else nodes)
+            return Proposal(Tree.root_only(root))
 
-    def record(self, tree: Tree, tokens: int) -> None:
+        limits = TreeLimits(self.size, self.branches, depth)
+        if self.pacer is None:
+            growth = grow(root, drafters, limits, self.paths)
+            return Proposal(Tree.of(growth.nodes), growth.draft_passes)
+        prices = self.pacer.prices(stepwise=any(drafter.stepwise for drafter in drafters))
+        growth = grow(root, drafters, limits, prices=prices)
+        nodes, expected_accepted = self.pacer.trim(growth.nodes)
+        return Proposal(Tree.of(nodes), growth.draft_passes, expected_accepted)
+
+    def record(self, proposal: Proposal, tokens: int) -> None:
+        """Tell the pacer how many tokens the proposal yielded."""
         if self.pacer:
-            self.pacer.record(len(tree.tokens), self.levels, tokens)
+            self.pacer.record(len(proposal.tree.tokens), proposal.draft_passes, proposal.expected_accepted, tokens)
+
+
+def _tree_size(tree: TreeConfig, costs: Costs | None) -> int:
+    if costs:
+        return costs.nodes
+    # `auto` has no costs only when there is nothing to draft with.
+    return tree.nodes if isinstance(tree.nodes, int) else 1
+
+
+def _fixed_paths(tree: TreeConfig, size: int, drafters: list[Drafter]) -> Paths | None:
+    """The rank paths of a fixed tree, the root's included. None for a best-first tree."""
+    if tree.paths:
+        return frozenset({(), *map(tuple, tree.paths)})
+    if tree.kind != "fixed":
+        return None
+    reaches = [drafter.depth for drafter in drafters if not drafter.free and drafter.depth]
+    return standard_paths(size, tree.depth or max(reaches, default=DEFAULT_FIXED_DEPTH))

@@ -1,4 +1,4 @@
-"""How the target chooses each token, and when it stops. Both follow transformers' own processors and criteria."""
+"""How the target chooses each token, and when it stops: as the caller asks for it, and as the loop applies it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 
 from draftsmith.decode.streaming import StopStrings
-from draftsmith.decode.tree import Tree
-from draftsmith.errors import UserError, first_line, require_at_least
+from draftsmith.errors import UserError, require_at_least
 from draftsmith.target.target import Target
 
-TYPICAL_THRESHOLD, TYPICAL_ALPHA = 0.09, 0.3
+# These two are transformers' own. Each takes the tokens so far, `[1, length]`, and scores, `[1, vocabulary]`.
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+StoppingCriterion = Callable[[Tensor, Tensor | None], Tensor]
+
 # Logits are divided by the temperature in float32, which ends near 1e38.
 MIN_TEMPERATURE = 1e-30
 MAX_TEMPERATURE = 1e30
@@ -93,114 +94,65 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def generate_arguments(target: Target, temperature: float, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    """The arguments that make `model.generate` choose tokens as we do. None takes the model's own setting."""
+    arguments = {"do_sample": bool(temperature > 0), "num_beams": 1, "num_return_sequences": 1}
+    if temperature == 0:
+        return arguments
+    defaults = target.model.generation_config
+    if top_k is None:
+        # Left unset, transformers would keep only 50 tokens.
+        top_k = defaults.top_k or 0
+    if top_p is None:
+        top_p = defaults.top_p or 1.0
+    return arguments | {"temperature": float(temperature), "top_k": int(top_k), "top_p": float(top_p)}
+
+
 @dataclass
 class Sampler:
-    """Processors are called once for each emitted token, in order, with that token's own history."""
+    """Turns the target's logits into scores, and draws tokens. The default is plain greedy decoding."""
 
-    processors: list[Any] = field(default_factory=list)
+    processors: list[LogitsProcessor] = field(default_factory=list)
+    """Each is called once for each emitted token, in order, with that token's own history."""
     sample: bool = False
     generator: torch.Generator | None = None
-    rule: str = "exact"
     temperature: float = 1.0
+    """For drawing drafts. The target's temperature is among `processors`."""
+
+    def scores(self, logits: Tensor, history: list[int]) -> Tensor:
+        """One position's logits, `[vocabulary]`, after the processors."""
+        scores = logits[None].to(torch.float32, copy=True)  # [1, vocabulary]
+        if self.processors:
+            input_ids = torch.tensor([history], device=logits.device)
+            for processor in self.processors:
+                scores = processor(input_ids, scores)
+        return scores[0]
+
+    def draft_distribution(self, logits: Tensor) -> Tensor:
+        return (logits.float() / self.temperature).softmax(-1)
 
     def draw(self, probabilities: Tensor) -> int:
         return int(torch.multinomial(probabilities[None], 1, generator=self.generator))
 
-    def proposal(self, logits: Tensor) -> Tensor:
-        return (logits.float() / self.temperature).softmax(-1)
-
-    def _scores(self, logits: Tensor, history: list[int]) -> Tensor:
-        scores = logits[None].to(torch.float32, copy=True)
-        tokens = torch.tensor([history], device=logits.device) if self.processors else None
-        for processor in self.processors:
-            scores = processor(tokens, scores)
-        return scores[0]
-
-    def chooser(self, tree: Tree, logits: Tensor) -> Callable[[int, list[int]], int]:
-        """A function from a node and the tokens up to it to the next token."""
-        if not self.sample and not self.processors:
-            # On a CPU only the rows on the path are worth reading. Elsewhere one transfer beats several.
-            if logits.device.type == "cpu":
-                rows = logits.float().numpy()
-                return lambda node, history: int(rows[node].argmax())
-            best = logits.argmax(-1).tolist()
-            return lambda node, history: best[node]
-        return lambda node, history: self._choose(tree, node, self._scores(logits[node], history))
-
-    def _choose(self, tree: Tree, node: int, scores: Tensor) -> int:
-        if not self.sample:
-            return int(scores.argmax())
-        target = scores.softmax(-1)
-        if node < len(tree.proposals):
-            token, draft = tree.tokens[node + 1], tree.proposals[node].to(target.device)
-            luck = torch.rand((), generator=self.generator, device=target.device)
-            residual = (target - draft).clamp_min(0)
-            return token if luck * draft[token] < target[token] or not residual.any() else self.draw(residual)
-        if self.rule == "typical":
-            least = min(TYPICAL_THRESHOLD, TYPICAL_ALPHA * float(torch.special.entr(target).sum().neg().exp()))
-            if plausible := [token for token in tree.children(node) if target[token] > least]:
-                return plausible[0]
-        return self.draw(target)
-
 
 @dataclass
 class Stop:
+    """When one generation ends."""
+
     max_length: int
+    """Of the prompt and the new tokens together."""
     tokens: set[int] = field(default_factory=set)
-    criteria: list[Any] = field(default_factory=list)
+    criteria: list[StoppingCriterion] = field(default_factory=list)
     device: torch.device | None = None
     strings: StopStrings | None = None
 
-    @classmethod
-    def from_criteria(cls, criteria: Any, target: Target) -> "Stop":
-        stop = cls(target.spec.context + 1, device=target.device)
-        for criterion in criteria:
-            if type(criterion) is MaxLengthCriteria:
-                stop.max_length = min(stop.max_length, criterion.max_length)
-            elif type(criterion) is EosTokenCriteria:
-                stop.tokens |= set(criterion.eos_token_id.flatten().tolist())
-            else:
-                stop.criteria.append(criterion)
-        return stop
-
     def reached(self, tokens: list[int]) -> bool:
+        """Call this once after each new token, with the whole sequence."""
         if len(tokens) >= self.max_length or tokens[-1] in self.tokens:
             return True
         if self.strings and self.strings.completed_by(tokens[-1]):
             return True
-        sequence = torch.tensor([tokens], device=self.device) if self.criteria else None
-        return any(criterion(sequence, None) for criterion in self.criteria)
-
-
-def generate_arguments(target: Target, temperature: float, top_k: int | None, top_p: float | None) -> dict[str, Any]:
-    """The arguments that make `model.generate` choose tokens as we do. None means the model's own setting."""
-    require_at_least(0, {"temperature": temperature, "top_k": top_k})
-    if top_p is not None and not 0 < top_p <= 1:
-        raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    own = target.model.generation_config
-    arguments = {"do_sample": temperature > 0, "num_beams": 1, "num_return_sequences": 1}
-    if temperature == 0:
-        return arguments
-    # Left unset, transformers would keep only 50 tokens.
-    top_k, top_p = own.top_k or 0 if top_k is None else top_k, own.top_p or 1.0 if top_p is None else top_p
-    return arguments | {"temperature": float(temperature), "top_k": top_k, "top_p": top_p}
-
-
-def prepare(target: Target, prompt: list[int], max_new_tokens: int, arguments: dict[str, Any]) -> tuple[Sampler, Stop]:
-    """Let `generate` assemble processors and criteria from the model's `generation_config`, and take them."""
-
-    def capture(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **others: Any) -> Any:
-        return list(logits_processor), list(stopping_criteria)
-
-    tokens = torch.tensor([prompt], device=target.device)
-    options = arguments | {"max_new_tokens": max_new_tokens, "stop_strings": None, "use_cache": False}
-    try:
-        processors, criteria = target.model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), custom_generate=capture, **options
-        )
-    except ValueError as error:
-        raise UserError(f"transformers refuses these generation settings: {first_line(error)}") from error
-    if strings := target.model.generation_config.stop_strings:
-        criteria.append(StopStringCriteria(target.chat.tokenizer, strings))
-    sampler = Sampler(processors, arguments["do_sample"], temperature=arguments.get("temperature", 1.0))
-    return sampler, Stop.from_criteria(criteria, target)
+        if not self.criteria:
+            return False
+        input_ids = torch.tensor([tokens], device=self.device)
+        return any(criterion(input_ids, None) for criterion in self.criteria)

@@ -1,23 +1,28 @@
-"""Draft trees, and the interface of whatever proposes them."""
+"""Draft trees, and the interface of whatever proposes their nodes."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 TARGET = "target"  # the source of a token that no drafter proposed
-Guesses = list[tuple[int, float]]  # tokens, each with the chance that it comes next
+Guesses = list[tuple[int, float]]  # tokens, each with the probability that it comes next
+RankPath = tuple[int, ...]  # for each step down from the root, the node's rank among its siblings
 
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A token in a tree that is still growing. The root is the newest token that the target chose."""
+
     token: int
     parent: "Node | None" = None
-    score: float = 1.0  # the chance that the target walks this far
-    source: str = "target"
-    ranks: tuple[int, ...] = ()
-    notes: dict[str, Any] = field(default_factory=dict)  # each drafter's own, under its name
+    score: float = 1.0
+    """The estimated probability that the target accepts the whole path to here."""
+    source: str = TARGET
+    ranks: RankPath = ()
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What each drafter needs in order to go on from this node, under its name. Nothing else reads it."""
 
     @property
     def depth(self) -> int:
@@ -26,21 +31,28 @@ class Node:
 
 @dataclass
 class Tree:
-    """Node 0 is the root, and parents come before their children."""
+    """A finished tree, flat as the target takes it. Node 0 is the root, and parents come before their children."""
 
     tokens: list[int]
     parents: list[int]
+    """The index of each node's parent, and -1 for the root."""
     sources: list[str]
-    #: For a sampled chain, the distribution that each node's child was drawn from.
-    proposals: list[Tensor] = field(default_factory=list)
+    draft_distributions: list[Tensor] = field(default_factory=list)
+    """For a sampled chain, the distribution that each node's child was drawn from."""
 
     @classmethod
     def of(cls, nodes: list[Node]) -> "Tree":
-        index = {node: number for number, node in enumerate(nodes)}
-        parents = [-1 if node.parent is None else index[node.parent] for node in nodes]
+        index_of = {node: index for index, node in enumerate(nodes)}
+        parents = [-1 if node.parent is None else index_of[node.parent] for node in nodes]
         return cls([node.token for node in nodes], parents, [node.source for node in nodes])
 
+    @classmethod
+    def root_only(cls, token: int) -> "Tree":
+        """The tree of a plain decoding step."""
+        return cls([token], [-1], [TARGET])
+
     def children(self, node: int) -> dict[int, int]:
+        """The index of each child, by its token."""
         return {self.tokens[child]: child for child, parent in enumerate(self.parents) if parent == node}
 
     @property
@@ -51,14 +63,31 @@ class Tree:
         return max(depths)
 
 
+class TreeLimits(NamedTuple):
+    """The bounds of a best-first tree."""
+
+    size: int  # nodes, root included
+    branches: int  # children of one node
+    depth: int
+
+
 class Drafter(ABC):
-    """Observes committed tokens, and guesses the children of tree nodes."""
+    """Follows one sequence: it observes committed tokens, and guesses the children of tree nodes."""
 
     name: str
     depth: int
+    """How many levels below the root it can draft."""
     taps: tuple[int, ...] = ()
-    free = False  # whether guessing costs next to nothing
-    one_pass = False  # whether expanding the root does the work of all levels
+    """The target's hidden states that it needs as features."""
+    free = False
+    """Whether guessing costs next to nothing."""
+    one_pass = False
+    """Whether expanding the root does the work of all levels."""
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether each level costs a pass of a network."""
+        return not self.free and not self.one_pass
 
     @abstractmethod
     def observe(self, tokens: list[int], features: Tensor) -> None:
@@ -72,12 +101,13 @@ class Drafter(ABC):
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         """Up to `count` guesses for each node, best first. Nodes come one level at a time, from the root."""
 
-    def plan(self, size: int, branches: int, depth: int) -> None:  # noqa: B027
-        """Learn the limits of the best-first trees to come."""
+    def for_best_first(self, limits: TreeLimits) -> "Drafter":
+        """The drafter to use when every tree is best-first and within `limits`. Ask before it observes anything."""
+        return self
 
     def catch_up(self) -> None:  # noqa: B027
         """Do any work that `observe` put off."""
 
-    def trust(self, node: Node) -> float:
-        """This drafter's share of the say at a node that it has expanded; the others split the rest."""
+    def mixture_weight(self, node: Node) -> float:
+        """The weight of its guesses at a node that it has expanded. Drafters that give 0 split what is left."""
         return 0.0

@@ -1,92 +1,103 @@
-"""Drafting with a trained head."""
+"""What all ways of drafting with a trained head share. `HeadRuntime` picks one of them:
 
-from collections.abc import Iterable
-from typing import Any
+- `head_cpu.KernelDrafter` runs each level in one call of the CPU kernel.
+- `head_torch.TorchDrafter` runs each level in torch. It takes any head, device and shape of tree.
+- `head_beam.BeamDrafter` runs all levels at once on an accelerator.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from draftsmith.decode.tree import Drafter, Guesses, Node
-from draftsmith.heads.base import Carry, Head
+from draftsmith.decode.tree import Drafter, Guesses
+from draftsmith.heads.base import Head
 from draftsmith.heads.context import CachedContext, Memory
 from draftsmith.target.backends.base import index_for
 from draftsmith.target.signals import topk_logprobs
 
 
 class HeadDrafter(Drafter):
+    """Collects the target's features until the head next drafts, so that a paused head costs nothing."""
+
     name = "head"
 
     def __init__(self, head: Head) -> None:
         """`head` comes from `HeadRuntime`."""
-        self.head, self.depth, self.taps = head, head.depth, tuple(sorted(set(head.taps)))
-        self.order = None if head.taps == self.taps else [self.taps.index(tap) for tap in head.taps]
-        self.device, self.vocabulary = head.vocabulary.device, head.vocabulary.tolist()
-        self.memory: Memory = {}
-        self.length = 0
+        self.head = head
+        self.depth = head.depth
+        self.device = head.vocabulary.device
+        self.vocabulary: list[int] = head.vocabulary.tolist()
+        # The target gives each layer once, in rising order. A head may want them in another.
+        self.taps = tuple(sorted(set(head.taps)))
+        self.tap_order = None if head.taps == self.taps else [self.taps.index(tap) for tap in head.taps]
         self.tokens: list[int] = []
-        self.unread: list[Tensor] = []
-        self.summary = torch.empty(0)
-        self.carry: Carry = ()
+        self.length = 0  # the positions in the head's KV cache
+        self.unread: list[Tensor] = []  # features of the positions after those
 
     def observe(self, tokens: list[int], features: Tensor) -> None:
         self.tokens = tokens
         self.unread.append(features)
 
-    def take_unread(self) -> tuple[Tensor, int]:
-        """The features that are waiting, in the head's order of layers, and the position of the first."""
-        features, self.unread = torch.cat(self.unread).to(self.head.dtype), []
-        start, self.length = self.length, self.length + len(features)
-        return features if self.order is None else features[:, index_for(features, self.order)], start
-
     def catch_up(self) -> None:
         if self.unread:
-            self._remember(*self.take_unread())
-
-    def _remember(self, features: Tensor, start: int) -> None:
-        roots = torch.tensor(self.tokens[start + 1 : self.length + 1], device=self.device)
-        context = CachedContext(self.memory, torch.arange(start, self.length, device=self.device), self.length, True)
-        self.summary = self.head.remember(features, roots, context)[-1:]
-
-    def cache(self) -> list[Tensor]:
-        return list(self.memory.values())
+            features, start = self._take_unread()
+            self._remember(features, start)
 
     def rewind(self, length: int) -> None:
         if length > self.length:
             self.catch_up()
-        self.length, self.unread = length, []
+        self.length = length
+        self.unread = []
 
-    def _states(self, nodes: list[Node]) -> Tensor:
-        """Step the head at one level of nodes."""
-        self.catch_up()
-        head, depth = self.head, nodes[0].depth
-        stepped = nodes if head.path_dependent else nodes[:1]
-        tokens = torch.tensor([node.token for node in stepped], device=self.device)
-        context = CachedContext(self.memory, torch.full_like(tokens, self.length - 1), self.length, False)
-        if depth == 0:
-            self.carry = head.begin(self.summary, tokens, context)
-        elif head.path_dependent:
-            parents = [node.parent.notes[self.name] for node in nodes if node.parent]
-            if parents != list(range(len(self.carry[0]))):
-                rows = torch.tensor(parents, device=self.device)
-                self.carry = tuple(part.index_select(0, rows) for part in self.carry)
-        state, self.carry = head.step(self.carry, tokens, depth, context)
-        for row, node in enumerate(nodes):
-            node.notes[self.name] = row
-        return state
+    @abstractmethod
+    def cache(self) -> list[Tensor]:
+        """The tensors of the head's KV cache."""
 
-    def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
-        state = self._states(nodes)
-        # One transfer from the device.
-        guesses = self.as_guesses(self.score(state, nodes[0].depth, count).tolist())
-        return guesses if self.head.path_dependent else guesses * len(nodes)
+    @abstractmethod
+    def _remember(self, features: Tensor, start: int) -> None:
+        """Write the positions from `start` to `length` to the KV cache."""
 
-    def score(self, state: Tensor, depth: int, count: int) -> Tensor:
-        """`[rows, 2, count]`: places in the draft vocabulary, which float32 holds exactly, and their chances."""
-        logprobs, ids = topk_logprobs(self.head.logits(state, depth), count)
-        chances = logprobs.exp()
-        if (confidence := self.head.confidence(state)) is not None:
-            chances = chances * (confidence.sigmoid()[:, None] / chances[:, :1]).clamp(max=1).sqrt()
-        return torch.stack([ids.float(), chances], dim=1)
+    def _take_unread(self) -> tuple[Tensor, int]:
+        """The waiting features, `[positions, taps, width]`, and the position of the first. They count as cached."""
+        features = torch.cat(self.unread).to(self.head.dtype)
+        if self.tap_order is not None:
+            features = features[:, index_for(features, self.tap_order)]
+        start = self.length
+        self.length += len(features)
+        self.unread = []
+        return features, start
 
-    def as_guesses(self, rows: Iterable[Any]) -> list[Guesses]:
-        return [[(self.vocabulary[int(i)], p) for i, p in zip(*row, strict=True) if p >= 0] for row in rows]
+    def _roots(self, start: int) -> list[int]:
+        """The token after each position from `start` to `length`, which the head reads with its features."""
+        return self.tokens[start + 1 : self.length + 1]
+
+    def _as_guesses(self, rows: Iterable[Sequence[Sequence[float]]]) -> list[Guesses]:
+        """Each row holds draft ids, which index `vocabulary`, and their probabilities. One below 0 marks a gap."""
+        vocabulary = self.vocabulary
+        guesses = []
+        for draft_ids, probabilities in rows:
+            pairs = zip(draft_ids, probabilities, strict=True)
+            guesses.append([(vocabulary[int(id_)], probability) for id_, probability in pairs if probability >= 0])
+        return guesses
+
+
+def remember_in_torch(head: Head, memory: Memory, features: Tensor, roots: list[int], start: int) -> Tensor:
+    """Write positions from `start` on to `memory`, a KV cache that grows. Returns the head's summary of each."""
+    device = head.vocabulary.device
+    end = start + len(features)
+    context = CachedContext(memory, torch.arange(start, end, device=device), end, causal=True)
+    return head.remember(features, torch.tensor(roots, device=device), context)
+
+
+def top_guesses(head: Head, state: Tensor, depth: int, count: int) -> Tensor:
+    """`[rows, 2, count]`: the best draft ids, which float32 holds exactly, and their probabilities."""
+    logprobs, draft_ids = topk_logprobs(head.logits(state, depth), count)
+    probabilities = logprobs.exp()  # [rows, count]
+    confidence = head.confidence(state)
+    if confidence is not None:
+        # Where the head is less confident than its first guess says, take the geometric mean of the two.
+        ratio = confidence.sigmoid()[:, None] / probabilities[:, :1]  # [rows, 1]
+        probabilities = probabilities * ratio.clamp(max=1).sqrt()
+    return torch.stack([draft_ids.float(), probabilities], dim=1)

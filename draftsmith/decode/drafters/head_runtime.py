@@ -1,38 +1,65 @@
-"""A head prepared for drafting."""
+"""A head's weights, prepared for drafting."""
 
 import torch
 from torch import nn
 
 from draftsmith.decode.drafters.head import HeadDrafter
-from draftsmith.decode.drafters.head_beam import BeamDrafter
-from draftsmith.decode.drafters.head_cpu import KernelDrafter, pack_layers
-from draftsmith.heads.base import Head, TargetOutput, copy_head, readouts_of
-from draftsmith.kernel.linear import fastest_linear
+from draftsmith.decode.drafters.head_cpu import KernelDrafter
+from draftsmith.decode.drafters.head_torch import TorchDrafter
+from draftsmith.heads.base import Head, KernelLayers, TargetOutput, copy_head, readouts_of
+from draftsmith.kernel.linear import fastest_linear, kernel_for
+from draftsmith.kernel.stack import KernelStack
 from draftsmith.target.spec import SharedEmbeddings
+
+DRAFT_WEIGHT_BITS = 8
 
 
 class HeadRuntime:
     """A copy on the target's device, with 8-bit weights on a CPU. Rounding can change drafts, never the output."""
 
     def __init__(self, source: Head, frozen: SharedEmbeddings, exact: bool = False) -> None:
+        """`exact` leaves the weights unrounded, for comparisons with training and with other engines."""
         device = frozen.embedding.device
         dtype = torch.float32 if device.type == "cpu" else frozen.embedding.dtype
         source.attach(frozen)
-        self.head = head = copy_head(source).to(device, dtype).eval().requires_grad_(False)
-        head.dtype = dtype
-        readouts, bits = readouts_of(head), None if exact else 8
-        self.stack = pack_layers(head, bits)
-        for name, module in list(head.named_modules()):
-            if self.stack and name.startswith("layers.") and type(module) is nn.Linear:
-                head.set_submodule(name, nn.Identity())
-            elif type(module) is nn.Linear or (type(module) is TargetOutput and module in readouts):
-                head.set_submodule(name, fastest_linear(module.weight.to(dtype), module.bias, bits))
+        self.head = copy_head(source).to(device, dtype).eval().requires_grad_(False)
+        self.head.dtype = dtype
+
+        bits = None if exact else DRAFT_WEIGHT_BITS
+        self.kernel_layers = self.head.kernel_layers()
+        self.stack = _pack(self.kernel_layers, bits) if self.kernel_layers else None
+        self._replace_linears(bits)
 
     def drafter(self) -> HeadDrafter:
-        if self.stack:
-            return KernelDrafter(self.head, self.stack)
-        return HeadDrafter(self.head) if self.head.vocabulary.is_cpu else BeamDrafter(self.head)
+        """A new drafter for one sequence."""
+        if self.kernel_layers and self.stack:
+            return KernelDrafter(self.head, self.kernel_layers, self.stack)
+        return TorchDrafter(self.head)
 
     def modules(self) -> list[nn.Module]:
         """All that holds its weights."""
-        return [self.head, *(part for part in (self.stack.owned if self.stack else []) if isinstance(part, nn.Module))]
+        packed = self.stack.owned if self.stack else []
+        return [self.head, *(part for part in packed if isinstance(part, nn.Module))]
+
+    def _replace_linears(self, bits: int | None) -> None:
+        """Drop the linear layers that the kernel has its own copy of, and give the others their fastest form."""
+        head = self.head
+        in_kernel: set[nn.Module] = set()
+        if self.kernel_layers and self.stack:
+            for layer in self.kernel_layers.layers:
+                in_kernel.update(layer.attention.modules(), layer.mlp.modules())
+        readouts = readouts_of(head)
+
+        for name, module in list(head.named_modules()):
+            if type(module) is nn.Linear and module in in_kernel:
+                head.set_submodule(name, nn.Identity())
+            elif type(module) is nn.Linear or (type(module) is TargetOutput and module in readouts):
+                head.set_submodule(name, fastest_linear(module.weight.to(head.dtype), module.bias, bits))
+
+
+def _pack(layers: KernelLayers, bits: int | None) -> KernelStack | None:
+    """None where there is no kernel for the device, or it cannot take these sizes."""
+    kernel = kernel_for(next(layers.layers[0].attention.parameters()))
+    if kernel is None or not layers.sizes.fit(kernel):
+        return None
+    return KernelStack(kernel, layers.layers, layers.norm, layers.sizes, bits)

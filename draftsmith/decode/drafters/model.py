@@ -11,14 +11,19 @@ from draftsmith.target.chat import Chat
 from draftsmith.target.signals import topk_logprobs
 from draftsmith.target.target import Target
 
-# The model's own probabilities understate how often its first guess is the target's choice.
+MAX_DEPTH = 8
+# Logits are multiplied by this: the model's own probabilities understate how often its first guess is the target's.
 SHARPNESS = 2.0
+# An instruction-tuned model may add a few special tokens to its base model's: at most this many, and one in a hundred.
+MAX_DIFFERING_TOKENS = 64
 
 
 def require_same_tokens(target: Chat, draft: Chat, target_name: str, draft_name: str) -> None:
-    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
-    # An instruction-tuned model may add a few special tokens to its base model's.
-    if len(ours.items() ^ theirs.items()) > min(len(ours) // 100, 64):
+    """Refuse a draft model whose token ids mean something else than the target's."""
+    target_vocabulary = target.tokenizer.get_vocab()
+    draft_vocabulary = draft.tokenizer.get_vocab()
+    differing = target_vocabulary.items() ^ draft_vocabulary.items()
+    if len(differing) > min(len(target_vocabulary) // 100, MAX_DIFFERING_TOKENS):
         raise UserError(
             f"{draft_name} and {target_name} have different tokenizers, so the one cannot draft for the other. "
             "Choose a drafter.model of the same family, or train a head."
@@ -26,52 +31,75 @@ def require_same_tokens(target: Chat, draft: Chat, target_name: str, draft_name:
 
 
 class ModelDrafter(Drafter):
+    """Runs the draft model over each level of the tree. A node's note is its index among the pending nodes."""
+
     name = "model"
 
     def __init__(self, model: Target, vocab_size: int) -> None:
-        if model.backend is None:
+        """`vocab_size` is the target's. The two models may pad their vocabularies to different sizes."""
+        if not model.verifies_trees:
             raise UserError(f"{model.spec.name} cannot grow trees. Choose a drafter.model with plain attention.")
-        self.model, self.vocab_size, self.session = model, vocab_size, model.session()
+        self.model = model
+        self.vocab_size = vocab_size
+        self.session = model.session()
         self.tokens: list[int] = []
         self.depth = 0
 
     def observe(self, tokens: list[int], features: Tensor) -> None:
-        self.tokens, self.depth = tokens, max(0, min(8, self.model.spec.context - len(tokens)))
+        self.tokens = tokens
+        # Its context may end before the target's.
+        room = self.model.spec.context - len(tokens)
+        self.depth = max(0, min(MAX_DEPTH, room))
 
     def rewind(self, length: int) -> None:
         self.session.rewind(length)
 
-    def _known(self, tokens: list[int]) -> list[int]:
-        return [min(token, self.model.spec.vocab_size - 1) for token in tokens]
-
     def catch_up(self) -> None:
         self.session.keep([])
-        if self.depth and (unread := self.tokens[len(self.session.tokens) : -1]):
-            self.session.prefill(self._known(unread))
-
-    def _logits(self, nodes: list[Node]) -> Tensor:
-        session = self.session
-        if nodes[0].parent is None:
-            session.rewind(len(self.tokens) - 1)
-            nodes[0].notes[self.name] = -1
-            logits = session.prefill(self._known(self.tokens[len(session.tokens) :])).logits
-        else:
-            for index, node in enumerate(nodes, len(session.pending)):
-                node.notes[self.name] = index
-            parents = [node.parent.notes[self.name] for node in nodes if node.parent]
-            logits = session.verify(self._known([node.token for node in nodes]), parents).logits
-        return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)
+        # The root is read when it is expanded, as its logits are needed then.
+        unread = self.tokens[len(self.session.tokens) : -1]
+        if self.depth and unread:
+            self.session.prefill(self._clamp_ids(unread))
 
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         logprobs, ids = topk_logprobs(self._logits(nodes) * SHARPNESS, count)
-        return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), logprobs.exp().tolist(), strict=True)]
+        rows = zip(ids.tolist(), logprobs.exp().tolist(), strict=True)
+        return [list(zip(tokens, probabilities, strict=True)) for tokens, probabilities in rows]
 
     def sample_chain(self, length: int, sampler: Sampler) -> Tree:
-        """A chain drawn from the model's own distribution, as the min(1, p/q) rule requires."""
-        nodes, proposals = [Node(self.tokens[-1])], []
+        """A chain drawn from the model's own distribution, as rejection sampling requires."""
+        nodes = [Node(self.tokens[-1])]
+        distributions = []
         for _ in range(min(length, self.depth)):
-            proposals.append(sampler.proposal(self._logits(nodes[-1:])[0]))
-            nodes.append(Node(sampler.draw(proposals[-1]), nodes[-1], source=self.name))
-        tree = Tree.of(nodes)
-        tree.proposals = proposals
-        return tree
+            (logits,) = self._logits(nodes[-1:])
+            distribution = sampler.draft_distribution(logits)
+            distributions.append(distribution)
+            nodes.append(Node(sampler.draw(distribution), parent=nodes[-1], source=self.name))
+        chain = Tree.of(nodes)
+        chain.draft_distributions = distributions
+        return chain
+
+    def _logits(self, nodes: list[Node]) -> Tensor:
+        """`[nodes, the target's vocabulary]` for one level."""
+        is_root = nodes[0].parent is None
+        logits = self._read_root(nodes[0]) if is_root else self._read_level(nodes)
+        # A negative amount of padding cuts off the ids that the target lacks.
+        return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)
+
+    def _read_root(self, root: Node) -> Tensor:
+        """Drop the last round's tree, and commit the tokens that were accepted since, the root last."""
+        self.session.rewind(len(self.tokens) - 1)
+        root.notes[self.name] = -1
+        unread = self.tokens[len(self.session.tokens) :]
+        return self.session.prefill(self._clamp_ids(unread)).logits
+
+    def _read_level(self, nodes: list[Node]) -> Tensor:
+        for index, node in enumerate(nodes, start=len(self.session.pending)):
+            node.notes[self.name] = index
+        parents = [node.parent.notes[self.name] for node in nodes if node.parent]
+        return self.session.verify(self._clamp_ids([node.token for node in nodes]), parents).logits
+
+    def _clamp_ids(self, tokens: list[int]) -> list[int]:
+        """An id that the draft model lacks is read as its last one, which can only spoil a guess."""
+        last = self.model.spec.vocab_size - 1
+        return [min(token, last) for token in tokens]
