@@ -160,3 +160,11 @@ def test_the_released_evaluation_is_known_as_ours(target, tmp_path):
     first = files_in(tmp_path)
     run(target, tmp_path)
     assert files_in(tmp_path / "earlier-evals/001") == first
+
+
+def test_damaged_results_are_kept_like_whole_ones(target, tmp_path):
+    run(target, tmp_path)
+    cut = (tmp_path / "results.json").read_bytes()[:900]
+    (tmp_path / "results.json").write_bytes(cut)
+    run(target, tmp_path)
+    assert (tmp_path / "earlier-evals/001/results.json").read_bytes() == cut

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.eval import spec_bench
@@ -15,8 +14,11 @@ from draftsmith.layout import RunFolder
 from draftsmith.target.chat import Chat
 from draftsmith.terminal import log
 
-REPORT_MARK = b"<title>draftsmith: "
-REPORT_HEAD_BYTES = 2048  # the mark lies within these
+# Our files have these near their start. The rest is not read, so that a damaged one is still known, and kept.
+OPENING_BYTES = 4096
+RESULTS_MARKS = (b'"format_version"', b'"environment"', b'"target_fingerprint"')
+ROUNDS_MARKS = (b'{"question": ', b'"turn": 1, "category": ')
+REPORT_MARKS = (b"<title>draftsmith: ",)
 # Earlier files gather in this folder, which gets its number once they are all there.
 STAGING_NAME = "unfinished-move"
 
@@ -28,8 +30,7 @@ def check_outputs(folder: RunFolder, answer_labels: list[str]) -> None:
     for path in [folder.results, folder.rounds, folder.report, *answer_files]:
         if path.exists() and path not in ours:
             raise UserError(
-                f"{path} is in the way: draftsmith did not write it, or it is damaged. "
-                "Move it, or choose another output_dir."
+                f"{path} is in the way: draftsmith did not write it. Move it, or choose another output_dir."
             )
 
 
@@ -79,46 +80,25 @@ def _answer_file(folder: RunFolder, label: str) -> Path:
 def _our_files(folder: RunFolder) -> list[Path]:
     """The outputs in `folder` that an evaluation wrote, told by their content. The results are last, to move last."""
     ours = [path for path in sorted(folder.answers.glob("*.jsonl")) if _is_our_answer_file(path)]
-    if {"question", "turn", "answers"} <= _first_record(folder.rounds).keys():
-        ours.append(folder.rounds)
-    if _is_our_report(folder.report):
-        ours.append(folder.report)
-    if _is_our_results(folder.results):
-        ours.append(folder.results)
+    for path, marks in [(folder.rounds, ROUNDS_MARKS), (folder.report, REPORT_MARKS), (folder.results, RESULTS_MARKS)]:
+        if _opens_with(path, marks):
+            ours.append(path)
     return ours
 
 
+def _opens_with(path: Path, marks: tuple[bytes, ...]) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        opening = file.read(OPENING_BYTES)
+    return all(mark in opening for mark in marks)
+
+
 def _is_our_answer_file(path: Path) -> bool:
-    record = _first_record(path)
-    # A copy under another name is one that the user wants to keep there.
-    return spec_bench.is_our_record(record) and record["model_id"] == path.stem
-
-
-def _is_our_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as page:
-        return REPORT_MARK in page.read(REPORT_HEAD_BYTES)
-
-
-def _is_our_results(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    environment = _json_object(path.read_bytes()).get("environment")
-    return isinstance(environment, dict) and "draftsmith" in environment
-
-
-def _first_record(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    with path.open("rb") as lines:
-        return _json_object(lines.readline())
-
-
-def _json_object(text: bytes) -> dict[str, Any]:
-    """Empty for anything but a JSON object."""
     try:
-        content = json.loads(text)
-    except ValueError:
-        return {}
-    return content if isinstance(content, dict) else {}
+        with path.open("rb") as lines:
+            record = json.loads(lines.readline())
+    except (OSError, ValueError):
+        return False
+    # A copy under another name is one that the user wants to keep there.
+    return isinstance(record, dict) and spec_bench.is_our_record(record) and record.get("model_id") == path.stem
