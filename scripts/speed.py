@@ -5,119 +5,232 @@ Only decoding is timed, not reading the prompt. Finished questions are kept, so 
 
 import argparse
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from common import draftsmith, print_table, standard_slice
+from draftsmith.conf.loader import load_settings
+from draftsmith.conf.schema import Config
+from draftsmith.conf.values import from_command_line
 from engines import llama_cpp
 from lockstep import in_lockstep, primed
 from scipy import stats
 
-from draftsmith.cli.config import load_config
-from draftsmith.cli.decoding import open_drafts
-from draftsmith.cli.workspace import Workspace, chosen_head
+from draftsmith.data.store import Store
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterSpec, DrafterWeights, Engine
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.loop import Generation
+from draftsmith.decode.sampling import SamplingParams
 from draftsmith.decode.tuning import hardware
-from draftsmith.eval.contenders import Transformers
+from draftsmith.eval.contenders import PROMPT_LOOKUP_TOKENS, Transformers
 from draftsmith.eval.questions import prompt_tokens, read_questions
 from draftsmith.eval.tuner import tune, tuning_documents
 from draftsmith.files import append_line, digest, read_lines
-from draftsmith.heads.folder import build_head
+from draftsmith.heads.folder import build_head, find_head, head_target
+from draftsmith.layout import RunFolder
+from draftsmith.target.source import ModelSource
+from draftsmith.target.target import Target
 
-AUTO, PLAIN, UNTRAINED = "auto", "plain", "untrained head, auto"
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
-parser.add_argument("run", type=Path, help="an output_dir with a head")
-parser.add_argument("settings", nargs="*", help="such as eval.stride=40, for a part of the slice")
-parser.add_argument("--nodes", type=int, nargs="+", default=[2, 3, 4, 6, 8, 12, 16], help="fixed sizes to sweep")
-parser.add_argument("--llama-cpp", type=Path, help="a native build of llama-speculative-simple")
-parser.add_argument("--target-gguf", type=Path, help="the target in bfloat16, as its checkpoint is")
-parser.add_argument("--llama-modes", nargs="+", choices=llama_cpp.MODES, default=list(llama_cpp.MODES))
-parser.add_argument("--llama-flash", choices=["on", "off"], default="on", help="use the faster on your machine")
-options = parser.parse_args()
+AUTO = "auto"
+GENERATE = "transformers generate"
+TRANSFORMERS_MODES = {GENERATE: {}, "transformers prompt lookup": {"prompt_lookup_num_tokens": PROMPT_LOOKUP_TOKENS}}
 
-words = [f"output_dir={options.run}", "target.dtype=float32", *standard_slice(options.spec_bench), *options.settings]
-request = load_config(words)
-chosen_head(request)
-config, space = request.config, Workspace(request.config)
-target, folder = space.target, options.run / f"speed-{digest(vars(options))}"
-trained = DrafterWeights(target, replace(open_drafts(space), tunings=[folder / "tuning.json"]))
-torch.manual_seed(0)
-untrained = DrafterWeights(target, DrafterSpec(build_head(target.spec, trained.drafts.head.options)))
-untrained.drafts.head.vocabulary.copy_(trained.drafts.head.vocabulary)
-if not (folder / "tuning.json").exists():
-    tune(Engine(trained, TreeConfig(1)), tuning_documents(target, space.existing_store(), 0), folder / "tuning.json")
+# One question's answers, by decoder. Each has `seconds`, and either `tokens` and the `lengths` of its rounds or,
+# from llama.cpp, only the counts `decoded` and `rounds`.
+Answers = dict[str, dict]
+Racer = Callable[[list[int]], Answers]
 
 
-def ours(prompt: list[int]) -> dict:
-    session = target.session(auto.idle[0][1].taps)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("run", type=Path, help="an output_dir with a head")
+    parser.add_argument("settings", nargs="*", help="such as eval.stride=40, for a part of the slice")
+    parser.add_argument("--nodes", type=int, nargs="+", default=[2, 3, 4, 6, 8, 12, 16], help="fixed sizes to sweep")
+    parser.add_argument("--llama-cpp", type=Path, help="a native build of llama-speculative-simple")
+    parser.add_argument("--target-gguf", type=Path, help="the target in bfloat16, as its checkpoint is")
+    parser.add_argument("--llama-modes", nargs="+", choices=llama_cpp.MODES, default=list(llama_cpp.MODES))
+    parser.add_argument("--llama-flash", choices=["on", "off"], default="on", help="use the faster on your machine")
+    options = parser.parse_args()
+    if options.llama_cpp and not options.target_gguf:
+        parser.error("--llama-cpp needs --target-gguf")
+    return options
+
+
+def load_weights(config: Config, run: RunFolder) -> DrafterWeights:
+    """The run's head and that head's target, unless the settings name others."""
+    head_folder = find_head(config.drafter.head or run.head)
+    settings = config.target
+    made_for = head_target(head_folder)
+    if settings.name is None and made_for:
+        settings = replace(settings, name=made_for.model, adapter=settings.adapter or made_for.adapter)
+    source = ModelSource.find(settings)
+    drafters = DrafterSpec.open(replace(config.drafter, head=str(head_folder)), settings, source.spec, source.chat)
+    return DrafterWeights(Target.load(source), drafters)
+
+
+def tune_once(weights: DrafterWeights, store_folder: Path, path: Path) -> None:
+    """The race keeps a tuning of its own, so that a resumed one grows the same trees."""
+    weights.spec.tunings = [path]
+    if not path.exists():
+        store = Store(store_folder) if Store.exists(store_folder) else None
+        documents = tuning_documents(weights.target, store, seed=0)
+        tune(Engine(weights, TreeConfig(nodes=1)), documents, path)
+
+
+def untrained_like(weights: DrafterWeights) -> DrafterWeights:
+    """A random head of the same shape, which shows what a useless drafter costs."""
+    trained = weights.spec.head
+    torch.manual_seed(0)
+    head = build_head(weights.target.spec, trained.options)
+    head.vocabulary.copy_(trained.vocabulary)
+    return DrafterWeights(weights.target, DrafterSpec(head))
+
+
+def build_engines(weights: DrafterWeights, sizes: list[int]) -> dict[str, Engine]:
+    engines = {AUTO: Engine(weights, TreeConfig())}
+    for size in sizes:
+        engines[f"{size} nodes"] = Engine(weights, TreeConfig(nodes=size))
+    engines["plain"] = Engine(weights, TreeConfig(nodes=1), names=[])
+    engines["untrained head, auto"] = Engine(untrained_like(weights), TreeConfig())
+    return engines
+
+
+def race_draftsmith(engines: dict[str, Engine], params: SamplingParams, prompt: list[int]) -> Answers:
+    """All our engines in lockstep, after one shared reading of the prompt."""
+    session = engines[AUTO].new_caches().session
     with torch.inference_mode():
         features = session.prefill(prompt).features
-    ready = {name: primed(engine, prompt, session.cache, features) for name, engine in engines.items()}
-    streams = {name: one.rounds(prompt, config.eval.max_new_tokens, 0, None, None, None) for name, one in ready.items()}
-    return {
-        name: {
+    streams = {}
+    for name, engine in engines.items():
+        streams[name] = primed(engine, session, features).generate_rounds(prompt, params)
+
+    answers = {}
+    for name, passes in in_lockstep(streams).items():
+        rounds = passes[1:]
+        answers[name] = {
             "tokens": Generation("", passes).tokens,
-            "lengths": [len(one.tokens) for one in passes[1:]],
-            "seconds": sum(one.seconds for one in passes[1:]),
+            "lengths": [len(round_.tokens) for round_ in rounds],
+            "seconds": sum(round_.seconds for round_ in rounds),
         }
-        for name, passes in in_lockstep(streams).items()
-    }
+    return answers
 
 
-def in_transformers(name: str, arguments: dict, prompt: list[int]) -> dict:
-    return {f"transformers {name}": Transformers(name, 0, config.eval, target, arguments).answer(prompt, 0)}
+def race_transformers(contender: Transformers, prompt: list[int]) -> Answers:
+    return {contender.name: contender.answer(prompt, seed=0)}
 
 
-def in_llama_cpp(mode: str, prompt: list[int]) -> dict:
-    words = [*llama_cpp.mode_options(mode, folder / "gguf/head.gguf"), "-fa", options.llama_flash]
+def race_llama_cpp(
+    options: argparse.Namespace, mode: str, head_file: Path, target: Target, max_new_tokens: int, prompt: list[int]
+) -> Answers:
+    flags = [*llama_cpp.mode_options(mode, head_file), "-fa", options.llama_flash]
     text = target.chat.decode(prompt, special=True)
-    log = llama_cpp.run(options.llama_cpp, options.target_gguf, text, config.eval.max_new_tokens - 1, words)
+    # Our first token comes from reading the prompt and is not timed, so llama.cpp decodes one fewer.
+    log = llama_cpp.run(options.llama_cpp, options.target_gguf, text, max_new_tokens - 1, flags)
     return {f"llama.cpp {mode}": llama_cpp.speed(log, prompt)}
 
 
-auto = Engine(trained, TreeConfig())
-engines = {AUTO: auto} | {f"{nodes} nodes": Engine(trained, TreeConfig(nodes)) for nodes in options.nodes}
-engines |= {PLAIN: Engine(trained, TreeConfig(1), []), UNTRAINED: Engine(untrained, TreeConfig())}
-modes = {"generate": {}, "prompt lookup": {"prompt_lookup_num_tokens": 10}}
-racers = [ours, *(functools.partial(in_transformers, *mode) for mode in modes.items())]
-if options.llama_cpp:
-    if not (folder / "gguf").exists():
-        draftsmith("export", words[0], "export.format=gguf", "export.dtype=bfloat16", f"export.path={folder / 'gguf'}")
-    racers += [functools.partial(in_llama_cpp, mode) for mode in options.llama_modes]
-
-questions = read_questions(config.eval, target.chat, target.spec)
-for number in range(len(read_lines(folder / "answers.jsonl")), len(questions)):
-    prompt, shift = prompt_tokens(target.chat, questions[number], questions[number].messages), number % len(racers)
-    # The order rotates, so that drift in the machine's speed favours nobody.
-    answered = [pair for racer in racers[shift:] + racers[:shift] for pair in racer(prompt).items()]
-    append_line(folder / "answers.jsonl", dict(answered))
-    print(f"{number + 1} of {len(questions)} questions", flush=True)
+def export_once(run: RunFolder, folder: Path) -> Path:
+    """The head as a GGUF file."""
+    if not folder.exists():
+        settings = ["export.format=gguf", "export.dtype=bfloat16", f"export.path={folder}"]
+        draftsmith("export", f"output_dir={run.root}", *settings)
+    return folder / "head.gguf"
 
 
-def columns(name: str) -> list[list[float]]:
-    """Tokens and seconds, for each question."""
-    return [
-        [one[name].get("decoded") or sum(one[name]["lengths"]) for one in answers],
-        [one[name]["seconds"] for one in answers],
-    ]
+def race(racers: list[Racer], prompts: list[list[int]], journal: Path) -> list[Answers]:
+    """Every question's answers. Those that `journal` lacks are decoded and added to it."""
+    for number in range(len(read_lines(journal)), len(prompts)):
+        # The order rotates, so that drift in the machine's speed favours nobody.
+        first = number % len(racers)
+        answers = {}
+        for racer in racers[first:] + racers[:first]:
+            answers |= racer(prompts[number])
+        append_line(journal, answers)
+        print(f"{number + 1} of {len(prompts)} questions", flush=True)
+    return read_lines(journal)
 
 
-def lead(tokens, seconds, their_tokens, their_seconds, axis=-1):
-    return tokens.sum(axis) * their_seconds.sum(axis) / (seconds.sum(axis) * their_tokens.sum(axis))
+def tokens_and_seconds(results: list[Answers], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """What one decoder timed, for each question."""
+    answers = [result[name] for result in results]
+    tokens = [answer["decoded"] if "decoded" in answer else sum(answer["lengths"]) for answer in answers]
+    return np.array(tokens), np.array([answer["seconds"] for answer in answers])
 
 
-answers, rows = read_lines(folder / "answers.jsonl"), []
-for name in answers[0]:
-    (tokens, seconds), paired = columns(name), columns(AUTO) + columns(name)
-    rounds = sum(one[name].get("rounds") or len(one[name]["lengths"]) for one in answers)
-    low, high = stats.bootstrap(paired, lead, paired=True, method="percentile", rng=0).confidence_interval
-    same = [one[name]["tokens"] == one["transformers generate"]["tokens"] for one in answers if "tokens" in one[name]]
-    speed, auto_speed = sum(tokens) / sum(seconds), sum(paired[0]) / sum(paired[1])
-    ratio = f"{auto_speed / speed:.2f}x ({low:.2f}-{high:.2f})" if name != AUTO else ""
-    rows.append([name, sum(tokens) / rounds, f"{speed:.1f}", ratio, f"{sum(same)}/{len(same)}" if same else ""])
-print(f"{target.spec.name}; {hardware(target.device)}; {target.runtime}; auto grows up to {auto.costs.nodes} nodes")
-print_table(["Decoder", "Acceptance length", "Tokens/s", "Lead of `auto`", "Equal to `generate`"], rows)
+def speed_ratio(
+    tokens: np.ndarray, seconds: np.ndarray, their_tokens: np.ndarray, their_seconds: np.ndarray, axis: int = -1
+) -> np.ndarray:
+    """Our tokens a second over theirs. The bootstrap passes many resamples at once, with questions along `axis`."""
+    speed = tokens.sum(axis) / seconds.sum(axis)
+    their_speed = their_tokens.sum(axis) / their_seconds.sum(axis)
+    return speed / their_speed
+
+
+def lead_of_auto(results: list[Answers], name: str) -> str:
+    """How much faster `auto` is, with a 95% interval from resampling the questions if there are several."""
+    if name == AUTO:
+        return ""
+    samples = (*tokens_and_seconds(results, AUTO), *tokens_and_seconds(results, name))
+    lead = f"{speed_ratio(*samples):.2f}x"
+    if len(results) == 1:
+        return lead
+    low, high = stats.bootstrap(samples, speed_ratio, paired=True, method="percentile", rng=0).confidence_interval
+    return f"{lead} ({low:.2f}-{high:.2f})"
+
+
+def equal_to_generate(results: list[Answers], name: str) -> str:
+    if "tokens" not in results[0][name]:
+        return ""
+    equal = sum(result[name]["tokens"] == result[GENERATE]["tokens"] for result in results)
+    return f"{equal}/{len(results)}"
+
+
+def table_row(results: list[Answers], name: str) -> list[object]:
+    tokens, seconds = tokens_and_seconds(results, name)
+    answers = [result[name] for result in results]
+    rounds = sum(answer["rounds"] if "rounds" in answer else len(answer["lengths"]) for answer in answers)
+    speed = f"{tokens.sum() / seconds.sum():.1f}"
+    return [name, tokens.sum() / rounds, speed, lead_of_auto(results, name), equal_to_generate(results, name)]
+
+
+def main() -> None:
+    options = parse_arguments()
+    words = ["target.dtype=float32", *standard_slice(options.spec_bench), *options.settings]
+    config = load_settings(from_command_line(words)).config
+    max_new_tokens = config.eval.max_new_tokens
+    run = RunFolder(options.run)
+    folder = options.run / f"speed-{digest(vars(options))}"
+
+    weights = load_weights(config, run)
+    target = weights.target
+    store_folder = Path(config.data.store).expanduser() if config.data.store else run.store
+    tune_once(weights, store_folder, folder / "tuning.json")
+    engines = build_engines(weights, options.nodes)
+
+    racers: list[Racer] = [functools.partial(race_draftsmith, engines, SamplingParams(max_new_tokens))]
+    for name, arguments in TRANSFORMERS_MODES.items():
+        contender = Transformers(name, temperature=0, config=config.eval, target=target, options=arguments)
+        racers.append(functools.partial(race_transformers, contender))
+    if options.llama_cpp:
+        head_file = export_once(run, folder / "gguf")
+        for mode in options.llama_modes:
+            racers.append(functools.partial(race_llama_cpp, options, mode, head_file, target, max_new_tokens))
+
+    questions = read_questions(config.eval, target.chat, target.spec)
+    prompts = [prompt_tokens(target.chat, question, question.messages) for question in questions]
+    results = race(racers, prompts, folder / "answers.jsonl")
+
+    largest = engines[AUTO].tree_size
+    print(f"{target.spec.name}; {hardware(target.device)}; {target.runtime}; auto grows up to {largest} nodes")
+    header = ["Decoder", "Acceptance length", "Tokens/s", "Lead of `auto`", "Equal to `generate`"]
+    print_table(header, [table_row(results, name) for name in results[0]])
+
+
+if __name__ == "__main__":
+    main()
