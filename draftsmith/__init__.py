@@ -1,4 +1,4 @@
-"""Train draft heads and decode with them: faster generation, the same output."""
+"""Speculative decoding: train draft heads and decode with them, for faster generation and the same output."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,15 +9,22 @@ if TYPE_CHECKING:
     from draftsmith.decode.decoder import Decoder, load
     from draftsmith.decode.loop import Generation
     from draftsmith.heads.base import Head
+    from draftsmith.pipeline.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Decoder", "Generation", "Head", "UserError", "load"]
+__all__ = ["Decoder", "Generation", "Head", "Run", "UserError", "load"]
 
 # Imported on first use, so that `--help` and mistyped keys do not wait for torch.
-_HOMES = {"Decoder": "decode.decoder", "load": "decode.decoder", "Generation": "decode.loop", "Head": "heads.base"}
+_MODULE_OF = {
+    "Decoder": "decode.decoder",
+    "Generation": "decode.loop",
+    "Head": "heads.base",
+    "Run": "pipeline.run",
+    "load": "decode.decoder",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'draftsmith' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"draftsmith.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"draftsmith.{_MODULE_OF[name]}"), name)

@@ -23,7 +23,9 @@ def _remove(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    """Have the disk hold a file, or a folder's files, before a rename makes them count."""
+    files = path.rglob("*") if path.is_dir() else [path]
+    for file in files:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
@@ -36,7 +38,12 @@ def _unwritable(path: Path, error: Exception) -> UserError:
     )
 
 
+def os_error_advice(error: OSError) -> str:
+    return f"{error}. Check the path, its permissions and free disk space."
+
+
 def _aside(path: Path) -> Path:
+    """Where a folder waits while it is replaced, as no rename can swap two folders."""
     return path.with_name(f".{path.name}.previous")
 
 
@@ -101,7 +108,15 @@ def append_line(path: Path, record: Any) -> None:
 def read_lines(path: Path) -> list[Any]:
     """The records of a log written by `append_line`, less a last line that was cut off."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    records = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{path}, line {number} is damaged. Remove that line.") from None
+    return records
 
 
 def write_lines(path: Path, records: list[Any]) -> None:
@@ -109,6 +124,7 @@ def write_lines(path: Path, records: list[Any]) -> None:
 
 
 def digest(content: Any) -> str:
+    """A short hash of anything that JSON can hold. Stored keys are made with it, so it must never change."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -121,10 +137,11 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     """Settings that differ between two nested mappings, in words."""
     found = []
     for key in sorted(old.keys() | new.keys()):
-        was, now = old.get(key), new.get(key)
+        was = old.get(key)
+        now = new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):
             found += differences(was, now, f"{prefix}{key}.")
-        elif digest(was) != digest(now):
+        elif digest(was) != digest(now):  # as JSON, where a tuple equals a list
             found.append(f"{prefix}{key} was {was}, now {now}")
     return found
 

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+#: The folder in a store that keeps the prompts which were handed over in memory.
+GIVEN_PROMPTS = "given-prompts"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -18,7 +21,7 @@ class RunFolder:
     @property
     def record(self) -> Path:
         """The settings that the run was given, with which it is reopened."""
-        return self.root / "run.json"
+        return self.root / "draftsmith.json"
 
     @property
     def config(self) -> Path:
@@ -27,11 +30,6 @@ class RunFolder:
     @property
     def store(self) -> Path:
         return self.root / "data"
-
-    @property
-    def prompts(self) -> Path:
-        """Prompts that were handed over in memory."""
-        return self.root / "given-prompts"
 
     @property
     def head(self) -> Path:
@@ -44,6 +42,15 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.root / "metrics.jsonl"
+
+    @property
+    def wandb(self) -> Path:
+        """wandb chooses this name itself."""
+        return self.root / "wandb"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
 
     @property
     def wandb_id(self) -> Path:

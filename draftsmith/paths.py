@@ -1,11 +1,12 @@
 """Paths that still hold from another working directory, and after a folder is moved."""
 
+import glob
 import os
 from pathlib import Path
 from typing import overload
 
 
-def absolute(path: str | Path) -> Path:
+def absolute(path: str | os.PathLike[str]) -> Path:
     """Links are not followed: a hub cache and a `latest` link name a thing better than what they point to."""
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
 
@@ -15,10 +16,14 @@ def anchored(name: str) -> str: ...
 @overload
 def anchored(name: None) -> None: ...
 def anchored(name: str | None) -> str | None:
-    """The absolute path of a name that is on disk. Any other, such as a hub id, stays as it is."""
-    if name and os.path.exists(path := absolute(name)):  # noqa: PTH110
-        return str(path)
-    return name
+    """The absolute form of a path or a glob that is on disk. Any other name, such as a hub id, stays as it is."""
+    if not name:
+        return name
+    if os.path.exists(absolute(name)):  # noqa: PTH110
+        return str(absolute(name))
+    # The working directory's own name may hold characters that mean something in a glob.
+    pattern = os.path.normpath(Path(glob.escape(str(Path.cwd()))) / Path(name).expanduser())
+    return pattern if on_disk(pattern) else name
 
 
 def relocated(name: str, saved_in: Path, now_in: Path) -> str:
@@ -26,8 +31,14 @@ def relocated(name: str, saved_in: Path, now_in: Path) -> str:
 
     A path that is gone has probably moved along with the folder, so it is sought at the same place relative to it.
     """
-    path = Path(name)
-    if not path.is_absolute() or path.exists():
+    if not Path(name).is_absolute():
         return name
-    moved = absolute(now_in / os.path.relpath(path, saved_in))
-    return str(moved) if moved.exists() else name
+    moved = str(absolute(now_in / os.path.relpath(name, saved_in)))
+    if Path(name).is_relative_to(saved_in):
+        return moved  # a copy of the folder has its own copy of what was inside
+    return moved if not on_disk(name) and on_disk(moved) else name
+
+
+def on_disk(name: str) -> bool:
+    """Whether a path exists, or a glob matches one."""
+    return os.path.exists(name) or any(glob.iglob(name, recursive=True))  # noqa: PTH110, PTH207

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import draftsmith, print_table, standard_slice
-from draftsmith.conf.loader import load_settings
-from draftsmith.conf.schema import Config
-from draftsmith.conf.values import from_command_line
 from engines import llama_cpp
 from lockstep import in_lockstep, primed
 from scipy import stats
 
+from draftsmith.conf.loader import load_settings
+from draftsmith.conf.schema import Config
+from draftsmith.conf.values import from_command_line
 from draftsmith.data.store import Store
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.spec import DrafterSpec

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 from common import print_table
+from draftsmith.train.examples import Examples
+from draftsmith.train.sizing import sized_options, sized_training
 from speculators.losses import resolve_loss_config
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from transformers import LlamaConfig
@@ -21,8 +23,6 @@ from draftsmith.heads.folder import build_head
 from draftsmith.train.batches import global_batches
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import TrackConfig, TrainConfig
-from draftsmith.train.examples import Examples
-from draftsmith.train.sizing import sized_options, sized_training
 from draftsmith.train.trainer import Plan, Trainer
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -8,6 +8,8 @@ from hypothesis import settings
 from tiny import make_target, save_model
 
 from draftsmith.cli.main import main
+from draftsmith.conf.loader import load_settings
+from draftsmith.conf.values import from_command_line
 from draftsmith.terminal import log
 
 os.environ["WANDB_MODE"] = "offline"
@@ -18,6 +20,10 @@ settings.load_profile("seeded")
 # The defaults depend on the processor, and tests should not.
 PINNED = ["target.device=cpu", "target.dtype=float32", "train.precision=float32", "train.optimizer=muon"]
 SMALL_DATA = ["data.rows=40", "data.max_new_tokens=16", "data.max_length=96", *PINNED]
+
+
+def load_config(words, file=None):
+    return load_settings(from_command_line(words, file)).config
 
 
 @pytest.fixture(autouse=True)

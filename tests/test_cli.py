@@ -1,14 +1,18 @@
 import json
 import shlex
-from dataclasses import asdict
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
+import settings_page
+from conftest import load_config
 from tiny import reference, save_model, write_rows
 
 import draftsmith
-from draftsmith.cli.config import Config, _leaves, load_config, to_yaml
-from draftsmith.cli.main import COMMANDS, main
+from draftsmith.cli.main import main
+from draftsmith.cli.usage import COMMANDS
+from draftsmith.conf.reference import all_settings
+from draftsmith.conf.values import to_yaml
 from draftsmith.target.source import ModelSource
 
 AWKWARD = "a=b, 'c' \"d\" ${e} \\${f} [g] {h: 1} é"
@@ -24,16 +28,16 @@ def test_help_has_examples_that_parse(command, capsys):
 
 
 def test_prompts_and_paths_arrive_as_typed(tmp_path):
-    config = load_config([f"prompt={AWKWARD}", f"data.path={AWKWARD}", "output_dir=007"]).config
+    config = load_config([f"prompt={AWKWARD}", f"data.path={AWKWARD}", "output_dir=007"])
     assert (config.prompt, config.data.path, config.output_dir) == (AWKWARD, AWKWARD, "007")
     (tmp_path / "saved.yaml").write_text(to_yaml(config))
-    assert load_config([], str(tmp_path / "saved.yaml")).config == config
+    assert load_config([], str(tmp_path / "saved.yaml")) == config
 
 
 @pytest.mark.parametrize("choice", ["head: hydra", "defaults:\n  - override /head: hydra"])
 def test_the_command_line_wins_over_a_file(choice, tmp_path):
     (tmp_path / "mine.yaml").write_text(f"{choice}\nbudget: 2h\nseed: 3\ntrain:\n  lr: 1e-3\n")
-    config = load_config(["seed=4", "head.depth=2"], str(tmp_path / "mine.yaml")).config
+    config = load_config(["seed=4", "head.depth=2"], str(tmp_path / "mine.yaml"))
     assert (config.seconds, config.seed, config.train.lr, config.head["depth"]) == (7200, 4, 1e-3, 2)
     assert config.head["_target_"].endswith("Hydra")
 
@@ -48,6 +52,10 @@ def test_the_command_line_wins_over_a_file(choice, tmp_path):
         ("run head.stepz=3", "Did you mean head.steps?"),
         ("run budget=ten", "with a unit"),
         ("run train.max_steps=many", "Bad value for train.max_steps"),
+        ("run train.loss.depth_weights=[0]", "Every depth has weight 0"),
+        ("run train.accumulation=1000000000", "must be at most"),
+        ("run seed=99999999999999999999999", "is too large"),
+        ("train data.store=[a,b]", "one folder, not a list"),
         ("run tree.nodes=0", "tree.nodes must be"),
         ("run --config absent.yaml", "Could not read --config"),
         ("run target.name=/no/such/model", "Could not open the model"),
@@ -93,9 +101,28 @@ def test_tuning_is_stored_and_used(model_dir, tmp_path, cli):
     assert json.loads((tmp_path / "results.json").read_text())["results"][0]["nodes"] == 7
 
 
-def test_every_setting_is_in_the_docs():
-    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    assert [key for key, _ in _leaves(asdict(Config())) if f"`{key}`" not in page] == []
+def test_the_settings_page_is_what_the_fields_say():
+    assert [setting.key for setting in all_settings() if not setting.meaning] == []
+    assert settings_page.PAGE.read_text() == settings_page.render(), "run scripts/settings_page.py"
+
+
+def test_help_shows_only_the_commands_own_keys_with_their_meaning(capsys):
+    shown = {}
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        shown[command] = capsys.readouterr().out
+    assert "  train.clip=1.0\n      The largest gradient norm.\n" in shown["train"]
+    assert [name for name, text in shown.items() if "  train.lr=" in text] == ["run", "train"]
+    assert [name for name, text in shown.items() if "  export.format=" in text] == ["export"]
+    assert [setting.key for setting in all_settings() if f"  {setting.key}=" not in "".join(shown.values())] == []
+
+
+def test_help_and_a_mistyped_key_do_not_wait_for_torch():
+    program = (
+        "import sys; from draftsmith.cli.main import main; main(['run', 'buget=1m']); print('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
 
 
 def test_a_short_run_on_a_real_model(tmp_path, cli):
@@ -117,4 +144,4 @@ def test_a_short_run_on_a_real_model(tmp_path, cli):
     assert "vs generate" in said.out and said.out.endswith(f"Head: {tmp_path / 'head'}\n")
     decoder = draftsmith.load(name, tmp_path / "head", nodes=16, dtype="float32")
     output = decoder.generate([{"role": "user", "content": "What is the sea made of?"}], max_new_tokens=48)
-    assert any(source == "head" for source in output.sources) and "sea" in output.text
+    assert output.acceptance_length > 1.15 and "sea" in output.text

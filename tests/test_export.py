@@ -16,7 +16,7 @@ from transformers.generation import candidate_generator
 import draftsmith
 from draftsmith.export import exporter
 from draftsmith.export.config import FORMATS
-from draftsmith.export.portability import portability_warnings, served_methods
+from draftsmith.export.portability import served_methods
 from draftsmith.heads.adapters import eagle3 as eagle3_adapter
 from draftsmith.heads.folder import load_head, save_head
 

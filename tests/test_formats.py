@@ -91,9 +91,14 @@ def test_stores(tmp_path):
 
 def test_checkpoints_and_tunings(tmp_path):
     progress = {"step": 2, "documents": 5, "seconds": 1.0, "share": 0.5, "evaluations": 0, "best": 0.0}
-    write(tmp_path / "checkpoints/step-000000002/state.json", progress=progress, data="d", settings={"seed": 0})
+    write(
+        tmp_path / "checkpoints/step-000000002/state.json",
+        progress=progress,
+        data="d",
+        settings={"seed": 0, "train": {}},
+    )
     save_file({"fc.weight:momentum": torch.ones(1)}, tmp_path / "checkpoints/step-000000002/tensors.safetensors")
-    loaded, tensors = Checkpoints(tmp_path, {"seed": 0}).load("d")
-    assert vars(loaded) == progress and list(tensors) == ["fc.weight:momentum"]
+    loaded = Checkpoints(tmp_path / "checkpoints").newest()
+    assert (vars(loaded.progress), loaded.data, list(loaded.tensors())) == (progress, "d", ["fc.weight:momentum"])
     write(tmp_path / "tuning.json", valid_for={"dtype": "x"}, sizes=[1, 3], verify=[1.0, 2.0], level=0.1, nodes=3)
     assert find_costs([tmp_path / "tuning.json"], {"dtype": "x"}).verifying(2) == 1.5

@@ -36,7 +36,7 @@ def make_run(root):
     shutil.copytree(RELEASED / "finished", root, dirs_exist_ok=True)
     run = RunFolder(Path(root))
     write(run.record, VERSIONED)
-    write(run.prompts / "0.jsonl")
+    write(run.store / "given-prompts" / "0.jsonl")
     write(run.answers / "head.jsonl")
     write(run.earlier_evals / "1" / "rounds.jsonl")
     write(run.eval_journal("0123abcd"))
@@ -106,7 +106,7 @@ def test_a_saved_data_set_beside_a_run_is_read_from_its_arrow_files():
 def test_what_is_named_outright_is_read():
     run = make_run("runs/a")
     assert found(run.answers / "head.jsonl") == ["runs/a/answers/head.jsonl"]
-    assert found(run.prompts) == ["runs/a/given-prompts/0.jsonl"]
+    assert found(run.store / "given-prompts") == ["runs/a/data/given-prompts/0.jsonl"]
 
 
 @pytest.mark.parametrize("path", ["runs/a", "runs/a/answers", "runs/*/*.jsonl"])

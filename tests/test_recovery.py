@@ -105,8 +105,10 @@ def test_a_run_that_predates_the_fitted_start_goes_on_without_it(on_store, tmp_p
             cli(*words, *extra, status=130)
         if extra:
             state = files.read_json(path := tmp_path / "old/checkpoints/step-000000002/state.json")
-            del state["settings"]["train"]["fitted_start"], state["settings"]["train"]["freeze_output"]
-            files.write_json(path, state)
+            del state["settings"]["train"]["fitted_start"], state["settings"]["train"]["freeze_output"], state["plan"]
+            files.write_json(path, state | {"format_version": 1})
+            for newer in ("draftsmith.json", "config.yaml"):
+                (tmp_path / "old" / newer).unlink()
     assert "Resuming from step 4" in cli(*words).err
     ends = [load_head(tmp_path / name) for name in ("old", "unbroken")]
     assert ends[0].options == ends[1].options

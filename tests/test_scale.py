@@ -3,12 +3,12 @@ import socket
 
 import pytest
 import torch
-from conftest import SMALL_DATA
+from conftest import SMALL_DATA, load_config
 from safetensors.torch import load_file
 from tiny import save_model, spawn, write_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from draftsmith.cli.config import CONF, load_config
+from draftsmith.conf.schema import choices_of
 from draftsmith.files import read_lines
 
 TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.softmax_size=32", "train.save_every=3"]
@@ -86,11 +86,11 @@ def test_a_long_row_and_a_large_vocabulary_never_meet_in_one_tensor(tmp_path, cl
     assert 10**6 < largest.size < 3000 * 3000
 
 
-@pytest.mark.parametrize("recipe", [path.stem for path in (CONF / "recipe").glob("*.yaml")])
+@pytest.mark.parametrize("recipe", choices_of("recipe"))
 def test_recipes_pass_a_dry_run(recipe, model_dir, tmp_path, cli):
     (tmp_path / "config.json").write_text((model_dir / "config.json").read_text())
     said = cli(
         "train", f"recipe={recipe}", f"target.name={tmp_path}", "dry_run=true", f"output_dir={tmp_path / 'out'}"
     ).out
     assert all(word in said for word in ("parameters", "Memory", "Disk")) and not (tmp_path / "out").exists()
-    assert load_config([f"recipe={recipe}"]).config != load_config([]).config
+    assert load_config([f"recipe={recipe}"]) != load_config([])

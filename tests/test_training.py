@@ -9,13 +9,14 @@ from tiny import save_model, write_rows
 
 import draftsmith
 from draftsmith.data.document import Document
+from draftsmith.data.features import StoredFeatures
 from draftsmith.data.store import Store, write_shard
 from draftsmith.files import read_lines
 from draftsmith.heads.folder import load_head
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.source import ModelSource
-from draftsmith.train import trainer
-from draftsmith.train.examples import Examples
+from draftsmith.train import best_head
+from draftsmith.train.dataset import TrainingData
 
 
 def weights(folder):
@@ -87,7 +88,7 @@ def test_replayed_acceptance_is_that_of_real_decoding(model_dir, trained):
 
 def test_the_best_head_is_kept(on_store, tmp_path, cli, monkeypatch):
     scores = iter([1.5, 2.5, 2.0])
-    monkeypatch.setattr(trainer, "validate", lambda *_: {"acceptance_length": next(scores)})
+    monkeypatch.setattr(best_head, "validate", lambda *_: {"acceptance_length": next(scores)})
     cli("train", *on_store, f"output_dir={tmp_path}", "train.max_steps=6")
     assert json.loads((tmp_path / "head/config.json").read_text())["training"]["step"] == 4
 
@@ -179,7 +180,8 @@ def test_the_vocabulary_prefers_tokens_of_many_documents_and_of_the_teacher(targ
         documents.append(Document(row, tokens, [False] + [True] * 21, TargetSignals(torch.zeros(21, 1, 32), *teacher)))
     Store.create(tmp_path, target.spec, target.frozen, {}, (4,))
     write_shard(tmp_path, documents, {}, 0, 1.0)
-    ranked = Examples(Store(tmp_path), (), None, torch.device("cpu")).tokens_by_frequency().tolist()
+    store = Store(tmp_path)
+    ranked = TrainingData(store, StoredFeatures(store), torch.device("cpu")).ranked_tokens.tolist()
     assert sorted([unseen, 0, repeated, runner_up, spread], key=ranked.index) == [
         spread,
         runner_up,

@@ -1,1 +1,1 @@
-"""The command line; the only place that imports Hydra."""
+"""The command line: it parses, calls `Run` and prints."""

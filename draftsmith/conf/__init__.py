@@ -1,0 +1,1 @@
+"""The settings: their schema, their defaults and how they are read."""

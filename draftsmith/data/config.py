@@ -1,10 +1,13 @@
 """The `data.*` settings."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from draftsmith.errors import UserError, require_at_least, require_choice
 
 COLUMNS = ("messages", "turns", "system", "prompt", "input", "answer", "text", "tools", "category")
+#: Settings that say how much is made, how fast and where, and not what a row holds.
+AMOUNTS = ("rows", "share", "batch_size", "store", "preview")
 
 
 @dataclass
@@ -27,12 +30,20 @@ class Source:
 
 @dataclass
 class ServerConfig:
+    """The `data.server.*` settings."""
+
     url: str | None = None
+    """An OpenAI-compatible server of the same model, which then writes the answers."""
     model: str | None = None
+    """The server's name for the model, if that is not `target.name`."""
     api_key_env: str | None = None
+    """The environment variable that holds the server's key."""
     concurrency: int = 16
+    """Requests at once."""
     retries: int = 4
+    """How often a failed request is sent again."""
     timeout: float = 300.0
+    """Seconds to wait for a reply."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"data.server.concurrency": self.concurrency})
@@ -44,23 +55,44 @@ class ServerConfig:
 
 @dataclass
 class DataConfig:
+    """The `data.*` settings."""
+
     path: str | None = None
+    """Your prompts: a file, a folder, a glob or a hub data set. A new file that matches is added to the store. Unset,
+    the target invents prompts."""
     split: str | None = None
+    """The split of a hub data set (`train` if unset), or a word that picks files from a folder."""
     subset: str | None = None
+    """The subset of a hub data set."""
     streaming: bool = False
+    """Stream a hub data set, and do not download it."""
     columns: dict[str, str] = field(default_factory=dict)
+    """Your names for the parts of a row, as in `data.columns.prompt=ticket`."""
     mix: list[Source] = field(default_factory=list)
+    """Several sources in place of `data.path`, each with its `path`, `split`, `subset`, `streaming`, `columns` and a
+    `weight`."""
     regenerate: bool = True
+    """Have the target write the answers. Otherwise the file's own are used."""
     rows: int | None = None
+    """The most rows that the store reads."""
     share: float = 0.7
+    """The part of `budget` that is spent on data. With no `budget`, the `data` command reads its files to the end."""
     max_length: int | None = None
+    """The most tokens in a row. Unset, it is 1,024 on a CPU and 4,096 elsewhere."""
     max_new_tokens: int | None = None
+    """The most tokens in an answer. Unset, it is 160 on a CPU and 1,024 elsewhere."""
     temperature: float = 0.0
+    """The temperature of the answers."""
     batch_size: int | None = None
+    """Sequences generated at once. Unset, it is what memory allows."""
     features: str = "stored"
+    """`stored` keeps the target's hidden states on disk. `online` runs the target on each training batch."""
     top_k: int = 32
+    """How many of the target's likeliest tokens are kept for each position, as the teacher."""
     store: str | None = None
+    """The store's folder, if it is not `output_dir/data`. Several runs can share one."""
     preview: bool = False
+    """Show one row as training will see it, and stop."""
     server: ServerConfig = field(default_factory=ServerConfig)
 
     def __post_init__(self) -> None:
@@ -73,6 +105,8 @@ class DataConfig:
             raise UserError(f"data.share is the part of the budget spent on data, between 0 and 1, not {self.share}.")
         if self.mix and self.path:
             raise UserError("Give data.path or data.mix, not both. Add the path to the mix.")
+        if self.store and self.store.startswith("[") and self.store.endswith("]"):
+            raise UserError(f"data.store is one folder, not a list like {self.store}. To join sources, use data.mix.")
 
     @property
     def sources(self) -> list[Source]:
@@ -81,13 +115,21 @@ class DataConfig:
     @property
     def describes_content(self) -> bool:
         """Whether any setting that shapes the stored rows differs from its default."""
-        blank = DataConfig()
-        amounts = {name: getattr(blank, name) for name in ("rows", "share", "batch_size", "store", "preview")}
-        return replace(self, **amounts) != blank
+        defaults = DataConfig()
+        return replace(self, **{name: getattr(defaults, name) for name in AMOUNTS}) != defaults
 
-    def sized_for(self, device_type: str, context: int) -> "DataConfig":
+    def sized_for(self, device_type: str, context: int) -> "ResolvedDataConfig":
         """Fill in the lengths. A CPU cannot afford long answers."""
-        length, answer = (1024, 160) if device_type == "cpu" else (4096, 1024)
-        return replace(
-            self, max_length=min(self.max_length or length, context), max_new_tokens=self.max_new_tokens or answer
-        )
+        on_cpu = device_type == "cpu"
+        max_length = self.max_length or (1024 if on_cpu else 4096)
+        max_new_tokens = self.max_new_tokens or (160 if on_cpu else 1024)
+        lengths: dict[str, Any] = {"max_length": min(max_length, context), "max_new_tokens": max_new_tokens}
+        return ResolvedDataConfig(**vars(self) | lengths)
+
+
+@dataclass(kw_only=True)
+class ResolvedDataConfig(DataConfig):
+    """The `data.*` settings with the lengths filled in."""
+
+    max_length: int
+    max_new_tokens: int

@@ -1,112 +1,114 @@
 """Checkpoints: weights, optimizer state and progress, with no pickle. The newest two are kept."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
 
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import atomic, differences, read_json, write_json
+from draftsmith.files import atomic, read_json, write_json
 from draftsmith.terminal import log
-from draftsmith.train.optimizers import placed_like, whole
+from draftsmith.train.learner import State
+from draftsmith.train.plan import Plan
+from draftsmith.train.schedule import Progress
 
-FORMAT_VERSION = 1
-# What these `train.*` settings were in a run whose checkpoints do not name them.
-UNNAMED_SETTINGS = {"fitted_start": False, "freeze_output": False}
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    documents: int = 0
-    seconds: float = 0.0
-    share: float = 0.0
-    evaluations: int = 0
-    best: float = 0.0
+FORMAT_VERSION = 2
+STATE_FILE = "state.json"
+TENSORS_FILE = "tensors.safetensors"
 
 
-def gather(module: nn.Module, optimizers: list[torch.optim.Optimizer]) -> dict[str, Tensor]:
-    """Weights under their names, and optimizer state under `<name>:<kind>`. Every process must call this."""
-    tensors = dict(module.state_dict())
-    for name, parameter in module.named_parameters():
-        for optimizer in optimizers:
-            tensors |= {f"{name}:{kind}": value for kind, value in sorted(optimizer.state.get(parameter, {}).items())}
-    return {name: whole(tensor).detach().cpu().contiguous() for name, tensor in tensors.items()}
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has no plan, so the pipeline works it out again. Where it lacks these two settings, they were off."""
+    settings = state["settings"]
+    train = {"fitted_start": False, "freeze_output": False} | settings.get("train", {})
+    return state | {"plan": None, "settings": settings | {"train": train}}
 
 
-def restore_optimizers(module: nn.Module, optimizers: list[torch.optim.Optimizer], tensors: dict[str, Tensor]) -> None:
-    parameters = dict(module.named_parameters())
-    owners = {
-        parameter: optimizer
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-    }
-    for key, tensor in tensors.items():
-        name, _, kind = key.partition(":")
-        if kind:
-            owners[parameters[name]].state[parameters[name]][kind] = placed_like(tensor.clone(), parameters[name])
+#: For each earlier format version, what turns its `state.json` into the next version's.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One saved step. Its tensors are read when they are asked for."""
+
+    folder: Path
+    progress: Progress
+    #: The `Store.identity` of the rows that the run trains on.
+    data: str
+    #: `head`, `train`, `seed` and `budget` as they were before resolving, to compare a later command with.
+    settings: dict[str, Any]
+    plan: Plan | None
+    tensor_names: list[str]
+
+    def tensors(self) -> State:
+        return load_file(self.folder / TENSORS_FILE)
 
 
 class Checkpoints:
-    def __init__(self, output_dir: Path, settings: dict[str, Any]) -> None:
-        """`settings` are all that a resumed run must share with the one it continues."""
-        self.folder, self.settings = output_dir / "checkpoints", settings
+    """The checkpoints folder of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*"), reverse=True)
+        return sorted(self.folder.glob("step-" + "[0-9]" * 9), reverse=True)
 
-    def _refuse(self, changes: list[str]) -> UserError:
-        return UserError(
-            f"{self.folder.parent} holds a run with other settings: {'; '.join(changes)}. Choose another output_dir. "
-            f"To go on from its head, add train.init_from={self.folder.parent / 'head'}."
-        )
+    def exist(self) -> bool:
+        return bool(self._newest_first())
 
-    def refuse_other_settings(self) -> dict[str, Any]:
-        """Returns the `train.*` settings that the stored run predates, with the values that it must go on with."""
-        implied: dict[str, Any] = {}
-        for path in self._newest_first():
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        paths = self._newest_first()
+        for path in paths:
             try:
-                stored = read_json(path / "state.json")["settings"]
-            except UserError:
-                continue
-            implied |= {key: value for key, value in UNNAMED_SETTINGS.items() if key not in stored["train"]}
-            self.settings["train"] = {key: value for key, value in self.settings["train"].items() if key not in implied}
-            if changes := differences(stored, self.settings):
-                raise self._refuse(changes)
-        return implied
-
-    def load(self, data: str) -> tuple[Progress, dict[str, Tensor]] | None:
-        """The newest whole checkpoint."""
-        for path in (paths := self._newest_first()):
-            try:
-                read_json(path / "state.json")
-                tensors = load_file(path / "tensors.safetensors")
-            except (UserError, SafetensorError, OSError) as error:
-                log.warning(
-                    "The checkpoint %s is cut off or damaged, and is passed over (%s).", path, first_line(error)
-                )
-                continue
-            state = read_json(path / "state.json", FORMAT_VERSION)
-            if state["data"] != data:
-                raise self._refuse(["its training data has changed"])
-            return Progress(**state["progress"]), tensors
+                return _read(path)
+            except _Damaged as error:
+                log.warning("The checkpoint %s is cut off or damaged, and is passed over (%s).", path, error)
         if paths:
-            raise UserError(f"Every checkpoint in {self.folder} is damaged. Delete that folder to train afresh.")
+            raise UserError(f"Every checkpoint in {self.folder} is damaged. Train afresh in another output_dir.")
         return None
 
-    def save(self, progress: Progress, data: str, tensors: dict[str, Tensor]) -> None:
+    def save(self, progress: Progress, data: str, settings: dict[str, Any], plan: Plan, tensors: State) -> None:
         path = self.folder / f"step-{progress.step:09d}"
+        state = {
+            "format_version": FORMAT_VERSION,
+            "progress": asdict(progress),
+            "data": data,
+            "settings": settings,
+            "plan": plan.to_json(),
+        }
         with atomic(path) as scratch:
             scratch.mkdir()
-            save_file(tensors, scratch / "tensors.safetensors")
-            state = {"format_version": FORMAT_VERSION, "progress": asdict(progress), "data": data}
-            write_json(scratch / "state.json", state | {"settings": self.settings})
+            save_file(tensors, scratch / TENSORS_FILE)
+            write_json(scratch / STATE_FILE, state)
         older = [other for other in self._newest_first() if other < path]
-        for stale in [*older[1:], *self.folder.glob(".step-*")]:
+        unfinished_writes = self.folder.glob(".step-*")
+        for stale in [*older[1:], *unfinished_writes]:
             shutil.rmtree(stale)
+
+
+class _Damaged(Exception):
+    """A checkpoint that cannot be read. The one before it may do."""
+
+
+def _read(folder: Path) -> Checkpoint:
+    try:
+        read_json(folder / STATE_FILE)
+        with safe_open(folder / TENSORS_FILE, "pt") as file:
+            tensor_names = list(file.keys())
+    except (UserError, SafetensorError, OSError) as error:
+        raise _Damaged(first_line(error)) from error
+    # A newer format is no damage, and must not be passed over.
+    state = read_json(folder / STATE_FILE, FORMAT_VERSION)
+    try:
+        for version in range(state["format_version"], FORMAT_VERSION):
+            state = MIGRATIONS[version](state)
+        plan = Plan.from_json(state["plan"]) if state["plan"] else None
+        return Checkpoint(folder, Progress(**state["progress"]), state["data"], state["settings"], plan, tensor_names)
+    except (KeyError, TypeError) as error:
+        raise _Damaged(f"{STATE_FILE} lacks {first_line(error)}") from error

@@ -1,99 +1,143 @@
 """The `train.*` and `track.*` settings."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from draftsmith.errors import UserError, require_at_least, require_choice
 
 LOSS_TERMS = ("soft", "hard", "tv", "lk_log", "lk_hybrid", "features")
+MOST_ACCUMULATION = 4096
 
 
 @dataclass
 class LossConfig:
-    """The weight of each term, and of each depth."""
+    """The weight of each term, and of each depth. A head may bring other defaults."""
 
     soft: float = 1.0
+    """The weight of cross-entropy against the teacher's distribution."""
     hard: float = 0.0
+    """The weight of cross-entropy against the stored token."""
     tv: float = 0.0
+    """The weight of the total variation from the teacher, which is 1 less their overlap."""
     lk_log: float = 0.0
+    """The weight of the negative logarithm of that overlap."""
     lk_hybrid: float = 0.0
+    """The weight of a blend that moves from KL divergence to total variation as the overlap grows."""
     features: float = 0.0
+    """The weight of the distance from the head's state to the target's final state."""
     confidence: float = 1.0
+    """The weight of a confidence head's loss, for heads that have one."""
     lk_eta: float = 3.0
+    """How fast `lk_hybrid` moves away from KL divergence."""
     temperature: float = 0.5
+    """The teacher's temperature. Below 1 it stresses the token that greedy decoding takes."""
     depth_decay: float = 0.8
+    """Each depth of a draft weighs this much of the one before."""
     depth_weights: list[float] | None = None
+    """A weight for each depth, in place of `depth_decay`. The last one holds for all deeper ones."""
 
     def __post_init__(self) -> None:
-        require_at_least(0, {f"train.loss.{name}": getattr(self, name) for name in (*LOSS_TERMS, "confidence")})
-        require_at_least(0, {"train.loss.depth_weights": min(self.depth_weights or [0])})
-        require_at_least(0.01, {f"train.loss.{name}": getattr(self, name) for name in ("temperature", "depth_decay")})
+        require_at_least(0, _keyed("train.loss", self, *LOSS_TERMS, "confidence"))
+        require_at_least(0.01, _keyed("train.loss", self, "temperature", "depth_decay"))
         if not any(getattr(self, name) for name in LOSS_TERMS):
             raise UserError(f"Every loss has weight 0. Set one of train.loss.{{{','.join(LOSS_TERMS)}}}.")
+        if self.depth_weights:
+            require_at_least(0, {"train.loss.depth_weights": min(self.depth_weights)})
+            if not any(self.depth_weights):
+                raise UserError("Every depth has weight 0. Raise one of train.loss.depth_weights.")
 
     def weight_at(self, depth: int) -> float:
-        weights = self.depth_weights
-        return weights[min(depth, len(weights) - 1)] if weights else self.depth_decay**depth
+        if not self.depth_weights:
+            return self.depth_decay**depth
+        return self.depth_weights[min(depth, len(self.depth_weights) - 1)]
 
 
 @dataclass
 class TrainConfig:
+    """The `train.*` settings."""
+
     max_steps: int | None = None
+    """Train for this many steps, not for a time. A larger number in the same `output_dir` goes on from where the run
+    stopped."""
     max_epochs: float = 20.0
+    """Training under a time budget ends early after this many passes over the data."""
     save_every: int | None = None
+    """Steps between checkpoints. Unset, it is two minutes, or a twentieth of the time so far if that is more."""
     evaluations: int = 3
+    """How often a run is scored on held-out rows."""
     batch_tokens: int | None = None
+    """Supervised tokens in a step, over all processes. Unset, it is 256 on a CPU (768 with Muon) and 8,192
+    elsewhere."""
     accumulation: int = 1
+    """The passes that a step is split into. More need less memory, and give the same weights."""
     optimizer: str = "auto"
+    """`adamw`, or `muon` for the hidden matrices. `auto` is Muon except on a CPU without bfloat16, where its own cost
+    cancels its gain."""
     lr: float | None = None
+    """The peak learning rate. Unset, it follows the optimizer and the target's width, and is lower for a fitted or a
+    warm start."""
     weight_decay: float = 0.1
+    """The weight decay of matrices."""
     warmup: float = 0.02
+    """The part of the run in which the learning rate rises. That takes at most 100 steps."""
     clip: float = 1.0
+    """The largest gradient norm."""
     precision: str = "auto"
+    """Of the matrix products: `float32`, `bfloat16`, or on a CPU `int16`. `auto` is bfloat16 where the hardware has
+    it, or else `int16` if the CPU kernel has that."""
     anchor_share: float = 1.0
+    """The share of positions that start a draft."""
     depth_keep: float = 0.5
+    """The share of drafts that go one step further."""
     feature_noise: float = 0.0
+    """The size of uniform noise on the input features."""
     softmax_size: int | None = None
+    """Frequent tokens in the sampled softmax. Unset, it is 1,024 on a CPU and 32,000 elsewhere."""
     fitted_start: bool = True
+    """Fit a new head's starting weights to a sample of the data, for heads that can."""
     freeze_output: bool | None = None
+    """Leave the output matrix as it starts. Unset, the head decides by the amount of data."""
     init_from: str | None = None
+    """A trained head to start from: a folder or a hub id."""
     lora_rank: int | None = None
+    """Train only LoRA adapters of this rank on the head of `train.init_from`."""
     fsdp: bool = False
+    """Shard the head and its optimizer over the processes."""
     loss: LossConfig = field(default_factory=LossConfig)
 
     def __post_init__(self) -> None:
         counts = ("max_steps", "save_every", "evaluations", "batch_tokens", "accumulation", "softmax_size", "lora_rank")
-        require_at_least(1, {f"train.{name}": getattr(self, name) for name in counts})
-        require_at_least(0, {f"train.{name}": getattr(self, name) for name in ("lr", "weight_decay", "warmup")})
-        require_at_least(
-            0.001, {f"train.{n}": getattr(self, n) for n in ("max_epochs", "clip", "anchor_share", "depth_keep")}
-        )
+        require_at_least(1, _keyed("train", self, *counts))
+        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup"))
+        require_at_least(0.001, _keyed("train", self, "max_epochs", "clip", "anchor_share", "depth_keep"))
         require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16", "int16"])
+        if self.accumulation > MOST_ACCUMULATION:
+            raise UserError(f"train.accumulation must be at most {MOST_ACCUMULATION}, not {self.accumulation}.")
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 
-    def sized_for(self, device_type: str, fastest_precision: str, width: int, fitted: bool) -> "TrainConfig":
-        """Fill in what depends on the machine and the target. `fitted` says that the head starts as a forecast."""
-        small, precision = device_type == "cpu", fastest_precision if self.precision == "auto" else self.precision
-        if precision == "int16" and not small:
-            raise UserError("train.precision=int16 is for CPUs. Use auto or bfloat16.")
-        # Muon learns more from each token, but on a CPU without bfloat16 its own arithmetic takes back the gain.
-        muon = self.optimizer == "muon" or (self.optimizer == "auto" and (precision == "bfloat16" or not small))
-        # Wider layers need smaller steps, and so do weights that are already trained or fitted.
-        head_start = 1 if self.lora_rank else 4 if self.init_from else 2 if fitted else 1
-        lr = (4e-3 if muon else 1.5e-3) * min(1.0, 576 / width) / head_start
-        return replace(
-            self,
-            optimizer="muon" if muon else "adamw",
-            precision=precision,
-            batch_tokens=self.batch_tokens or ((768 if muon else 256) if small else 8192),
-            softmax_size=self.softmax_size or (1024 if small else 32_000),
-            lr=lr if self.lr is None else self.lr,
-        )
+
+@dataclass(kw_only=True)
+class ResolvedTrainConfig(TrainConfig):
+    """The `train.*` settings with all that was `auto` or unset filled in, by `train.resolve`."""
+
+    batch_tokens: int
+    lr: float
+    softmax_size: int
+    freeze_output: bool
 
 
 @dataclass
 class TrackConfig:
+    """The `track.*` settings."""
+
     wandb: bool = False
+    """Log training and evaluation to Weights & Biases."""
     project: str = "draftsmith"
+    """The wandb project."""
     tensorboard: bool = False
+    """Log training for TensorBoard. This needs `draftsmith[tensorboard]`."""
+
+
+def _keyed(prefix: str, section: object, *names: str) -> dict[str, float | None]:
+    return {f"{prefix}.{name}": getattr(section, name) for name in names}

@@ -1,4 +1,4 @@
-"""Muon for hidden matrices, AdamW for the rest, and the schedule."""
+"""Muon for hidden matrices, AdamW for the rest."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from draftsmith.heads.base import Head, readouts_of
 from draftsmith.kernel.product import integer_product
-from draftsmith.train.config import TrainConfig
+from draftsmith.train.config import ResolvedTrainConfig
 
 # Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Muon's own (a, b, c).
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -99,9 +99,8 @@ class Muon(torch.optim.Optimizer):
         parameter.sub_(placed_like(update, parameter), alpha=step_size)
 
 
-def build_optimizers(head: Head, config: TrainConfig) -> list[torch.optim.Optimizer]:
+def build_optimizers(head: Head, config: ResolvedTrainConfig) -> list[torch.optim.Optimizer]:
     """AdamW, and after it Muon if that is chosen and has a matrix to train."""
-    assert config.lr is not None, "The learning rate is resolved before training."
     muon_matrices = _hidden_matrices(head) if config.optimizer == "muon" else []
     taken = {id(matrix) for matrix in muon_matrices}
     others = [parameter for parameter in head.parameters() if parameter.requires_grad and id(parameter) not in taken]
@@ -123,12 +122,3 @@ def _hidden_matrices(head: Head) -> list[Tensor]:
     readouts = readouts_of(head)
     linears = [module for module in head.modules() if isinstance(module, nn.Linear) and module not in readouts]
     return [linear.weight for linear in linears if linear.weight.requires_grad and min(linear.weight.shape) > 1]
-
-
-def set_learning_rates(optimizers: list[torch.optim.Optimizer], progress: float, step: int, warmup: float) -> float:
-    """A short rise, then a straight fall to zero at the end of the budget. Returns the rate."""
-    rise = max(progress / warmup, (step + 1) / 100) if warmup else 1.0
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = optimizer.defaults["lr"] * min(1.0, rise) * (1 - progress)
-    return group["lr"]

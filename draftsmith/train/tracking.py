@@ -57,7 +57,7 @@ class Tracker:
             self.wandb = start_wandb(config, output_dir, settings)
         self.tensorboard: TensorBoardTracker | None = None
         if config.tensorboard:
-            self.tensorboard = TensorBoardTracker("tensorboard", run.root, purge_step=step + 1)
+            self.tensorboard = TensorBoardTracker(run.tensorboard.name, run.root, purge_step=step + 1)
             self.tensorboard.start()
 
     def log(self, line: dict[str, Any]) -> None:

@@ -7,42 +7,39 @@ import torch
 from draftsmith.data.document import Document
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
-from draftsmith.decode.drafters.lookup import LookupDrafter
 from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.replay import replay
 from draftsmith.heads.base import Head
 from draftsmith.train.batches import Packer
 from draftsmith.train.config import LossConfig
-from draftsmith.train.examples import Examples
+from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
 
 NODES = 16
 TOKENS_PER_DOCUMENT = 64
 
 
-def acceptance_length(
-    head: Head, examples: Examples, documents: list[Document], tokens_each: int, lookup: bool = False
-) -> float:
-    drafting = TreeProposer(
-        [HeadRuntime(head, examples.frozen).drafter(), *[LookupDrafter()] * lookup], TreeConfig(NODES)
-    )
+def acceptance_length(head: Head, data: TrainingData, documents: list[Document], tokens_each: int) -> float:
+    """Tokens for each round of the real decoding loop, with the stored answers replayed in place of the target."""
+    proposer = TreeProposer([HeadRuntime(head, data.frozen).drafter()], TreeConfig(NODES))
     rounds = []
     for document in documents:
         assert document.signals is not None
-        features = document.signals.features[:, examples.places(drafting.taps)].to(head.vocabulary.device)
-        rounds += replay(drafting, document.tokens, document.first_answer[:tokens_each], features)
-    return sum(len(one.tokens) for one in rounds) / len(rounds)
+        features = document.signals.features[:, data.tap_columns(proposer.taps)].to(data.device)
+        rounds += replay(proposer, document.tokens, document.first_answer[:tokens_each], features)
+    return sum(len(round_.tokens) for round_ in rounds) / len(rounds)
 
 
 @torch.no_grad()
-def validate(head: Head, examples: Examples, config: LossConfig, count: int) -> dict[str, Any]:
-    documents = [examples.load(entry) for entry in examples.held_out[:count]]
-    packer = Packer(examples.places(head.taps), head.trained_depth, head.vocabulary.device, anchor_share=0.5)
+def validate(head: Head, data: TrainingData, config: LossConfig, count: int) -> dict[str, Any]:
+    """The held-out figures of `metrics.jsonl`, on the first `count` held-out documents."""
+    documents = data.features.fetch(data.held_out[:count])
+    packer = Packer(data.tap_columns(head.taps), head.trained_depth, data.device, anchor_share=0.5)
     objective = Objective(head, config)
     losses, tallies = zip(*(objective(packer.pack([document])) for document in documents), strict=True)
-    weights, rows, hits = torch.stack(tallies).sum(0)
+    weights, rows, hits = torch.stack(tallies).sum(0)  # each [depths]
     return {
         "held_out_loss": float(sum(losses) / weights.sum().clamp_min(1e-9)),
         "held_out_accuracy": (hits / rows.clamp_min(1)).tolist(),
-        "acceptance_length": acceptance_length(head, examples, documents, TOKENS_PER_DOCUMENT),
+        "acceptance_length": acceptance_length(head, data, documents, TOKENS_PER_DOCUMENT),
     }

@@ -1,5 +1,3 @@
 # @package _global_
 head:
   _target_: draftsmith.heads.eagle3.Eagle3
-  vocab_size: auto
-  shape: auto

@@ -1,4 +1,3 @@
 # @package _global_
 head:
   _target_: draftsmith.heads.hydra.Hydra
-  vocab_size: auto

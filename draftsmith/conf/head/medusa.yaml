@@ -1,4 +1,3 @@
 # @package _global_
 head:
   _target_: draftsmith.heads.medusa.Medusa
-  vocab_size: auto

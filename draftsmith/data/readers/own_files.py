@@ -4,7 +4,7 @@ import functools
 import json
 from pathlib import Path
 
-from draftsmith.layout import RunFolder
+from draftsmith.layout import GIVEN_PROMPTS, RunFolder
 from draftsmith.paths import absolute
 
 # A store's manifest and a checkpoint's state, which are recognised wherever they lie.
@@ -21,6 +21,8 @@ def without_own_files(files: list[Path]) -> list[Path]:
     def is_own(file: Path) -> bool:
         if file.name in SELF_DESCRIBING_NAMES and _has_format_version(file):
             return True
+        if is_given_prompts(file.parent):
+            return True
         # Links are not followed: a run's checkpoints may be a link to another disk.
         path = absolute(file)
         for folder in path.parents:
@@ -34,9 +36,8 @@ def without_own_files(files: list[Path]) -> list[Path]:
 
 
 def is_given_prompts(folder: Path) -> bool:
-    """Whether this is where a run keeps the prompts that it was handed in memory."""
-    folder = absolute(folder)
-    return folder == RunFolder(folder.parent).prompts
+    """Whether this is where a store keeps the prompts that it was handed in memory."""
+    return absolute(folder).name == GIVEN_PROMPTS
 
 
 def _output_patterns() -> list[Path]:
@@ -45,8 +46,7 @@ def _output_patterns() -> list[Path]:
     named = [getattr(run, name) for name, member in vars(RunFolder).items() if isinstance(member, property)]
     # The store is called data/, as many users' own folders are. Only its manifest could be taken for rows.
     named.remove(run.store)
-    # wandb keeps JSON and text files in a folder of its own choosing.
-    return [*named, run.eval_journal("*"), run.export("*"), Path("wandb")]
+    return [*named, run.eval_journal("*"), run.export("*")]
 
 
 def _lies_under(path: Path, pattern: Path) -> bool:
@@ -56,7 +56,7 @@ def _lies_under(path: Path, pattern: Path) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    """A folder without a run.json is still a run if any stage has left its own file there."""
+    """A folder without a record is still a run if any stage has left its own file there."""
     run = RunFolder(folder)
     signs = [run.record, run.head / "config.json", run.store / "manifest.json", run.tuning, run.results]
     if any(_has_format_version(sign) for sign in signs):

@@ -1,0 +1,182 @@
+"""Each command calls `Run`, prints what it returns, and gives the exit status."""
+
+import itertools
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from draftsmith.conf.loader import Settings
+from draftsmith.conf.schema import within, without
+from draftsmith.data.preview import preview
+from draftsmith.data.sizes import size_in_words
+from draftsmith.decode.loop import Generation, sourced_tokens
+from draftsmith.decode.prompt import check_prompt
+from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.streaming import text_pieces
+from draftsmith.errors import UserError
+from draftsmith.eval.report import merge, write_report
+from draftsmith.eval.report.summary import print_summary
+from draftsmith.eval.results import Results
+from draftsmith.layout import RunFolder
+from draftsmith.pipeline import decoding, saved
+from draftsmith.pipeline.estimate import estimate
+from draftsmith.pipeline.ownership import refuse_foreign
+from draftsmith.pipeline.run import Run
+from draftsmith.pipeline.workspace import Workspace
+from draftsmith.terminal import console, log, printable
+from draftsmith.train.checkpoints import Checkpoints
+
+COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green"}
+
+
+def _workspace(settings: Settings, remembered: tuple[str, ...] = (), forgotten: tuple[str, ...] = ()) -> Workspace:
+    """Once a run has begun to train, a command that goes on with it need not repeat its `remembered` settings."""
+    folder = RunFolder(settings.config.folder)
+    typed = frozenset(settings.given)
+    if remembered and Checkpoints(folder.checkpoints).exist():
+        earlier = without(within(saved.read_saved(folder), *remembered), *forgotten)
+        settings = saved.with_saved(settings.given | {"output_dir": settings.config.output_dir}, earlier)
+    return Workspace(settings, typed)
+
+
+def _say(text: str) -> None:
+    print(printable(text))
+
+
+def _only_looks(workspace: Workspace) -> bool:
+    """Carry out `dry_run` or `data.preview`, if one is set, and return whether one was."""
+    config = workspace.settings.config
+    if config.dry_run:
+        _print_estimate(workspace)
+    elif config.data.preview:
+        Console(soft_wrap=True).print(preview(lambda: workspace.target, workspace.resolve_data(config), config.seed))
+    return config.dry_run or config.data.preview
+
+
+def data(settings: Settings) -> int:
+    # With no budget of its own, it reads its files to the end.
+    workspace = _workspace(settings, saved.TRAINING_KEYS, forgotten=saved.LENGTH_KEYS)
+    if not _only_looks(workspace):
+        Run._of(workspace).make_data()
+    return 0
+
+
+def train(settings: Settings) -> int:
+    workspace = _workspace(settings, saved.TRAINING_KEYS)
+    if not _only_looks(workspace):
+        trained = Run._of(workspace).train()
+        if workspace.processes.is_main:
+            _say(f"Head: {trained.head}")
+    return 0
+
+
+def run(settings: Settings) -> int:
+    if settings.config.drafter.head is None:
+        # A saved config.yaml has `drafter.head: null`, which here does not mean to go without the new head.
+        settings = replace(settings, given=without(settings.given, "drafter.head"))
+    workspace = _workspace(settings, saved.TRAINING_KEYS)
+    if _only_looks(workspace):
+        return 0
+    decoding.check_evaluation_after_training(workspace)
+    whole = Run._of(workspace)
+    trained = whole.train()
+    if not workspace.processes.is_main:
+        return 0
+    whole.tune()
+    status = _print_evaluation(whole.evaluate(), workspace.folder)
+    _say(f"Head: {trained.head}")
+    return status
+
+
+def tune(settings: Settings) -> int:
+    Run._of(_workspace(settings)).tune()
+    return 0
+
+
+def evaluate(settings: Settings) -> int:
+    workspace = _workspace(settings)
+    return _print_evaluation(Run._of(workspace).evaluate(), workspace.folder)
+
+
+def export(settings: Settings) -> int:
+    exported = Run._of(_workspace(settings)).export()
+    _say(f"Exported to {exported.folder}, reloaded, and found equal to its source. Serve it with:\n")
+    _say(exported.command)
+    return 0
+
+
+def generate(settings: Settings) -> int:
+    config = settings.config
+    options = config.generate
+    params = SamplingParams(options.max_new_tokens, options.temperature, options.top_k, options.top_p, config.seed)
+    workspace = _workspace(settings)
+    chat = workspace.source.chat
+    prompt = chat.prompt_tokens(_prompt_text(config.prompt))
+    check_prompt(prompt, workspace.source.spec)
+    engine = decoding.open_engine(workspace)
+
+    output = Console()
+    rounds, kept_rounds = itertools.tee(engine.generate_rounds(prompt, params))
+    for piece, source in text_pieces(chat, sourced_tokens(rounds)):
+        if output.is_terminal:
+            output.out(printable(piece), style=COLOURS.get(source), end="", highlight=False)
+        else:
+            print(piece, end="", flush=True)
+    print()
+
+    generation = Generation("", list(kept_rounds))
+    if generation.rounds:
+        speed = (len(generation.tokens) - 1) / sum(round_.seconds for round_ in generation.passes[1:])
+        lossy = " (lossy)" if config.tree.rule == "typical" else ""
+        legend = "".join(f"; {COLOURS[name]} is from the {name}" for name in engine.names if output.is_terminal)
+        acceptance = f"acceptance length {generation.acceptance_length:.2f}{lossy}"
+        log.info("%d tokens, %s, %.1f tokens/s%s.", len(generation.tokens), acceptance, speed, legend)
+    return 0
+
+
+def _prompt_text(prompt: str | None) -> str:
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().strip()
+    if not prompt:
+        raise UserError("There is no prompt. Add 'prompt=<your text>', or pipe it in.")
+    return prompt
+
+
+def report(settings: Settings, *files: str) -> int:
+    folder = RunFolder(settings.config.folder)
+    paths = [Path(file) for file in files] or [folder.results]
+    names = [path.resolve().parent.name if path.name == folder.results.name else path.stem for path in paths]
+    runs = {}
+    for name, path in zip(names, paths, strict=True):
+        runs[name if names.count(name) == 1 else str(path)] = Results.read(path)
+    refuse_foreign(folder, folder.report)
+    write_report(runs, folder.report)
+    print_summary(merge(runs))
+    _say(f"Report: {folder.report}")
+    return 0
+
+
+def _print_evaluation(results: Results, folder: RunFolder) -> int:
+    print_summary(results)
+    _say(f"Report: {folder.report}")
+    for shortfall in results.shortfalls:
+        console.print(printable(shortfall), style="red")
+    return 1 if results.shortfalls else 0
+
+
+def _print_estimate(workspace: Workspace) -> None:
+    needs = estimate(workspace)
+    layers = "with" if needs.trains_beside_target else "without"
+    _say(f"Target: {needs.target.name}, {needs.target_parameters:,} parameters, {needs.target.shape}")
+    _say(f"Head: {needs.head_name}, {needs.head_parameters:,} parameters, reading layers {list(needs.taps)}")
+    _say(f"Memory for the target's weights: {size_in_words(needs.target_memory)} at {needs.target_bits} bits")
+    _say(
+        f"Memory for training, in each of {needs.processes} processes: about {size_in_words(needs.training_memory)}, "
+        f"{layers} the target's layers"
+    )
+    _say(f"Disk for data: {size_in_words(needs.disk_per_token * 1e6)} for each million tokens")
+    if needs.rows:
+        _say(f"Disk for {needs.rows:,} rows: about {size_in_words(needs.disk_for_rows)}")
+    _say(f"Disk for the head and two checkpoints: at most {size_in_words(needs.disk_for_head)}")

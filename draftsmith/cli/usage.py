@@ -1,0 +1,119 @@
+"""The commands, the settings that each reads, and their `--help`."""
+
+import argparse
+import functools
+import textwrap
+from typing import NamedTuple
+
+import draftsmith
+from draftsmith.conf.reference import Setting, all_settings
+from draftsmith.conf.schema import is_under
+
+MODEL = "target.name=HuggingFaceTB/SmolLM2-135M-Instruct"
+HELP_WIDTH = 100
+
+COMMON_KEYS = ("output_dir", "seed", "target")
+DATA_KEYS = (*COMMON_KEYS, "head", "recipe", "budget", "dry_run", "data")
+TRAINING_KEYS = (*DATA_KEYS, "train", "track")
+DECODING_KEYS = (*COMMON_KEYS, "drafter", "tree")
+
+
+class Command(NamedTuple):
+    """A subcommand. `function` is its name in `cli.commands`, and `keys` are the settings that it reads."""
+
+    function: str
+    summary: str
+    keys: tuple[str, ...]
+    examples: list[str]
+
+
+COMMANDS = {
+    "run": Command(
+        "run",
+        "make data, train a head, tune and evaluate it",
+        (*TRAINING_KEYS, "drafter.model", "drafter.lookup", "tree", "eval"),
+        [f"{MODEL} budget=10m output_dir=runs/a", "recipe=qwen3-8b dry_run=true"],
+    ),
+    "data": Command(
+        "data",
+        "read or invent prompts, and store the target's answers and features",
+        (*DATA_KEYS, "train.max_steps"),
+        [f"{MODEL} data.path=chats.jsonl output_dir=runs/a", f"{MODEL} data.path=chats.jsonl data.preview=true"],
+    ),
+    "train": Command(
+        "train",
+        "train a head; the same command resumes, and a larger budget goes on",
+        TRAINING_KEYS,
+        [
+            f"{MODEL} budget=30m output_dir=runs/b",
+            "budget=1h output_dir=runs/b",
+            f"{MODEL} data.store=runs/a/data train.max_steps=500 output_dir=runs/c",
+        ],
+    ),
+    "tune": Command(
+        "tune", "fit the tree to this machine and drafter", (*DECODING_KEYS, "data.store"), ["output_dir=runs/a"]
+    ),
+    "eval": Command(
+        "evaluate",
+        "time tree decoding beside plain decoding",
+        (*DECODING_KEYS, "eval", "track.wandb", "track.project"),
+        [
+            "output_dir=runs/a eval.path=questions.jsonl",
+            f"{MODEL} drafter.head=runs/a/head 'eval.nodes=[4,8,16]' eval.min_speedup=1.2",
+        ],
+    ),
+    "export": Command(
+        "export",
+        "write a head in a serving engine's format",
+        ("output_dir", "target.name", "target.adapter", "target.trust_remote_code", "drafter.head", "export"),
+        ["output_dir=runs/a export.format=vllm"],
+    ),
+    "generate": Command(
+        "generate",
+        "stream an answer, drafted tokens coloured",
+        (*DECODING_KEYS, "prompt", "generate"),
+        ["drafter.head=runs/a/head 'prompt=Why is the sky blue?'"],
+    ),
+    "report": Command(
+        "report",
+        "compare results files in one page",
+        ("output_dir",),
+        ["runs/a/results.json runs/b/results.json output_dir=runs/both"],
+    ),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "draftsmith",
+        description=draftsmith.__doc__,
+        epilog=f"example:\n  draftsmith run {COMMANDS['run'].examples[0]}",
+        formatter_class=as_written,
+    )
+    parser.add_argument("--version", action="version", version=draftsmith.__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        examples = "\n".join(f"  draftsmith {name} {example}" for example in command.examples)
+        subparser = subparsers.add_parser(
+            name,
+            help=command.summary,
+            usage=f"draftsmith {name} [--config FILE] [key=value ...]",
+            description=f"{command.summary}\n\nexamples:\n{examples}",
+            epilog=_settings_help(command),
+            formatter_class=as_written,
+        )
+        subparser.add_argument("--config", metavar="FILE", help="a YAML file of settings; the command line wins")
+    return parser
+
+
+def _settings_help(command: Command) -> str:
+    described = [_described(setting) for setting in all_settings() if is_under(setting.key, *command.keys)]
+    return "\n".join(["settings, with their defaults:", *described])
+
+
+@functools.cache
+def _described(setting: Setting) -> str:
+    indent = " " * 6
+    meaning = textwrap.fill(setting.meaning, HELP_WIDTH, initial_indent=indent, subsequent_indent=indent)
+    return f"  {setting.key}={setting.default}\n{meaning}"

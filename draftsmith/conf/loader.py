@@ -1,0 +1,120 @@
+"""Compose the settings. Later layers win: the schema's defaults, the head's own, the recipe, and the user's values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from draftsmith.conf.schema import GROUPS, Config, choices_of, flatten, is_under, without
+from draftsmith.conf.values import Values
+from draftsmith.errors import UserError, first_line, require_choice, suggest
+
+#: Mappings whose keys are the user's to choose.
+OPEN_MAPPINGS = ("head", "target.template_args", "data.columns", "eval.columns")
+HEAD_CLASS = "head._target_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run was told. Nothing changes it: each stage resolves what is `auto` into objects of its own."""
+
+    config: Config
+    #: What the user gave, by dotted key, as plain values. A group is there as its choice.
+    given: dict[str, Any]
+    #: The keys that are not mere defaults: those given, and those that a chosen group sets.
+    asked: frozenset[str]
+
+    def asks(self, *keys: str) -> bool:
+        """Whether any of `keys` was asked for, by itself, in part, or as part of a mapping."""
+        return any(is_under(key, asked) or is_under(asked, key) for key in keys for asked in self.asked)
+
+
+def load_settings(values: Values) -> Settings:
+    values = dict(values)
+    choices = {group: values.pop(group) for group in GROUPS if isinstance(values.get(group), str)}
+    _refuse_unknown_keys(values)
+    from_groups = _compose_groups(choices)
+    head_class = values.get(HEAD_CLASS, from_groups[HEAD_CLASS])
+    defaults = _head_defaults(from_groups[HEAD_CLASS])
+    if head_class != from_groups[HEAD_CLASS]:
+        # Another class has other options. It keeps the training settings of the `head=` that it replaces.
+        defaults = without(defaults, "head") | _head_defaults(head_class)
+        from_groups = without(from_groups, "head")
+    config = _merge([{HEAD_CLASS: head_class}, defaults, from_groups, values])
+
+    asked = values.keys() | from_groups.keys()
+    if "head" not in choices and HEAD_CLASS not in values:
+        asked.discard(HEAD_CLASS)
+    resolved = asdict(config)
+    given = choices | dict(flatten({key: _value_at(resolved, key) for key in values}))
+    return Settings(config, given, frozenset(asked))
+
+
+def _refuse_unknown_keys(values: Values) -> None:
+    known = {key for key, _ in flatten(asdict(Config()))} | set(GROUPS)
+    for key in values:
+        if is_under(key, *OPEN_MAPPINGS) or any(is_under(other, key) for other in known):
+            continue
+        # A right name in the wrong section, as `max_steps` for `train.max_steps`, is the commonest slip.
+        name = key.rpartition(".")[2]
+        namesakes = sorted(other for other in known if other.endswith(f".{name}"))
+        if namesakes:
+            hint = suggest(key, namesakes) or f" Did you mean {namesakes[0]}?"
+        else:
+            hint = suggest(key, known) or " See --help for all of them."
+        raise UserError(f"There is no setting {key}.{hint}")
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra is a singleton, and the program that calls us may be using it too."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_module("draftsmith.conf", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _compose_groups(choices: dict[str, str]) -> Values:
+    for group, choice in choices.items():
+        require_choice(group, choice, choices_of(group))
+    with _own_hydra():
+        groups = compose("config", [f"{group}={choice}" for group, choice in choices.items()])
+    content: Any = OmegaConf.to_container(groups)
+    return dict(flatten(content))
+
+
+def _head_defaults(class_path: object) -> Values:
+    # Imported late, so that `--help` and mistyped keys do not wait for torch.
+    from draftsmith.heads.folder import head_class
+    from draftsmith.heads.recipe import default_settings
+
+    return default_settings(head_class(str(class_path)))
+
+
+def _merge(layers: list[Values]) -> Config:
+    merged = OmegaConf.structured(Config)
+    key = ""
+    try:
+        for layer in layers:
+            for key, value in layer.items():
+                OmegaConf.update(merged, key, value)
+        key = "the settings"
+        config = OmegaConf.to_object(merged)
+    except (OmegaConfBaseException, AssertionError, TypeError) as error:
+        raise UserError(f"Bad value for {key}: {first_line(error)}. See --help for the defaults.") from error
+    assert isinstance(config, Config)
+    return config
+
+
+def _value_at(nested: Any, key: str) -> Any:
+    for name in key.split("."):
+        nested = nested.get(name) if isinstance(nested, dict) else None
+    return nested

@@ -1,0 +1,121 @@
+"""The root of all settings. Each field's docstring is what `--help` and docs/settings.md say about it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from draftsmith.data.config import DataConfig
+from draftsmith.decode.config import DrafterConfig, TreeConfig
+from draftsmith.errors import UserError, require_at_least
+from draftsmith.eval.config import EvalConfig
+from draftsmith.export.config import ExportConfig
+from draftsmith.target.config import TargetConfig
+from draftsmith.train.config import TrackConfig, TrainConfig
+
+DEFAULT_BUDGET = "10m"
+#: Settings that choose one of the YAML files in the folder of that name, beside this file.
+GROUPS = ("head", "recipe")
+# torch takes seeds of 64 bits, and evaluation adds the number of a question.
+SEED_LIMIT = 2**63
+
+
+def choices_of(group: str) -> list[str]:
+    return sorted(path.stem for path in Path(__file__).with_name(group).glob("*.yaml"))
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested settings, under their dotted keys."""
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def is_under(key: str, *sections: str) -> bool:
+    """Whether `key` is one of `sections`, or lies within one, as `train.lr` does in `train`."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def within(values: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if is_under(key, *sections)}
+
+
+def without(values: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not is_under(key, *sections)}
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in a text such as `90s`, `10m` or `1h30m`."""
+    number = r"(\d+(?:\.\d+)?)"
+    match = re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s)?", text.lower().replace(" ", ""))
+    if match:
+        hours, minutes, seconds = (float(part or 0) for part in match.groups())
+        total = hours * 3600 + minutes * 60 + seconds
+        if total > 0:
+            return total
+    raise UserError(f"budget={text} is not a length of time. Write it with a unit, as in 90s, 10m or 1h30m.")
+
+
+@dataclass
+class GenerateConfig:
+    """The `generate.*` settings."""
+
+    max_new_tokens: int = 256
+    """The most tokens in the answer."""
+    temperature: float = 0.0
+    """0 decodes greedily, and any other value samples."""
+    top_k: int | None = None
+    """Sample from this many likeliest tokens. Unset, the model's own setting applies."""
+    top_p: float | None = None
+    """Sample from the likeliest tokens that make up this much probability. Unset, the model's own setting applies."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, {"generate.max_new_tokens": self.max_new_tokens})
+
+
+@dataclass
+class Config:
+    """Every setting of every command."""
+
+    target: TargetConfig = field(default_factory=TargetConfig)
+    head: dict[str, Any] = field(default_factory=dict)
+    """The head to train. Its options go under `head.*`, and `head._target_` names a class of your own."""
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    track: TrackConfig = field(default_factory=TrackConfig)
+    drafter: DrafterConfig = field(default_factory=DrafterConfig)
+    tree: TreeConfig = field(default_factory=TreeConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    generate: GenerateConfig = field(default_factory=GenerateConfig)
+    prompt: str | None = None
+    """What the user says. Unset, it is read from standard input."""
+    budget: str | None = None
+    """Wall time for data and training, such as `90s`, `10m` or `1h30m`. Unset, it is 10 minutes, or has no limit
+    with `train.max_steps`. A larger one in the same `output_dir` goes on from where the run stopped."""
+    seed: int = 0
+    """For data, training and sampling."""
+    output_dir: str = "runs/draft"
+    """The run folder: where a command writes, and where it looks for a head and data."""
+    dry_run: bool = False
+    """Print parameters, memory and disk, from the model's config alone, and stop."""
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            parse_duration(self.budget)
+        if abs(self.seed) >= SEED_LIMIT:
+            raise UserError(f"seed={self.seed} is too large. Choose one below 2**63.")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    @property
+    def seconds(self) -> float | None:
+        """The budget. With `train.max_steps`, time is limited only when asked."""
+        if self.budget is None and self.train.max_steps:
+            return None
+        return parse_duration(self.budget or DEFAULT_BUDGET)

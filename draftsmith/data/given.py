@@ -1,0 +1,36 @@
+"""Prompts that are handed over in memory. They are kept as files in the store, so that a later command can go on."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from draftsmith.data.readers.formats import to_conversation
+from draftsmith.data.readers.memory import records_of
+from draftsmith.files import atomic
+from draftsmith.layout import GIVEN_PROMPTS
+
+
+def given_prompts_folder(store_folder: Path) -> Path:
+    return store_folder / GIVEN_PROMPTS
+
+
+def keep_prompts(prompts: Iterable[Any], folder: Path, columns: dict[str, str], limit: int | None) -> None:
+    """Write those of the first `limit` prompts that `folder` does not hold yet to one new file."""
+    files = sorted(folder.glob("*.jsonl"))
+    held = Counter(line for file in files for line in file.read_text(encoding="utf-8").splitlines())
+    new_lines = []
+    for where, record in itertools.islice(records_of(prompts), limit):
+        to_conversation(where, record, columns)  # a broken row fails here, under its place in `prompts`
+        # A data set may have columns that JSON lacks a type for, such as dates.
+        line = json.dumps(record, default=str)
+        if held[line]:
+            held[line] -= 1
+        else:
+            new_lines.append(line + "\n")
+    if new_lines:
+        number = int(files[-1].stem) + 1 if files else 1
+        with atomic(folder / f"{number:06d}.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(new_lines)

@@ -1,0 +1,25 @@
+"""A store's key: all that shapes the content of its rows. Rows made under another key do not belong in it."""
+
+from typing import Any
+
+from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.files import digest
+from draftsmith.target.source import ModelSource
+
+#: A setting that joins these must be None in the key wherever it is at its default, or every stored key would differ.
+SHAPING_SETTINGS = ("regenerate", "max_length", "max_new_tokens", "temperature", "features", "top_k")
+
+
+def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str, Any], seed: int) -> dict[str, Any]:
+    """`sources` is from `Inputs.identity`."""
+    target = {
+        "revision": source.revision(),
+        "dtype": str(source.dtype),
+        "template": digest(source.tokenizer.chat_template),
+        "template_args": source.settings.template_args,
+        "vocabulary": digest(source.tokenizer.get_vocab()),
+    }
+    data = {name: getattr(config, name) for name in SHAPING_SETTINGS}
+    data["answered_by_server"] = bool(config.server.url)
+    data["sources"] = sources
+    return {"target": target, "data": data, "seed": seed}

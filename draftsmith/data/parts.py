@@ -1,0 +1,204 @@
+"""Which files a store has read, so that a new one can be added and no old row is made again.
+
+A row is known by its number in a shuffled stream, and one more file would shuffle them all otherwise. So the files
+that arrive together form a *part*, with a stream and a range of row numbers of its own.
+"""
+
+import glob
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from draftsmith.data.config import Source
+from draftsmith.data.readers.records import source_files
+from draftsmith.data.sources import Files, Row, check_sources, mix
+from draftsmith.data.store import Store
+from draftsmith.errors import UserError
+from draftsmith.files import digest, file_digest
+from draftsmith.paths import anchored
+
+PART_ROWS = 10**10  # the row numbers that each part has
+MOST_GUESSES = 20_000
+
+
+@dataclass
+class Part:
+    """The files that a store took in at one time. Its manifest lists the parts, oldest first."""
+
+    first_row: int
+    #: For each source, the digest of each file by its name. None for a hub data set or invented prompts.
+    files: list[dict[str, str] | None]
+    #: For each source, its `path`.
+    paths: list[str | None]
+    #: How many rows and seconds the store had before. A part gets its own share of the budget.
+    rows_before: int = 0
+    seconds_before: float = 0.0
+    #: How many rows it has, if they have been counted.
+    rows: int | None = None
+
+    def rows_among(self, rows: set[int]) -> int:
+        return sum(self.first_row <= row < self.first_row + PART_ROWS for row in rows)
+
+
+class LocalFile(NamedTuple):
+    """A file that a source names. It counts by its content, so a store outlives moving it."""
+
+    path: Path
+    name: str
+    digest: str
+
+
+class Inputs:
+    """The sources in the settings, and the files that they name today."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources = sources
+        self.paths = [anchored(source.path) for source in sources]
+        self.files = [_local_files(source) for source in sources]
+
+    def identity(self) -> dict[str, dict[str, Any]]:
+        """The sources as a new store's key has them."""
+        described = {}
+        for index, (source, files) in enumerate(zip(self.sources, self.files, strict=True)):
+            settings = {key: value for key, value in asdict(source).items() if key != "streaming"}
+            path = _content_name(files) if files else source.path
+            described[str(index)] = settings | {"path": path or "invented"}
+        return described
+
+    def identity_beside(self, store: Store, parts: list[Part]) -> dict[str, dict[str, Any]]:
+        """Like `identity`, but a source that continues the store's own goes by the store's name for it."""
+        described = self.identity()
+        stored = store.key["data"]["sources"]
+        for index, files in enumerate(self.files):
+            known = self._known_files(parts, index)
+            shares_a_file = any(file.digest in known for file in files or [])
+            # Old logs may have been deleted, all of them.
+            same_path = files and any(part.paths == self.paths for part in parts)
+            if str(index) in stored and (shares_a_file or same_path):
+                described[str(index)]["path"] = stored[str(index)]["path"]
+        return described
+
+    def first_part(self) -> Part:
+        return Part(0, [_digests_by_name(files) for files in self.files], self.paths)
+
+    def parts_of(self, store: Store) -> list[Part]:
+        parts = [Part(**part) for part in store.manifest.get("parts", [])]
+        if not any(part.first_row == 0 for part in parts) and (first := self._guess_first_part(store)):
+            parts.insert(0, first)
+        return parts
+
+    def new_part(self, store: Store, parts: list[Part]) -> Part | None:
+        """A part for the files that the store has not seen, if there are any."""
+        new_files = []
+        for index, files in enumerate(self.files):
+            known = self._known_files(parts, index)
+            unseen = None if files is None else [file for file in files if file.digest not in known]
+            _refuse_changed_files(unseen or [], known, files or [], store)
+            new_files.append(_digests_by_name(unseen))
+        if not any(new_files):
+            return None
+        first_row = max((part.first_row for part in parts), default=0) + PART_ROWS
+        return Part(first_row, new_files, self.paths, len(store.rows_done), store.seconds)
+
+    def can_read(self, part: Part) -> bool:
+        """Whether all of its files are at hand, without which its rows cannot be numbered."""
+        if len(part.files) != len(self.sources):
+            return False
+        for wanted, present in zip(part.files, self.files, strict=True):
+            if (wanted is None) != (present is None):
+                return False
+            if wanted and not set(wanted.values()) <= {file.digest for file in present or []}:
+                return False
+        return True
+
+    def count_rows(self, part: Part) -> int | None:
+        return check_sources(*self._readers(part))
+
+    def numbered_rows(self, part: Part, seed: int) -> Iterator[tuple[int, Row]]:
+        sources, files = self._readers(part)
+        return enumerate(mix(sources, seed, files), part.first_row)
+
+    def _readers(self, part: Part) -> tuple[list[Source], Files]:
+        """The sources that a part draws from. A hub data set belongs to the first part, invented prompts to each."""
+        sources = []
+        files: list[list[Path] | None] = []
+        for source, wanted, present in zip(self.sources, part.files, self.files, strict=True):
+            if wanted:
+                path_of = {file.digest: file.path for file in present or []}
+                sources.append(source)
+                files.append([path_of[content] for content in wanted.values()])
+            elif wanted is None and (part.first_row == 0 or not source.path):
+                sources.append(source)
+                files.append(None)
+        return sources, files
+
+    def _known_files(self, parts: list[Part], index: int) -> dict[str, str]:
+        """The names, by digest, of all that the store has read of one source."""
+        read = [part.files[index] or {} for part in parts if len(part.files) == len(self.sources)]
+        return {content: name for files in read for name, content in files.items()}
+
+    def _guess_first_part(self, store: Store) -> Part | None:
+        """A manifest without parts has only one digest of all of a source's files. Find the files that give it."""
+        stored = store.key["data"]["sources"]
+        if len(stored) != len(self.sources):
+            return None
+        part = Part(0, [], self.paths)
+        for index, files in enumerate(self.files):
+            stored_name = stored[str(index)]["path"]
+            if files is None:
+                if stored_name != (self.sources[index].path or "invented"):
+                    return None
+                part.files.append(None)
+                continue
+            found = next((subset for subset in _likely_subsets(files) if _content_name(subset) == stored_name), None)
+            if found is None:
+                return None
+            part.files.append(_digests_by_name(found))
+        return part
+
+
+def _local_files(source: Source) -> list[LocalFile] | None:
+    paths = source_files(source) if source.path else None
+    if paths is None:
+        return None
+    # Names count from the folder that the source names, or from the last one before a glob's first wildcard.
+    named = Path(str(source.path)).expanduser()
+    root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
+    if named.exists():
+        root = named if named.is_dir() else named.parent
+    return [LocalFile(path, path.relative_to(root).as_posix(), file_digest(path)) for path in paths]
+
+
+def _content_name(files: list[LocalFile]) -> str:
+    return f"content {digest([file.digest for file in files])}"
+
+
+def _digests_by_name(files: list[LocalFile] | None) -> dict[str, str] | None:
+    return None if files is None else {file.name: file.digest for file in files}
+
+
+def _likely_subsets(files: list[LocalFile]) -> Iterator[list[LocalFile]]:
+    """The first files by name, then the oldest, and then any, with ever more left out."""
+    oldest_first = sorted(files, key=lambda file: file.path.stat().st_mtime)
+    counts = range(len(files), 0, -1)
+    first = (files[:count] for count in counts)
+    oldest = (sorted(oldest_first[:count]) for count in counts)
+    others = (list(subset) for count in counts for subset in itertools.combinations(files, count))
+    return itertools.islice(itertools.chain(first, oldest, others), MOST_GUESSES)
+
+
+def _refuse_changed_files(
+    unseen: list[LocalFile], known: dict[str, str], present: list[LocalFile], store: Store
+) -> None:
+    """Reading an edited file as a new one would store most of its rows twice. A rotated log has only a new name."""
+    still_here = {file.digest for file in present}
+    # Of the files that have had a name, the latest counts.
+    latest = {name: content for content, name in known.items()}
+    for file in unseen:
+        if file.name in latest and latest[file.name] not in still_here:
+            raise UserError(
+                f"{file.path} has changed since {store.folder} read it. Put new rows in a file of their own, "
+                "which is then added, or choose another output_dir or data.store."
+            )

@@ -1,0 +1,1 @@
+"""A run: its settings, its folder and its stages. The command line and Python both go through `Run`."""

@@ -1,0 +1,55 @@
+"""The processes of one run, as torchrun or accelerate starts them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from accelerate import PartialState
+
+from draftsmith.files import exclusive
+
+# A process may wait long for the others' data, or for the first one's validation.
+PATIENCE = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This process's place among them. The main one alone writes the run's files, shards excepted."""
+
+    rank: int
+    count: int
+
+    @classmethod
+    def from_environment(cls) -> "Processes":
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def connect(self, on_cpu: bool) -> None:
+        """Join the others, and take this process's own GPU."""
+        if self.count > 1:
+            PartialState(cpu=on_cpu, timeout=PATIENCE)
+
+    def wait_for_all(self) -> None:
+        if self.count > 1:
+            torch.distributed.barrier()
+
+    @contextmanager
+    def main_writes(self) -> Iterator[bool]:
+        """Yields whether this is the main process. The others neither read during its writing nor go on before it."""
+        self.wait_for_all()
+        yield self.is_main
+        self.wait_for_all()
+
+    @contextmanager
+    def locked(self, folder: Path) -> Iterator[None]:
+        """Keep other runs out of `folder`."""
+        with exclusive(folder) if self.is_main else nullcontext():
+            self.wait_for_all()
+            yield

@@ -1,0 +1,145 @@
+"""The settings that a run folder remembers, so that it can be reopened from anywhere, and after it is moved."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from draftsmith.conf import values
+from draftsmith.conf.loader import Settings, load_settings
+from draftsmith.conf.schema import Config, flatten, is_under, within, without
+from draftsmith.files import file_digest, read_json, write_json, write_text
+from draftsmith.layout import RunFolder
+from draftsmith.paths import absolute, anchored, on_disk, relocated
+from draftsmith.pipeline.ownership import is_written_config, refuse_foreign
+from draftsmith.terminal import log
+
+FORMAT_VERSION = 1
+Given = dict[str, Any]
+
+#: What making data and training read.
+TRAINING_KEYS = ("target", "head", "recipe", "data", "train", "budget", "seed")
+LENGTH_KEYS = ("budget", "train.max_steps")
+#: Choices for one call, and permissions, which must be given each time: a folder may have come from anybody.
+NEVER_SAVED = (
+    "output_dir",
+    "prompt",
+    "dry_run",
+    "data.preview",
+    "drafter.head",
+    "export.path",
+    "export.push_to",
+    "track.wandb",
+    "target.trust_remote_code",
+    "data.server.api_key_env",
+)
+#: Giving one of the first keys also sets aside the saved values of the second, which went with the old choice.
+SET_ASIDE = (
+    (LENGTH_KEYS, LENGTH_KEYS),
+    (("data.path", "data.mix"), ("data.path", "data.mix")),
+    (("target.name",), ("target.adapter",)),
+    (("head", "head._target_"), ("head",)),
+)
+#: Settings that name something on disk or on the hub, and settings that name a folder which may not exist yet.
+NAMES = ("target.name", "target.adapter", "data.path", "train.init_from", "drafter.head", "drafter.model", "eval.path")
+FOLDERS = ("output_dir", "data.store", "export.path")
+
+
+def with_saved(given: Given, saved: Given) -> Settings:
+    """The settings of a reopened run: what was saved, but for what is given now."""
+    return load_settings(values.from_python(merged(given, saved)))
+
+
+def merged(given: Given, saved: Given) -> Given:
+    for triggers, set_aside in SET_ASIDE:
+        if any(key in given for key in triggers):
+            saved = without(saved, *set_aside)
+    # `head.shape=null` also replaces a saved `head.shape.num_heads`.
+    mappings = [key for key in given if key != "head"]
+    return without(saved, *mappings) | given
+
+
+def anchored_settings(given: Given) -> Given:
+    """With absolute paths, which mean the same from any working directory."""
+    folders = {key: str(absolute(given[key])) for key in FOLDERS if isinstance(given.get(key), str)}
+    return _with_paths(given, anchored) | folders
+
+
+def read_saved(folder: RunFolder) -> Given:
+    """What the run in `folder` was given, with its paths as they are today."""
+    if not folder.record.exists():
+        return _from_config_yaml(folder)
+    refuse_foreign(folder, folder.record)
+    record = read_json(folder.record, FORMAT_VERSION)
+    saved = without(record["settings"], *NEVER_SAVED)
+    saved_in = Path(record.get("saved_in", folder.root))
+    return _with_paths(saved, functools.partial(relocated, saved_in=saved_in, now_in=absolute(folder.root)))
+
+
+def save(folder: RunFolder, given: Given) -> None:
+    """Remember `given` as the run's training settings. Saved settings of other stages stay unless it has them too."""
+    settings = without(read_saved(folder), *TRAINING_KEYS) | anchored_settings(given)
+    _update_record(folder, saved_in=str(absolute(folder.root)), settings=without(settings, *NEVER_SAVED))
+
+
+def write_config_yaml(folder: RunFolder, config: Config) -> None:
+    """Write all settings in force for `--config` to read, unless the file there is the user's, or edited by them."""
+    if folder.config.exists() and not _wrote_config_yaml(folder):
+        log.info("%s is yours, and is left as it is. This run's settings are in %s.", folder.config, folder.record)
+        return
+    portable = copy.deepcopy(config)
+    for key, path in within(anchored_settings(dict(flatten(asdict(config)))), *NAMES, *FOLDERS, "data.mix").items():
+        *sections, name = key.split(".")
+        setattr(functools.reduce(getattr, sections, portable), name, path)
+    portable.prompt = None
+    write_text(folder.config, values.to_yaml(portable))
+    _update_record(folder, config_digest=file_digest(folder.config))
+
+
+def _wrote_config_yaml(folder: RunFolder) -> bool:
+    if written := _record(folder).get("config_digest"):
+        return written == file_digest(folder.config)
+    return folder.checkpoints.exists() and is_written_config(folder.config)
+
+
+def _record(folder: RunFolder) -> dict[str, Any]:
+    return read_json(folder.record, FORMAT_VERSION) if folder.record.exists() else {}
+
+
+def _update_record(folder: RunFolder, **changes: Any) -> None:
+    write_json(folder.record, {"format_version": FORMAT_VERSION, "settings": {}} | _record(folder) | changes)
+
+
+def _with_paths(given: Given, change: Callable[[str], str]) -> Given:
+    changed = dict(given)
+    for key in (*NAMES, "data.store"):
+        if isinstance(given.get(key), str):
+            changed[key] = change(given[key])
+    if isinstance(given.get("data.mix"), list):
+        changed["data.mix"] = [
+            source | {"path": change(source["path"])} if isinstance(source, dict) and source.get("path") else source
+            for source in given["data.mix"]
+        ]
+    return changed
+
+
+def _from_config_yaml(folder: RunFolder) -> Given:
+    """A run without a record has its settings in config.yaml, with paths as they were typed."""
+    if not folder.checkpoints.exists() or not is_written_config(folder.config):
+        return {}
+    defaults = dict(flatten(asdict(Config())))
+    changed = {
+        key: value
+        for key, value in values.from_command_line([], str(folder.config)).items()
+        # The checkpoints know the head.
+        if value != defaults.get(key) and not is_under(key, "head", *NEVER_SAVED)
+    }
+
+    def near_the_run(name: str) -> str:
+        """It was most likely typed in a folder above the run."""
+        candidates = (str(parent / Path(name).expanduser()) for parent in absolute(folder.root).parents)
+        return next(filter(on_disk, candidates), name)
+
+    return _with_paths(changed, near_the_run)

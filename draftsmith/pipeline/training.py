@@ -1,0 +1,208 @@
+"""The stages that make data and train a head."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.conf.schema import Config, within, without
+from draftsmith.data.features import open_features
+from draftsmith.data.given import given_prompts_folder, keep_prompts
+from draftsmith.data.store import Store
+from draftsmith.errors import UserError
+from draftsmith.export.portability import portability_warnings
+from draftsmith.files import read_json
+from draftsmith.heads.base import Head
+from draftsmith.heads.folder import build_head
+from draftsmith.pipeline import budget, resuming, saved
+from draftsmith.pipeline.budget import Extension
+from draftsmith.pipeline.ownership import refuse_foreign, refuse_foreign_store
+from draftsmith.pipeline.storing import DataStage, DataSummary, Training
+from draftsmith.pipeline.workspace import Workspace
+from draftsmith.target.spec import TargetSpec
+from draftsmith.terminal import log
+from draftsmith.train.checkpoints import Checkpoint, Checkpoints
+from draftsmith.train.dataset import TrainingData
+from draftsmith.train.plan import Plan
+from draftsmith.train.resolve import resolve_training
+from draftsmith.train.schedule import Progress
+from draftsmith.train.start import new_head, warm_head
+from draftsmith.train.tracking import check_trackers
+from draftsmith.train.trainer import Start, StepCallback, Trainer
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished training run."""
+
+    #: The folder of the best head.
+    head: Path
+    #: All steps of the run, those of earlier calls included.
+    steps: int
+    #: The best head's acceptance length on held-out rows.
+    acceptance_length: float
+
+
+def starting_head(workspace: Workspace, target: TargetSpec, supervised_tokens: int | None) -> Head:
+    settings = workspace.settings
+    config = settings.config
+    if not config.train.init_from:
+        return new_head(config.head, target, config.train, supervised_tokens)
+    asked = {key: value for key, value in config.head.items() if settings.asks(f"head.{key}")}
+    return warm_head(config.train.init_from, target, asked)
+
+
+def sketch_head(workspace: Workspace, target: TargetSpec) -> Head:
+    """The starting head without new weights, to check its options before any long work."""
+    with torch.device("cpu" if workspace.settings.config.train.init_from else "meta"):
+        return starting_head(workspace, target, supervised_tokens=None)
+
+
+def make_data(workspace: Workspace, prompts: Iterable[Any] | None) -> DataSummary:
+    folder = workspace.folder
+    spec = workspace.source.spec
+    refuse_foreign(folder, folder.record)
+    refuse_foreign_store(workspace.store_folder, folder)
+    trained = Checkpoints(folder.checkpoints).exist()
+    if not trained:
+        sketch_head(workspace, spec)
+    with workspace.processes.locked(folder.root):
+        before = workspace.settings
+        try:
+            if prompts is not None:
+                _take_prompts(workspace, prompts)
+            stage = DataStage(workspace, workspace.settings.config)
+        except UserError:
+            workspace.settings = before
+            raise
+        if workspace.processes.is_main:
+            _save_data_settings(workspace, trained)
+        return DataSummary.of(stage.run(lambda: sketch_head(workspace, spec).taps))
+
+
+def _take_prompts(workspace: Workspace, prompts: Iterable[Any]) -> None:
+    """Keep prompts from memory as a file, and make that the run's `data.path`."""
+    data = workspace.settings.config.data
+    kept_in = given_prompts_folder(workspace.store_folder)
+    with workspace.processes.main_writes() as is_main:
+        if is_main:
+            keep_prompts(prompts, kept_in, data.columns, data.rows)
+    others = without(workspace.settings.given, "data.split", "data.subset")
+    workspace.settings = saved.with_saved({"data.path": str(kept_in), "data.mix": []}, others)
+
+
+def _save_data_settings(workspace: Workspace, trained: bool) -> None:
+    given = workspace.settings.given
+    if not trained:
+        saved.save(workspace.folder, given)
+        return
+    # A run in training keeps its settings. It learns only of new data for its own store.
+    before = saved.read_saved(workspace.folder)
+    if saved.anchored_settings(given).get("data.store") == before.get("data.store"):
+        saved.save(workspace.folder, saved.merged(within(given, "data"), before))
+
+
+def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainResult:
+    folder = workspace.folder
+    _check_before_training(workspace)
+    # A program that calls us keeps its own random state.
+    with workspace.processes.locked(folder.root), torch.random.fork_rng(devices=[]):
+        checkpoint = Checkpoints(folder.checkpoints).newest()
+        if checkpoint:
+            config, store, start, plan = _resume(workspace, checkpoint)
+        else:
+            config, store, start, plan = _begin(workspace)
+        if store.layers:
+            workspace.release_target()
+        features = open_features(store, start.head.taps, lambda: workspace.target)
+        data = TrainingData(store, features, workspace.source.device)
+        if workspace.processes.is_main:
+            saved.save(folder, workspace.settings.given)
+            saved.write_config_yaml(folder, replace(config, target=workspace.source.settings))
+            folder.checkpoints.mkdir(exist_ok=True)
+        parameters = sum(parameter.numel() for parameter in start.head.parameters())
+        log.info("Training %s, %.1f M parameters.", type(start.head).__name__, parameters / 1e6)
+        Trainer(start, data, plan, folder, resuming.checkpoint_settings(config)).train(config.track, on_step)
+        workspace.processes.wait_for_all()
+    notes = read_json(folder.head / "config.json")["training"]
+    return TrainResult(folder.head, start.progress.step, notes["acceptance_length"])
+
+
+def _check_before_training(workspace: Workspace) -> None:
+    config = workspace.settings.config
+    folder = workspace.folder
+    workspace.source  # noqa: B018 (a model that cannot be found is the first thing to say)
+    check_trackers(config.track)
+    if config.train.fsdp and workspace.processes.count == 1:
+        raise UserError("train.fsdp needs several processes. Start with torchrun or accelerate launch.")
+    if workspace.own_head() and not folder.checkpoints.exists():
+        raise UserError(
+            f"{folder.root} holds a head and no checkpoint of it. Choose another output_dir, or move the head."
+        )
+    refuse_foreign(folder, folder.record, folder.head, folder.checkpoints, folder.metrics)
+    refuse_foreign_store(workspace.store_folder, folder)
+
+
+def _current_spec(workspace: Workspace, store: Store) -> TargetSpec:
+    """The store's target, which has the fingerprint, under the name that it goes by today."""
+    spec = workspace.source.spec
+    return replace(store.spec, name=spec.name, adapter=spec.adapter)
+
+
+def _begin(workspace: Workspace) -> tuple[Config, Store, Start, Plan]:
+    config = workspace.settings.config
+    sketch = sketch_head(workspace, workspace.source.spec)
+    for warning in portability_warnings(sketch):
+        log.warning(warning)
+    stage = DataStage(workspace, config, Training())
+    if workspace.processes.is_main:
+        saved.save(workspace.folder, workspace.settings.given)
+    store = stage.run(lambda: sketch.taps)
+
+    spec = _current_spec(workspace, store)
+    tokens = store.counts()["supervised_tokens"]
+    torch.manual_seed(config.seed)
+    head = starting_head(workspace, spec, tokens)
+    resolved = resolve_training(config.train, workspace.source.device, spec, type(head), tokens)
+    schedule = budget.first_schedule(config, stage.seconds_spent(store))
+    return config, store, Start(head, Progress()), Plan(head.options, resolved, schedule, config.seed)
+
+
+def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store, Start, Plan]:
+    folder = workspace.folder
+    device = workspace.source.device
+    config = resuming.resumed_config(workspace.settings, checkpoint, folder)
+    extension = Extension.between(checkpoint, config, workspace.settings.asks("train.max_epochs"))
+    stage = DataStage(workspace, config, Training(checkpoint, extension))
+    whole_store = stage.run(lambda: sketch_head(workspace, workspace.source.spec).taps)
+    store = whole_store.as_of(checkpoint.data)
+    if store is None:
+        raise resuming.other_settings_error(folder, ["its training data has changed"])
+
+    spec = _current_spec(workspace, store)
+    plan = checkpoint.plan
+    if plan is None:
+        tokens = store.counts()["supervised_tokens"]
+        options, resolved = resuming.resolve_version_1(config, checkpoint, folder, device, spec, tokens)
+        plan = Plan(options, resolved, budget.schedule_of(checkpoint), config.seed)
+    plan = replace(plan, config=resuming.resumed_training(config.train, plan, device, spec))
+
+    progress = checkpoint.progress
+    if extension:
+        if extension.restarts and whole_store.is_finished:
+            store = whole_store
+        training_entries, _ = store.split()
+        same_data = store.identity == checkpoint.data
+        schedule, progress = extension.go_on(stage.seconds_spent(whole_store), len(training_entries), same_data)
+        plan = replace(plan, schedule=schedule)
+    if newer_rows := len(whole_store.rows_done) - len(store.rows_done):
+        log.warning(
+            "This run keeps to the rows that it started with. To train on the %d newer ones too, raise its budget or "
+            "train.max_steps.",
+            newer_rows,
+        )
+    head = build_head(spec, plan.head_options)
+    start = Start(head, progress, checkpoint.tensors(), extended=bool(extension and extension.restarts))
+    return config, store, start, plan

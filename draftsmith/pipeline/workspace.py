@@ -1,0 +1,107 @@
+"""What the stages of a run share: its settings, its folders, its processes and the target."""
+
+import functools
+import gc
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.conf.loader import Settings
+from draftsmith.conf.schema import Config
+from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.store import Store
+from draftsmith.files import recover
+from draftsmith.heads.folder import find_head, head_target
+from draftsmith.layout import RunFolder
+from draftsmith.pipeline.processes import Processes
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.devices import choose_device
+from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import TargetSpec
+from draftsmith.target.target import Target
+from draftsmith.terminal import log
+
+
+class Workspace:
+    """Finds the target when it is first needed, and loads its weights later still, so that mistakes show at once."""
+
+    def __init__(self, settings: Settings, typed: frozenset[str], model: Any = None, tokenizer: Any = None) -> None:
+        """`typed` are the keys that were given this time, not remembered. `model` is a target that is loaded."""
+        self.settings = settings
+        self._typed = typed
+        self.folder = RunFolder(settings.config.folder)
+        store = settings.config.data.store
+        self.store_folder = Path(store).expanduser() if store else self.folder.store
+        self.processes = Processes.from_environment()
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def typed(self, *keys: str) -> bool:
+        return not self._typed.isdisjoint(keys)
+
+    @functools.cached_property
+    def source(self) -> ModelSource:
+        settings = self.settings.config.target
+        self.processes.connect(on_cpu=choose_device(settings.device).type == "cpu")
+        if self._model is not None:
+            return ModelSource.from_model(self._model, self._tokenizer, settings)
+        return ModelSource.find(self.target_settings())
+
+    @functools.cached_property
+    def target(self) -> Target:
+        target = Target.load(self.source)
+        dtype = str(target.dtype).removeprefix("torch.")
+        log.info("Loaded %s on %s in %s. Runtime: %s.", target.spec.name, target.device, dtype, target.runtime)
+        return target
+
+    def resolve_data(self, config: Config) -> ResolvedDataConfig:
+        """The `data.*` settings for this target and device."""
+        data = config.data.sized_for(self.source.device.type, self.source.spec.context)
+        # A server knows the model by the name that was typed, not by its path on this machine.
+        return replace(data, server=replace(data.server, model=data.server.model or config.target.name))
+
+    def release_target(self) -> None:
+        """Free the target's memory. It is loaded again if a later stage needs it."""
+        vars(self).pop("target", None)
+        gc.collect()
+        if self.source.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def target_settings(self) -> TargetConfig:
+        """The `target.*` settings. With no `target.name`, the target is that of the run's head or store."""
+        if self._model is not None:
+            return self.source.settings
+        settings = self.settings.config.target
+        if settings.name is None and (recorded := self._recorded_target()):
+            return replace(settings, name=recorded.model, adapter=settings.adapter or recorded.adapter)
+        return settings
+
+    def _recorded_target(self) -> TargetSpec | None:
+        config = self.settings.config
+        if config.drafter.head:
+            return head_target(find_head(config.drafter.head))
+        if (head := self.own_head()) and (recorded := head_target(head)):
+            return recorded
+        if store := self.existing_store():
+            return store.spec
+        if config.train.init_from:
+            return head_target(find_head(config.train.init_from))
+        return None
+
+    def own_head(self) -> Path | None:
+        recover(self.folder.head)
+        return self.folder.head if self.folder.head.exists() else None
+
+    def chosen_head(self) -> Path | None:
+        """The head to decode with: `drafter.head`, or else the run's own. `drafter.head=null` is none."""
+        if name := self.settings.config.drafter.head:
+            return find_head(name)
+        if "drafter.head" in self.settings.given:
+            return None
+        own = self.own_head()
+        return find_head(own) if own else None
+
+    def existing_store(self) -> Store | None:
+        return Store(self.store_folder) if Store.exists(self.store_folder) else None

@@ -1,0 +1,69 @@
+"""Score a run's head on held-out rows, and keep the best one in `head/`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from draftsmith.errors import UserError
+from draftsmith.heads.base import Head
+from draftsmith.heads.folder import load_head, save_head
+from draftsmith.train.dataset import TrainingData
+from draftsmith.train.plan import Plan
+from draftsmith.train.schedule import Progress
+from draftsmith.train.validation import validate
+
+#: A short decode is noisy, so a later head is kept unless it falls below this share of the best score.
+NOISE_MARGIN = 0.98
+MOST_DOCUMENTS = 32
+SECONDS_FOR_EACH_DOCUMENT = 15  # of training, so that a short budget is not spent on scoring
+
+
+class BestHead:
+    """The `head/` folder of a run in training."""
+
+    def __init__(self, folder: Path, data: TrainingData, plan: Plan) -> None:
+        self.folder = folder
+        self.data = data
+        self.plan = plan
+
+    def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
+        """Score `head`, and save it if it is the best so far. Returns its figures."""
+        figures = self._score(head)
+        if figures["acceptance_length"] >= NOISE_MARGIN * progress.best:
+            progress.best = max(progress.best, figures["acceptance_length"])
+            save_head(head, self.folder, self._notes(progress, figures))
+        return figures
+
+    def saved(self) -> Head | None:
+        """The head in the folder, unless it is missing or damaged."""
+        try:
+            return load_head(self.folder.absolute())
+        except UserError:
+            return None
+
+    def rescore(self, progress: Progress) -> None:
+        """Score the saved head again. A longer run holds out other rows, or more, so the old score does not compare."""
+        head = self.saved()
+        if head is None:
+            progress.best = 0.0
+            return
+        head.to(self.data.device).attach(self.data.frozen)
+        progress.best = self._score(head)["acceptance_length"]
+
+    def _score(self, head: Head) -> dict[str, Any]:
+        count = MOST_DOCUMENTS
+        if seconds := self.plan.schedule.seconds:
+            count = max(2, min(count, int(seconds / SECONDS_FOR_EACH_DOCUMENT)))
+        return validate(head, self.data, self.plan.config.loss, count)
+
+    def _notes(self, progress: Progress, figures: dict[str, Any]) -> dict[str, Any]:
+        """The `training` part of the head's config.json, from which the model card is written."""
+        store = self.data.store
+        return {
+            "step": progress.step,
+            "seconds": round(progress.seconds),
+            **figures,
+            "data": {"folder": os.path.relpath(store.folder.resolve(), self.folder.resolve()), **store.counts()},
+            "recipe": asdict(self.plan.config) | {"init_from": bool(self.plan.config.init_from)},
+        }

@@ -1,0 +1,56 @@
+"""The data of one training run."""
+
+import functools
+import random
+
+import torch
+from torch import Tensor
+
+from draftsmith.data.features import FeatureSource
+from draftsmith.data.store import Store
+from draftsmith.target.spec import SharedEmbeddings
+
+COUNTED_DOCUMENTS = 20_000  # enough to rank a vocabulary
+PROMPT_TOKEN_WEIGHT = 0.1
+ANSWER_TOKEN_BONUS = 0.3  # so a token in an answer counts four times one in a prompt
+UNSEEN_TOKEN_SCORE = 0.3
+
+
+class TrainingData:
+    """A store's documents, split into those to train on and those held out, and the source of their features."""
+
+    def __init__(self, store: Store, features: FeatureSource, device: torch.device) -> None:
+        self.store = store
+        self.features = features
+        self.device = device
+        self.training, self.held_out = store.split()
+        self.frozen = _on_device(features.shared_embeddings(), device)
+
+    def tap_columns(self, taps: tuple[int, ...]) -> list[int]:
+        """Where the layers `taps` lie in features shaped `[positions, layers, width]`."""
+        return [self.features.layers.index(tap) for tap in taps]
+
+    @functools.cached_property
+    def ranked_tokens(self) -> Tensor:
+        """The target's whole vocabulary, by how likely each token is to be needed for other prompts than these."""
+        vocab_size = self.store.spec.vocab_size
+        counted = random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training)))
+        scores = torch.zeros(vocab_size)
+        for entry in counted:
+            stats = self.store.token_stats(entry)
+            mass = torch.zeros(vocab_size)
+            mass.index_add_(0, stats.tokens, PROMPT_TOKEN_WEIGHT + ANSWER_TOKEN_BONUS * stats.loss_mask)
+            mass.index_add_(0, stats.candidates, stats.chances)
+            # Many uses in one document say less than one use in each of many.
+            scores += mass.sqrt_()
+        # Where the data says little, low ids win: tokenizers give those to common words.
+        prior = (torch.arange(vocab_size) + 500.0).rsqrt()
+        return ((scores + UNSEEN_TOKEN_SCORE) * prior).argsort(descending=True, stable=True).to(self.device)
+
+
+def _on_device(shared: SharedEmbeddings, device: torch.device) -> SharedEmbeddings:
+    """Tied matrices stay one matrix."""
+    embedding = shared.embedding.to(device)
+    if shared.unembedding.data_ptr() == shared.embedding.data_ptr():
+        return SharedEmbeddings(embedding, embedding)
+    return SharedEmbeddings(embedding, shared.unembedding.to(device))

@@ -1,0 +1,227 @@
+"""The promises of the released version: its files open whole, and its names and keys work. See released/make.py."""
+
+import dataclasses
+import inspect
+import json
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from conftest import load_config
+from safetensors.torch import load_file
+from tiny import reference, write_rows
+
+import draftsmith
+from draftsmith.cli.usage import COMMANDS
+from draftsmith.conf.schema import flatten
+from draftsmith.data.store import Store
+from draftsmith.decode import tuning
+from draftsmith.files import read_json, read_lines
+from draftsmith.heads.folder import load_head
+
+RELEASED = Path(__file__).with_name("released")
+TRAINING = [
+    "target.name=model",
+    "target.device=cpu",
+    "target.dtype=float32",
+    "train.precision=float32",
+    "train.optimizer=muon",
+    "train.max_steps=8",
+    "train.batch_tokens=32",
+]
+DATA = ["data.path=prompts/*.jsonl", "data.max_new_tokens=12", "data.max_length=64", "data.top_k=4"]
+LAST = "checkpoints/step-000000008/tensors.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """A copy of the fixtures, as the working directory."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "project"))
+
+
+def assert_same_weights(ours, released):
+    # Another processor rounds otherwise. A change of recipe moves the weights a hundred times as far.
+    torch.testing.assert_close(load_file(ours), load_file(RELEASED / released), atol=2e-4, rtol=1e-3)
+
+
+def documents_of(folder):
+    store = Store(Path(folder))
+    return [store.read(entry) for entry in store.entries]
+
+
+def test_the_head_opens_whole_and_decodes_from_anywhere(tmp_path, monkeypatch):
+    head = Path("finished/head").absolute()
+    monkeypatch.chdir(tmp_path)
+    torch.testing.assert_close(
+        dict(load_head(head).state_dict()), load_file(head / "model.safetensors"), atol=0, rtol=0
+    )
+    decoder = draftsmith.load(head=head, nodes=8, dtype="float32", device="cpu")
+    prompt = decoder.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "1aaa"}], add_generation_prompt=True, return_dict=False
+    )
+    output = decoder.generate(prompt, 12)
+    assert output.tokens == reference(decoder.model, prompt, 12) and "head" in output.sources
+
+
+def test_the_store_opens_whole():
+    store, shard = Store(Path("finished/data")), load_file("finished/data/shard-000000000.safetensors")
+    finished = read_json(Path("finished/data/manifest.json"))["finished"]
+    assert store.counts().items() <= finished.items() and len(store.entries) == 12
+    for entry in store.entries:
+        document, span = store.read(entry), slice(entry.start, entry.start + entry.length)
+        assert (document.tokens, document.loss_mask) == (
+            shard["tokens"][span].tolist(),
+            shard["written"][span].tolist(),
+        )
+        expected = [shard[name][span][:-1] for name in ("features", "teacher_ids", "teacher_logprobs")]
+        torch.testing.assert_close(list(document.signals), expected, atol=0, rtol=0)
+
+
+def test_the_same_command_gives_the_same_data_and_weights(cli):
+    cli("data", *TRAINING, *DATA, "output_dir=new")
+    assert [d.tokens for d in documents_of("new/data")] == [d.tokens for d in documents_of("finished/data")]
+    assert Store(Path("new/data")).key == Store(Path("finished/data")).key
+    cli("train", *TRAINING, "data.store=finished/data", "output_dir=again")
+    assert_same_weights(f"again/{LAST}", f"finished/{LAST}")
+
+
+@pytest.mark.parametrize(
+    ("folder", "head", "end"),
+    [
+        ("unfinished", [], f"finished/{LAST}"),
+        ("subclass", ["head._target_=subclassed.Subclassed"], "subclass/end.safetensors"),
+    ],
+)
+def test_an_unfinished_checkpoint_resumes_to_the_same_end(folder, head, end, cli):
+    said = cli("train", *TRAINING, *head, "data.store=finished/data", f"output_dir={folder}").err
+    assert "Resuming from step 4" in said
+    assert_same_weights(f"{folder}/{LAST}", end)
+    assert [line["step"] for line in read_lines(Path(folder, "metrics.jsonl"))] == list(range(1, 9))
+
+
+def test_a_run_reopens_from_its_folder_alone(tmp_path, monkeypatch):
+    folder = Path("unfinished").absolute()
+    monkeypatch.chdir(tmp_path)
+    assert draftsmith.Run(folder).train().steps == 8
+    assert_same_weights(folder / LAST, f"finished/{LAST}")
+
+
+def test_a_store_takes_a_new_file_and_its_runs_still_resume(cli):
+    before = Path("finished/data/shard-000000000.safetensors").read_bytes()
+    write_rows(Path("prompts/day2.jsonl"), [{"prompt": "2aaa"}, {"prompt": "2bbb"}])
+    assert "14 rows read" in cli("data", *TRAINING, *DATA, "output_dir=finished").err
+    assert Path("finished/data/shard-000000000.safetensors").read_bytes() == before
+    cli("train", *TRAINING, "data.store=finished/data", "output_dir=unfinished")
+    assert_same_weights(f"unfinished/{LAST}", f"finished/{LAST}")
+
+
+def test_a_finished_run_goes_on(cli):
+    assert "already finished" in cli("train", "--config", "finished/config.yaml").err
+    assert "Resuming from step 8" in cli("train", *TRAINING, *DATA, "train.max_steps=12", "output_dir=finished").err
+    assert read_lines(Path("finished/metrics.jsonl"))[-1]["step"] == 12
+
+
+def test_the_tuning_is_used(cli, monkeypatch):
+    stored = read_json(Path("finished/tuning.json"))
+    # Only the machine and its runtime differ from those that it was made on.
+    stored["valid_for"] |= {"hardware": tuning.hardware(torch.device("cpu")), "runtime": "generic"}
+    Path("finished/tuning.json").write_text(json.dumps(stored | {"nodes": 7}))
+    words = [
+        "target.device=cpu",
+        "target.dtype=float32",
+        "target.runtime=generic",
+        "eval.limit=1",
+        "eval.max_new_tokens=4",
+    ]
+    cli("eval", "output_dir=finished", *words)
+    assert read_json(Path("finished/results.json"))["results"][0]["nodes"] == 7
+
+
+def test_the_results_open_whole(cli):
+    (entry,) = read_json(Path("finished/results.json"))["results"]
+    said = cli("report", "finished/results.json", "output_dir=finished").out
+    assert f"{entry['acceptance_length']:.2f}" in said and entry["name"] in Path("finished/report.html").read_text()
+
+
+def test_every_key_keeps_its_default():
+    released = dict(flatten(yaml.safe_load(Path("unfinished/config.yaml").read_text())))
+    ours = dict(
+        flatten(dataclasses.asdict(load_config([*TRAINING, "data.store=finished/data", "output_dir=unfinished"])))
+    )
+    assert {key: ours[key] for key in released} == released
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "training"),
+    [
+        ("medusa", {"vocab_size": "auto"}, {}),
+        ("hydra", {"vocab_size": "auto"}, {}),
+        ("eagle", {"shape": "auto"}, {"feature_noise": 0.1, "loss.features": 1.0, "loss.soft": 0.1}),
+        ("eagle3", {"vocab_size": "auto", "shape": "auto"}, {}),
+        ("dflash", {"shape": "auto"}, {"anchor_share": 0.5, "loss.features": 5.0}),
+        ("dspark", {"shape": "auto"}, {"anchor_share": 0.5, "loss.features": 5.0, "loss.soft": 0, "loss.lk_hybrid": 1}),
+    ],
+)
+def test_every_head_keeps_its_class_and_recipe(head, options, training):
+    config, plain = load_config([f"head={head}"]), dict(flatten(dataclasses.asdict(load_config([]).train)))
+    module, _, name = config.head.pop("_target_").rpartition(".")
+    assert (module, name.lower(), config.head) == (f"draftsmith.heads.{head}", head, options)
+    assert dict(flatten(dataclasses.asdict(config.train))) == plain | training
+
+
+SAMPLING = "prompt, max_new_tokens=128, temperature=0.0, top_k=None, top_p=None, seed=None"
+SIGNATURES = {
+    "draftsmith:load": "model, head=None, draft_model=None, lookup=False, nodes='auto', dtype='auto', *, "
+    "device='auto', adapter=None, tokenizer=None, tree='dynamic', depth=None, rule='exact', runtime='auto', "
+    "template_args=None, trust_remote_code=False",
+    "draftsmith:Decoder.generate": f"self, {SAMPLING}",
+    "draftsmith:Decoder.stream": f"self, {SAMPLING}",
+    "draftsmith:Decoder.reset": "self",
+    "draftsmith:Head": "target, taps, depth, vocab_size=None",
+    "draftsmith:Head.step": "self, carry, tokens, depth, context",
+    "draftsmith:Head.remember": "self, features, roots, context",
+    "draftsmith:Head.begin": "self, summary, roots, context",
+    "draftsmith:Head.readout": "self, depth",
+    "draftsmith:Head.initialise": "self, features, final",
+    "draftsmith:Head.start_copying": "self, features, tokens",
+    "draftsmith:Head.confidence": "self, state",
+    "draftsmith:Head.embed": "self, tokens",
+    "draftsmith:Head.new_output": "self",
+    "draftsmith.heads.context:Context.store": "self, layer, keys_values",
+    "draftsmith.heads.context:Context.attend": "self, layer, queries, own",
+    "draftsmith.heads.medusa:Medusa": "target, depth=4, blocks=1, vocab_size=None, output='shared'",
+    "draftsmith.heads.hydra:Hydra": "target, depth=4, blocks=2, prefix_layer=False, vocab_size=None, "
+    "shared_output=True, shape=None",
+    "draftsmith.heads.eagle:Eagle": "target, depth=6, steps=1, bias=False, shape=None",
+    "draftsmith.heads.eagle3:Eagle3": "target, taps=None, depth=8, steps=3, vocab_size=None, num_layers=1, "
+    "norm_before_residual=False, norm_before_fc=False, fc_norm=False, norm_output=False, shape=None",
+    "draftsmith.heads.dflash:DFlash": "target, taps=None, block_size=5, num_layers=1, mask_token_id=None, shape=None",
+    "draftsmith.heads.dspark:DSpark": "target, taps=None, block_size=4, num_layers=1, mask_token_id=None, "
+    "markov_rank=64, confidence=True, shape=None",
+    "draftsmith.cli.main:main": "arguments=None",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_every_released_call_still_means_the_same(name):
+    released = inspect.signature(eval(f"lambda {SIGNATURES[name]}: None")).parameters
+    ours = inspect.signature(pkgutil.resolve_name(name)).parameters
+    positional = [key for key, parameter in released.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+    assert list(ours)[: len(positional)] == positional
+    for key, parameter in released.items():
+        assert ours[key].kind <= parameter.kind and parameter.default in (parameter.empty, ours[key].default)
+    assert all(parameter.default is not parameter.empty for key, parameter in ours.items() if key not in released)
+
+
+def test_the_released_names_are_there():
+    assert {"run", "data", "train", "tune", "eval", "export", "generate", "report"} <= COMMANDS.keys()
+    assert {"Decoder", "Generation", "Head", "UserError", "load"} <= set(draftsmith.__all__)
+    assert issubclass(draftsmith.UserError, ValueError) and draftsmith.Head.path_dependent is True
+    decoder = draftsmith.load("model", "finished/head", nodes=4, device="cpu")
+    output = decoder.generate("1aaa", 5)
+    assert isinstance(output, draftsmith.Generation) and isinstance(decoder, draftsmith.Decoder)
+    assert output.text == decoder.tokenizer.decode(output.tokens) and len(output.sources) == len(output.tokens) == 5
+    assert output.acceptance_length == 4 / output.rounds and decoder.model.config.hidden_size == 32

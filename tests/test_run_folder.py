@@ -1,0 +1,311 @@
+"""A run lives longer than one command: it grows, it is moved, and it shares its folder with the user's files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import PINNED
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from tiny import make_model, make_tokenizer, write_rows
+
+from draftsmith import Run
+from draftsmith.data.build import Builder
+from draftsmith.data.store import Store
+from draftsmith.files import read_json, read_lines
+from draftsmith.train.checkpoints import Checkpoints
+
+SMALL = [*PINNED, "data.max_new_tokens=12", "data.max_length=96", "train.batch_tokens=64"]
+SHORT_EVAL = ["eval.limit=1", "eval.max_new_tokens=4", "tree.nodes=2"]
+
+
+@pytest.fixture(autouse=True)
+def project(model_dir, tmp_path, monkeypatch):
+    """The working directory, with `model/` and `logs/day1.jsonl`."""
+    shutil.copytree(model_dir, tmp_path / "project/model")
+    monkeypatch.chdir(tmp_path / "project")
+    Path("logs").mkdir()
+    write_day(1)
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def train(cli):
+    return lambda *words, status=0: cli("train", "target.name=model", *SMALL, *words, status=status)
+
+
+@pytest.fixture
+def made_rows(monkeypatch):
+    """The text of each row that the target answers."""
+    made = []
+
+    def rows(*arguments, real=Builder.rows):
+        for documents in real(*arguments):
+            made.append(make_tokenizer().decode(documents[0].tokens))
+            yield documents
+
+    monkeypatch.setattr(Builder, "rows", rows)
+    return made
+
+
+def write_day(day, count=8):
+    return write_rows(Path(f"logs/day{day}.jsonl"), [{"prompt": f"day {day}, {number}"} for number in range(count)])
+
+
+def metrics(folder):
+    return read_lines(Path(folder, "metrics.jsonl"))
+
+
+def final_tensors(folder):
+    return Checkpoints(Path(folder, "checkpoints")).newest().tensors()
+
+
+def stop_at(step, folder):
+    """Make a run that saved every step look as if it had been killed after `step`."""
+    for checkpoint in Path(folder, "checkpoints").glob("step-*"):
+        if int(checkpoint.name.removeprefix("step-")) > step:
+            shutil.rmtree(checkpoint)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_more_steps_go_on_from_where_the_run_stopped(train, cli):
+    train("data.path=logs", "head=medusa", "train.max_steps=10", "train.lr=0.01", "output_dir=a")
+    first = metrics("a")
+    assert "Resuming from step 10" in cli("train", "output_dir=a", "train.max_steps=20").err
+    lines = metrics("a")
+    assert lines[:10] == first and [line["step"] for line in lines] == list(range(1, 21))
+    # The rate warms up again, to that of a 20-step run.
+    assert lines[10]["lr"] < lines[11]["lr"] == pytest.approx(0.01 * (1 - 11 / 20))
+    assert lines[-1]["loss"] < first[-1]["loss"] and "acceptance_length" in lines[-1]
+    assert "already finished, at step 20" in cli("train", "output_dir=a").err
+    assert "already made 20 steps" in cli("train", "output_dir=a", "train.max_steps=15", status=2).err
+    assert "head._target_ was" in cli("train", "output_dir=a", "head=hydra", "train.max_steps=30", status=2).err
+    assert metrics("a") == lines and Run("a").train().steps == 20
+
+
+def test_more_steps_get_more_invented_rows_and_keep_the_head(train, made_rows):
+    train("train.max_steps=4", "head.vocab_size=auto", "output_dir=a")
+    options = read_json(Path("a/head/config.json"))["head"]
+    assert len(made_rows) == 64
+    train("train.max_steps=36", "output_dir=a")
+    assert len(made_rows) == len(Store(Path("a/data")).entries) == 86
+    head = read_json(Path("a/head/config.json"))
+    assert (
+        head["head"] == options and Checkpoints(Path("a/checkpoints")).newest().data == Store(Path("a/data")).identity
+    )
+
+
+def test_a_longer_run_resumes_to_the_same_end(train):
+    for folder in "ab":
+        train("data.path=logs", "train.max_steps=4", "train.save_every=1", f"output_dir={folder}")
+        train("train.max_steps=8", f"output_dir={folder}")
+    stop_at(7, "b")
+    assert "Resuming from step 7" in train("output_dir=b").err
+    torch.testing.assert_close(final_tensors("a"), final_tensors("b"), atol=0, rtol=0)
+
+
+def test_a_longer_run_keeps_its_earlier_head_if_that_was_better(train):
+    train("data.path=logs", "train.max_steps=4", "output_dir=a")
+    scores = iter([3.0, 2.0, 2.0, 2.0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("draftsmith.train.best_head.validate", lambda *_: {"acceptance_length": next(scores)})
+        train("train.max_steps=12", "output_dir=a")
+    assert read_json(Path("a/head/config.json"))["training"]["step"] <= 4
+
+
+@pytest.mark.parametrize("store", ["a/data", "elsewhere"])
+def test_a_budget_covers_data_and_training_and_a_larger_one_goes_on(store, train):
+    def seconds():
+        return Store(Path(store)).seconds, Checkpoints(Path("a/checkpoints")).newest().plan.schedule.seconds
+
+    words = [f"data.store={store}", "output_dir=a", "data.batch_size=2"]
+    train(*words, "budget=1s")
+    (data, training), steps, rows = seconds(), len(metrics("a")), len(Store(Path(store)).entries)
+    assert data > 0 and training == pytest.approx(max(1 - data, 0.15))
+    spent = metrics("a")[-1]["seconds"]
+    assert f"Resuming from step {steps}" in train(*words, "budget=20s", "data.rows=200").err
+    assert len(metrics("a")) > steps and len(Store(Path(store)).entries) > rows
+    more_data, all_training = seconds()
+    assert all_training == pytest.approx(spent + max(19 - (more_data - data), 2.85), abs=0.01)
+    assert "already used up" in train(*words, "budget=0.1s", status=2).err
+
+
+def test_a_larger_budget_goes_on_after_the_last_epoch(train):
+    train("data.path=logs", "budget=5m", "output_dir=a")
+    assert 20 <= metrics("a")[-1]["epoch"] < 22
+    assert "train.max_epochs=20" in train("budget=10m", "train.max_epochs=20", "output_dir=a", status=2).err
+    train("budget=10m", "output_dir=a")
+    assert 40 <= metrics("a")[-1]["epoch"] < 44
+
+
+@pytest.mark.parametrize("path", ["logs", "logs/*.jsonl"])
+def test_a_new_file_is_added_and_no_old_row_is_made_again(path, cli, made_rows):
+    words = ["data", "target.name=model", *SMALL, f"data.path={path}", "output_dir=a"]
+    cli(*words)
+    old_shards = {shard: shard.read_bytes() for shard in Path("a/data").glob("shard-*")}
+    for day, rows in ((0, 11), (2, 14)):
+        write_day(day, 3)
+        assert f"{rows} rows read" in cli(*words).err
+    Path("logs/day1.jsonl").rename("logs/rotated.jsonl")
+    Path("logs/day0.jsonl").unlink()
+    write_rows(Path("logs/day1.jsonl"), [{"prompt": "after rotating"}])
+    assert "15 rows read" in cli(*words).err and "Loaded" not in cli(*words).err
+    assert len(made_rows) == len(set(made_rows)) == 15
+    assert {shard: shard.read_bytes() for shard in old_shards} == old_shards
+
+
+def test_a_new_file_gets_time_although_the_budget_is_spent(cli):
+    words = ["data", "target.name=model", *SMALL, "data.path=logs", "output_dir=a", "data.batch_size=1"]
+    write_day(1, 2000)
+    cli(*words, "budget=0.2s")
+    write_day(2)
+    cli(*words, "budget=0.2s")
+    store = Store(Path("a/data"))
+    assert "day 2" in make_tokenizer().decode(store.read(store.entries[-1]).tokens)
+
+
+def test_files_that_cannot_be_added_are_named(cli):
+    words = ["data", "target.name=model", *SMALL, "output_dir=a"]
+    cli(*words, "data.path=logs")
+    write_day(2)
+    assert "not added: day2.jsonl" in cli(*words, "data.path=logs", "data.rows=8").err
+    assert "data.sources.0.path was" in cli(*words, "data.path=logs/day2.jsonl", status=2).err
+    write_day(1, 9)
+    assert "day1.jsonl has changed" in cli(*words, "data.path=logs", status=2).err
+    assert len(Store(Path("a/data")).entries) == 8
+
+
+@pytest.mark.parametrize("more", [["data.path=logs", "data.rows=16"], ["data.rows=24"]])
+def test_other_runs_still_resume_when_their_store_grows(more, train):
+    data = [*more[:-1], "data.store=store"]
+    for folder in ("whole", "a"):
+        train(*data, "data.rows=8", "train.max_steps=6", "train.save_every=1", f"output_dir={folder}")
+    stop_at(5, "a")
+    write_day(2)
+    train(*data, more[-1], "train.max_steps=2", "output_dir=b")
+    said = train("output_dir=a").err
+    assert "Resuming from step 5" in said and "newer ones" in said
+    torch.testing.assert_close(final_tensors("a"), final_tensors("whole"), atol=0, rtol=0)
+    train("train.max_steps=8", "output_dir=a")
+    assert Checkpoints(Path("a/checkpoints")).newest().data == Store(Path("store")).identity
+
+
+@pytest.mark.parametrize("moved", ["nothing", "the run", "the project"])
+def test_a_run_works_from_anywhere_and_after_a_move(moved, project, tmp_path, cli, monkeypatch):
+    Path("model").rename("base + sft")
+    lora = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(make_model(), lora).save_pretrained("adapter")
+    words = ["target.name=base + sft", "target.adapter=adapter", "data.path=logs/*.jsonl", "train.max_steps=2"]
+    cli("train", *words, *SMALL, "output_dir=runs/a")
+    folder = project / "runs/a"
+    monkeypatch.chdir(tmp_path)
+    if moved == "the run":
+        folder = folder.rename(tmp_path / "archived")
+    elif moved == "the project":
+        project = project.rename(tmp_path / "renamed")
+        folder = project / "runs/a"
+    write_rows(project / "logs/day2.jsonl", [{"prompt": "new"}])
+
+    assert (
+        f"Loaded {project / 'base + sft'} + {project / 'adapter'}"
+        in cli("generate", f"drafter.head={folder}", "prompt=a", "generate.max_new_tokens=2").err
+    )
+    assert "9 rows read" in cli("train", f"output_dir={folder}", "train.max_steps=4").err
+    results = Run(folder, settings={"eval.max_new_tokens": 4}).evaluate(["new", "other"])
+    assert "1 of 2 evaluation prompts occur" in results.warnings[0] and metrics(folder)[-1]["step"] == 4
+
+
+def test_a_home_folder_is_expanded_and_the_export_names_the_whole_path(project, cli, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    cli("train", "target.name=~/model", *SMALL, "data.path=~/logs", "train.max_steps=1", "output_dir=~/a")
+    monkeypatch.chdir("logs")
+    assert f"vllm serve {project / 'model'} " in cli("export", "output_dir=../a", "export.format=vllm").out
+
+
+def test_a_run_goes_on_without_its_first_head_and_its_files(train, cli):
+    train("data.path=logs", "train.max_steps=1", "output_dir=base")
+    train("data.path=logs", "train.init_from=base/head", "train.lora_rank=2", "train.max_steps=2", "output_dir=a")
+    train("data.path=logs", "train.max_steps=2", "output_dir=other")
+    assert "train.init_from was" in train("train.init_from=other/head", "output_dir=a", status=2).err
+    for folder in ("base", "logs"):
+        shutil.rmtree(folder)
+    assert "Resuming from step 2" in cli("train", "output_dir=a", "train.max_steps=3").err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metrics.jsonl", '{"step": 100, "loss": 0.5}\n'),
+        ("results.json", '{"mmlu": 0.61}'),
+        ("report.html", "<title>Mine</title>"),
+        ("rounds.jsonl", '{"round": 1}\n'),
+        ("tuning.json", '{"lr": 0.1}'),
+        ("draftsmith.json", "{}"),
+        ("checkpoints/step-100/weights", "mine"),
+        ("head/notes.txt", "mine"),
+        ("data/prompts.jsonl", '{"prompt": "mine"}\n'),
+    ],
+)
+def test_the_users_files_stop_a_run_before_it_writes_anything(name, content, cli):
+    Path("out", name).parent.mkdir(parents=True)
+    Path("out", name).write_text(content)
+    said = cli("run", "target.name=model", *SMALL, "train.max_steps=1", "output_dir=out", status=2).err
+    assert name.split("/")[0] in said and "delete" not in said.lower()
+    assert contents("out") == {Path("out", name): content.encode()}
+
+
+def test_files_that_the_user_adds_to_a_run_are_kept_too(train, cli):
+    train("data.path=logs", "train.max_steps=1", "output_dir=a")
+    for name, command in (("results.json", "eval"), ("tuning.json", "tune"), ("head/README.md", "train")):
+        Path("a", name).write_text("mine")
+        assert "did not write" in cli(command, "output_dir=a", "train.max_steps=2", status=2).err
+        Path("a", name).unlink()
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_users_config_is_read_and_left_alone(edited, train, cli):
+    Path("a").mkdir()
+    if edited:
+        train("data.path=logs", "train.max_steps=1", "output_dir=a")
+        text = Path("a/config.yaml").read_text().replace("max_steps: 1", "max_steps: 2")
+    else:
+        text = "# mine\ndata:\n  path: logs\ntrain:\n  max_steps: 2\n"
+    Path("a/config.yaml").write_text(text)
+    assert "is left as it is" in train("--config", "a/config.yaml", "output_dir=a").err
+    assert cli("train", "output_dir=a", "train.max_steps=3") and metrics("a")[-1]["step"] == 3
+    assert Path("a/config.yaml").read_text() == text
+
+
+def test_a_run_in_the_prompts_own_folder_does_not_read_itself(cli):
+    words = ["run", "target.name=model", *SMALL, *SHORT_EVAL, "data.path=logs", "output_dir=logs"]
+    cli(*words, "train.max_steps=1")
+    Run("logs", settings={"data.store": "logs/other"}).make_data(["given"])
+    assert "8 rows read" in cli(*words, "train.max_steps=2").err
+    assert len(list(Path("logs/earlier-evals").glob("*/results.json"))) == 1
+
+
+def test_a_mistyped_store_is_pointed_out(train):
+    train("data.path=logs", "train.max_steps=1", "output_dir=a")
+    said = train("data.store=a/dta", "data.rows=2", "train.max_steps=1", "output_dir=b").err
+    assert "There is no store at a/dta" in said and "invented prompts. Did you mean a/data?" in said
+
+
+def test_a_damaged_head_is_written_again(train):
+    train("data.path=logs", "train.max_steps=2", "train.evaluations=1", "output_dir=a")
+    weights = Path("a/head/model.safetensors")
+    before = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "missing or damaged" in train("output_dir=a").err
+    torch.testing.assert_close(load_file(weights), before, atol=0, rtol=0)
+
+
+def test_a_newer_checkpoint_is_not_taken_for_a_damaged_one(train):
+    train("data.path=logs", "train.max_steps=2", "train.save_every=1", "output_dir=a")
+    state = Path("a/checkpoints/step-000000002/state.json")
+    state.write_text(json.dumps(read_json(state) | {"format_version": 99}))
+    assert "Upgrade draftsmith" in train("output_dir=a", status=2).err
