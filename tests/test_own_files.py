@@ -68,7 +68,7 @@ def test_the_run_may_lie_above_the_path(tmp_path):
 @pytest.mark.parametrize(
     "sign",
     [
-        "run.json",
+        "draftsmith.json",
         "head/config.json",
         "checkpoints/step-000000004/state.json",
         "data/manifest.json",
@@ -84,7 +84,7 @@ def test_one_file_of_ours_makes_a_folder_a_run(sign):
 
 
 def test_a_users_files_with_our_names_are_read():
-    names = ["answers/a.jsonl", "data/manifest.json", "head/config.json", "metrics.jsonl", "results.json", "run.json"]
+    names = ["answers/a.jsonl", "data/manifest.json", "head/config.json", "metrics.jsonl", "results.json", "draftsmith.json"]
     for name in names:
         write(name)
     assert found(".") == names
