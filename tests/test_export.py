@@ -1,6 +1,7 @@
 import json
 import pickle
 import shlex
+import shutil
 from types import SimpleNamespace
 
 import gguf
@@ -15,10 +16,12 @@ from transformers.generation import candidate_generator
 
 import draftsmith
 from draftsmith.export import exporter
-from draftsmith.export.config import FORMATS
+from draftsmith.export.config import FORMATS, ExportConfig
 from draftsmith.export.portability import served_methods
 from draftsmith.heads.adapters import eagle3 as eagle3_adapter
-from draftsmith.heads.folder import load_head, save_head
+from draftsmith.heads.folder import load_head, save_head, weights_digest
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.source import ModelSource
 
 PAIRS = [(engine, method) for engine in FORMATS for method in served_methods(engine)]
 PAIRS += [("vllm", "eagle3-deep"), ("vllm", "medusa-separate"), ("speculators", "eagle3.1")]
@@ -45,7 +48,7 @@ def export(target, model_dir, tmp_path, cli):
 def test_exports_compute_what_their_source_does(engine, name, export, target):
     head, folder, said = export(name, engine)
     assert str(folder) in said.out.split("Serve it with")[1] and "## Recipe" in (folder / "README.md").read_text()
-    if engine == "gguf":
+    if engine == "gguf":  # test_gguf.py holds the rest of the file against llama.cpp
         reader = gguf.GGUFReader(folder / "head.gguf")
         architecture = reader.fields["general.architecture"].contents()
         assert reader.fields[f"{architecture}.target_layers"].contents() == list(head.taps)
@@ -190,3 +193,85 @@ def test_the_hub_is_used_only_when_asked(export, target, monkeypatch):
     assert calls == [True, ("someone/head", folder, exporter.OWN_FILES)]
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: folder)
     assert load_head("someone/head", target.spec).taps == (1, 2, 3)
+
+
+def test_a_hub_head_with_a_learned_mask_vector_is_refused(export, target, tmp_path, monkeypatch):
+    _, published, _ = export("dflash", "vllm")
+    (published / "mask_embedding.pt").touch()
+    (downloaded := tmp_path / "downloaded").mkdir()
+
+    def download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for file in published.glob(pattern):
+                shutil.copy(file, downloaded)
+        return downloaded
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(draftsmith.UserError, match="learned mask vector"):
+        load_head("someone/head", target.spec)
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "options"), [("dflash", "speculators", {}), ("medusa", "vllm", {"output": "target"})]
+)
+def test_the_targets_matrices_are_exported_without_loading_its_layers(
+    name, engine, options, export, target, monkeypatch
+):
+    monkeypatch.setattr(ModelSource, "load_model", lambda source: pytest.fail("The whole model was loaded."))
+    _, folder, _ = export(name, engine, "target.dtype=float32", **options)
+    tensors = load_file(folder / "model.safetensors")
+    assert torch.equal(tensors["lm_head.weight"], target.frozen.unembedding)
+    if engine == "speculators":
+        assert torch.equal(tensors["embed_tokens.weight"], target.frozen.embedding)
+
+
+def export_directly(head, model, folder, training=None, results=None):
+    """The printed command and the card."""
+    save_head(head, folder / "head", training)
+    if results:
+        results["environment"]["head"] = weights_digest(folder / "head")
+        (folder / "results.json").write_text(json.dumps(results))
+    command = exporter.export(head, folder / "head", TargetConfig(model), ExportConfig("vllm"), folder / "vllm")
+    return command, (folder / "vllm/README.md").read_text()
+
+
+def test_exporting_leaves_the_head_as_it_was(target, model_dir, tmp_path):
+    head = make_head(target, "eagle")
+    export_directly(head, str(model_dir), tmp_path)
+    assert head.frozen is target.frozen and head.target_output.weight is target.frozen.unembedding
+
+
+def test_the_command_holds_anywhere_and_the_card_has_no_local_path(target, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(model_dir.parent)
+    training = {"data": {"folder": str(tmp_path)}, "recipe": {"init_from": str(tmp_path / "earlier")}}
+    command, card = export_directly(make_head(target, "eagle3"), model_dir.name, tmp_path, training)
+    assert shlex.split(command)[2] == str(model_dir)
+    assert "vllm serve path/to/tiny " in card and '"init_from": "earlier"' in card
+    assert "base_model" not in card and str(model_dir.parent) not in card and str(tmp_path) not in card
+
+    command, card = export_directly(make_head(target, "eagle3"), "someone/my_model", tmp_path)
+    assert "base_model: someone/my_model" in card and "head for someone/my_model" in card
+    assert "vllm serve someone/my_model " in command and "vllm serve someone/my_model " in card
+
+
+def test_a_folders_name_stays_text_in_the_card(target, tmp_path):
+    (model := tmp_path / "<b>m<i> [x](y)\n```\x1b").mkdir()
+    _, card = export_directly(make_head(target, "eagle3"), str(model), tmp_path)
+    assert r"head for \<b\>m\<i\> \[x\](y) \`\`\`" in card and "\x1b" not in card
+    assert [line for line in card.splitlines() if line.startswith("`")] == ["````", "````", "```json", "```"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "said", "unsaid"), [("chain", "with chains", "tree"), ("dynamic", "tree", "with chains")]
+)
+def test_the_card_says_how_its_figures_were_drafted(kind, said, unsaid, target, tmp_path):
+    results = {
+        "config": {"tree": {"kind": kind}},
+        "environment": {"hardware": "a CPU", "dtype": "float32"},
+        "results": [{"name": "head, 4 nodes", "acceptance_length": 1.5, "speedup": 1.25, "prompts": 9}],
+        "chain": [{"drafted": 2, "acceptance_length": 1.3}, {"drafted": 3, "acceptance_length": 1.4}],
+    }
+    _, card = export_directly(make_head(target, "eagle3"), "someone/model", tmp_path, results=results)
+    assert "| head, 4 nodes | 1.50 | 1.25x | 9 |" in card
+    assert "chains of 3 drafted tokens as it is served: 1.40" in card and "1.30" not in card
+    assert said in card and unsaid not in card

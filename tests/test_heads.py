@@ -183,3 +183,24 @@ def test_a_new_eagle3_head_forecasts_what_is_linear_in_features_and_token(kv_hea
     assert max(likeness()) < 0.1
     head.start_forecasting(features, tokens, sum(parts))
     assert min(likeness()) > 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value", "reason"),
+    [
+        ("eagle3", "steps", 100_000, "at most 128"),
+        ("eagle", "steps", 100_000, "at most 128"),
+        ("eagle3", "depth", 1_000_000, "at most 128"),
+        ("medusa", "depth", 1_000_000, "at most 128"),
+        ("eagle3", "num_layers", 1_000_000, "at most 64"),
+        ("dflash", "num_layers", 1_000_000, "at most 64"),
+        ("dspark", "block_size", 1_000_000, "at most 128"),
+        ("hydra", "blocks", 1_000_000, "at most 64"),
+        ("dflash", "block_size", 1, "at least 2"),
+        ("eagle3", "depth", 2.5, "a whole number"),
+        ("eagle3", "shape", {"num_kv_heads": 0}, "at least 1"),
+    ],
+)
+def test_absurd_sizes_are_refused(target, name, option, value, reason):
+    with pytest.raises(draftsmith.UserError, match=f"head.{option} must be {reason}"):
+        make_head(target, name, **{option: value})

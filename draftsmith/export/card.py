@@ -11,6 +11,7 @@ from draftsmith.export.job import Job
 from draftsmith.files import read_json
 from draftsmith.heads.folder import weights_digest
 from draftsmith.layout import RunFolder
+from draftsmith.target.spec import UNNAMED
 
 CARD_FILE = "README.md"
 TAG = "draftsmith"
@@ -37,7 +38,8 @@ def model_card(job: Job, engine: str, source: Path, command: str) -> str:
     """The card of the head in the folder `source`, which `command` serves."""
     method = job.adapter.method
     local = is_local(job.model)
-    header = ModelCardData(base_model=None if local else job.model, tags=["speculative-decoding", method, TAG])
+    on_hub = not local and job.model != UNNAMED
+    header = ModelCardData(base_model=job.model if on_hub else None, tags=["speculative-decoding", method, TAG])
     target = _as_text(Path(job.model).name if local else job.model)
     training = read_json(source / "config.json").get("training") or {}
 
@@ -47,7 +49,7 @@ def model_card(job: Job, engine: str, source: Path, command: str) -> str:
         "## Serve",
         _code_block(command),
         "## Figures",
-        *_figures(source),
+        *_figures(source, job.adapter.draft_tokens),
     ]
     if "acceptance_length" in training:
         sections.append(f"Held-out acceptance length, head alone, 16 nodes: {training['acceptance_length']:.2f}.")
@@ -55,7 +57,7 @@ def model_card(job: Job, engine: str, source: Path, command: str) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _figures(source: Path) -> list[str]:
+def _figures(source: Path, draft_tokens: int) -> list[str]:
     """The figures of the evaluation beside the head, if that was of these very weights."""
     path = RunFolder.around(source).results
     results = read_json(path) if path.exists() else {}
@@ -80,7 +82,14 @@ def _figures(source: Path) -> list[str]:
         how = (
             f"Measured by draftsmith's tree decoder {where}. An engine that drafts chains without lookup accepts less."
         )
-    return ["\n".join(table), how]
+    figures = ["\n".join(table), how]
+    for chain in results.get("chain", []):
+        if chain["drafted"] == draft_tokens:
+            figures.append(
+                f"Acceptance length of the head alone, in greedy chains of {draft_tokens} drafted tokens as it is "
+                f"served: {chain['acceptance_length']:.2f}."
+            )
+    return figures
 
 
 def _recipe(job: Job, training: dict[str, Any]) -> Any:

@@ -72,6 +72,8 @@ def _changes_within(module: nn.Module, original: nn.Module, path: str) -> Iterat
     prefix = f"{path}." if path else ""
     if module._forward_hooks or module._forward_pre_hooks:
         yield f"hooks into {path or 'the head'}"
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > len(list(original.children())):
+        yield f"adds to {path}"
     for name, value in vars(module).items():
         if name.startswith("_") or name in RECIPE_MEMBERS or name in ("training", "dtype"):
             continue
