@@ -18,9 +18,11 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
 parser.add_argument("--out", type=Path, default=Path("runs/ablate"))
 options = parser.parse_args()
 
-trials, rows = Trials(options.store, options.out), []
+trials = Trials(options.store, options.out)
+rows = []
 for variant in options.variants:
     results = [trials.score(variant, options.budget, seed) for seed in options.seeds]
-    scores, steps = ([result[key] for result in results] for key in ("acceptance", "steps"))
+    scores = [result["acceptance"] for result in results]
+    steps = [result["steps"] for result in results]
     rows.append([variant or "defaults", sum(steps) // len(steps), statistics.mean(scores), max(scores) - min(scores)])
 print_table(["Variant", "Steps", "Head alone", "Range over seeds"], rows)

@@ -1,37 +1,45 @@
 """What the benchmarks share."""
 
-import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from draftsmith import Run
+from draftsmith.conf.values import from_command_line
+from draftsmith.eval.results import Results
+from draftsmith.layout import RunFolder
+
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MT_BENCH_ROWS = 20  # the first rows of the standard slice
 
 
 def draftsmith(*words: object) -> tuple[float, float]:
-    """Run a command. Returns its seconds and its peak memory in GB."""
-    start, process = time.monotonic(), subprocess.Popen([sys.executable, "-m", "draftsmith", *map(str, words)])
+    """Run a command in a process of its own. Returns its seconds and its peak memory in GB."""
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "draftsmith", *map(str, words)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(process.returncode)
-    return time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.monotonic() - start, usage.ru_maxrss * unit / 1e9
 
 
-def evaluate(folder: Path, *words: object) -> dict:
-    """Evaluate into `folder`, unless that has been done."""
-    if not (folder / "results.json").exists():
-        draftsmith("eval", f"output_dir={folder}", *words)
-    return json.loads((folder / "results.json").read_text())
+def evaluate(folder: Path, *words: str) -> Results:
+    """Evaluate into `folder` with these `key=value` settings, unless that has been done."""
+    if RunFolder(folder).results.exists():
+        return Results.read(folder)
+    return Run(folder, settings=from_command_line(list(words))).evaluate()
 
 
 def standard_slice(spec_bench: Path) -> list[str]:
-    """Every fourth Spec-Bench question, first turn. Its first 20 are from MT-Bench."""
+    """Every fourth Spec-Bench question, first turn."""
     return [f"eval.path={spec_bench}", "eval.stride=4", "eval.turns=1", "eval.max_new_tokens=128"]
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+        cells = [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row]
+        print(f"| {' | '.join(cells)} |")

@@ -19,7 +19,8 @@ parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1.5e-3, 4e-
 parser.add_argument("--out", type=Path, default=Path("runs/race"))
 options = parser.parse_args()
 
-trials, variants = Trials(options.store, options.out), {"Default recipe": ("", options.ours)}
+trials = Trials(options.store, options.out)
+variants = {"Default recipe": ("", options.ours)}
 if options.published:
     recipes = [f"recipe=eagle3-published train.lr={rate}" for rate in options.rates]
     probes = [trials.score(f"{recipe} head.steps=1", f"{max(options.published) * 60 // 7:g}s") for recipe in recipes]
@@ -27,7 +28,8 @@ if options.published:
     print_table(["Learning rate", "Head alone"], [[f"{r:g}", s] for r, s in zip(options.rates, scores, strict=True)])
     variants["Published EAGLE-3 recipe"] = recipes[scores.index(max(scores))], options.published
 
-figure, rows = Figure(figsize=(6, 3.4), layout="constrained"), []
+rows = []
+figure = Figure(figsize=(6, 3.4), layout="constrained")
 axes = figure.subplots()
 for name, (variant, budgets) in variants.items():
     results = [trials.score(variant, f"{minutes:g}m") for minutes in budgets]

@@ -17,8 +17,8 @@ def measure(folder: Path, vocabulary: int, rows: int, length: int, *words: str) 
         folder / "model"
     )
     AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder / "model")
-    chance = random.Random(0)
-    lines = (json.dumps({"prompt": "Go on.", "answer": " ".join(chance.choices(WORDS, k=length))}) for _ in range(rows))
+    rng = random.Random(0)
+    lines = (json.dumps({"prompt": "Go on.", "answer": " ".join(rng.choices(WORDS, k=length))}) for _ in range(rows))
     (folder / "rows.jsonl").write_text("\n".join(lines))
     data = [f"data.path={folder / 'rows.jsonl'}", "data.regenerate=false", f"data.rows={rows}", "data.max_length=4096"]
     return draftsmith("train", f"target.name={folder / 'model'}", f"output_dir={folder}", *data, *words)

@@ -5,7 +5,7 @@ import pytest
 from scripted import Oracle
 from tiny import reference, write_rows
 
-from draftsmith.decode.engine import DrafterWeights
+from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval import runner
 from draftsmith.eval.contenders import Draftsmith
 from draftsmith.eval.metrics import loops

@@ -4,7 +4,7 @@ import pytest
 from scripted import Oracle
 from tiny import reference, write_rows
 
-from draftsmith.decode.engine import DrafterWeights
+from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval import chain, runner
 from draftsmith.eval.results import Results
 from draftsmith.files import read_lines

@@ -10,7 +10,8 @@ import pytest
 from tiny import make_target
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterSpec, DrafterWeights
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.errors import UserError
 from draftsmith.eval import outputs
 from draftsmith.eval.config import EvalConfig

@@ -1,4 +1,7 @@
-"""Version 1 of each stored format, written out without our writers. These must open in every later release."""
+"""Version 1 of every head's tensors, and of the formats' least content, written out without our writers.
+
+test_released.py has real files of all five formats, results.json included.
+"""
 
 import json
 

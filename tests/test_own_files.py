@@ -84,7 +84,14 @@ def test_one_file_of_ours_makes_a_folder_a_run(sign):
 
 
 def test_a_users_files_with_our_names_are_read():
-    names = ["answers/a.jsonl", "data/manifest.json", "head/config.json", "metrics.jsonl", "results.json", "draftsmith.json"]
+    names = [
+        "answers/a.jsonl",
+        "data/manifest.json",
+        "head/config.json",
+        "metrics.jsonl",
+        "results.json",
+        "draftsmith.json",
+    ]
     for name in names:
         write(name)
     assert found(".") == names

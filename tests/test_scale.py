@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 
 import pytest
@@ -9,7 +10,9 @@ from tiny import save_model, spawn, write_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.conf.schema import choices_of
+from draftsmith.data.store import Store
 from draftsmith.files import read_lines
+from draftsmith.heads.folder import load_head
 
 TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.softmax_size=32", "train.save_every=3"]
 
@@ -94,3 +97,22 @@ def test_recipes_pass_a_dry_run(recipe, model_dir, tmp_path, cli):
     ).out
     assert all(word in said for word in ("parameters", "Memory", "Disk")) and not (tmp_path / "out").exists()
     assert load_config([f"recipe={recipe}"]) != load_config([])
+
+
+def test_a_dry_run_foretells_the_real_sizes(trained, target, model_dir, tmp_path, cli):
+    words = ["train", f"target.name={model_dir}", *SMALL_DATA, "dry_run=true", f"output_dir={tmp_path}"]
+    said = cli(*words).out
+    for title, module in (("Target", target.model), ("Head", load_head(trained))):
+        assert re.search(f"{title}: .*, {sum(p.numel() for p in module.parameters()):,} parameters", said)
+
+    def bytes_in(pattern):
+        return sum(path.stat().st_size for path in trained.glob(pattern))
+
+    def megabytes(words):
+        return float(re.search(rf"{words}\D*([\d,.]+) MB", said)[1].replace(",", ""))
+
+    tokens = Store(trained / "data").counts()["tokens"]
+    assert megabytes("Disk for data") == pytest.approx(bytes_in("data/shard-*") / tokens, rel=0.01)
+    assert megabytes("target's weights") == round((model_dir / "model.safetensors").stat().st_size / 1e6, 1)
+    written = bytes_in("head/*.safetensors") + 2 * bytes_in("checkpoints/*80/*.safetensors")
+    assert written / 1e6 <= megabytes("two checkpoints") < 2 * written / 1e6

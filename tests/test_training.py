@@ -3,11 +3,12 @@ import shutil
 
 import pytest
 import torch
-from conftest import SMALL_DATA
+from conftest import PINNED, SMALL_DATA
 from safetensors.torch import load_file
-from tiny import save_model, write_rows
+from tiny import make_model, make_tokenizer, save_model, write_rows
 
 import draftsmith
+from draftsmith.cli.main import main
 from draftsmith.data.document import Document
 from draftsmith.data.features import StoredFeatures
 from draftsmith.data.store import Store, write_shard
@@ -25,6 +26,22 @@ def weights(folder):
 
 def losses(folder):
     return [line["loss"] for line in read_lines(folder / "metrics.jsonl")]
+
+
+@pytest.fixture(scope="module")
+def cyclic(tmp_path_factory):
+    """A target whose layers add little, so that it writes as a table of pairs of tokens would; and a store of it."""
+    folder = tmp_path_factory.mktemp("cyclic")
+    model = make_model()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                parameter.mul_(0.001)
+        model.lm_head.weight.copy_(model.model.embed_tokens.weight[torch.randperm(len(model.lm_head.weight))] * 4)
+    model.save_pretrained(folder / "model")
+    make_tokenizer().save_pretrained(folder / "model")
+    assert main(["data", f"target.name={folder / 'model'}", f"output_dir={folder}", *SMALL_DATA, "data.rows=8"]) == 0
+    return folder / "model", folder / "data"
 
 
 @pytest.mark.parametrize(
@@ -48,24 +65,68 @@ def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, 
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(1, 41))
     assert sum(losses(tmp_path)[-5:]) < 0.9 * sum(losses(tmp_path)[:5])
-    assert lines[-1]["acceptance_length"] >= 1 and lines[-1]["held_out_accuracy"]
-
-
-@pytest.mark.parametrize(
-    "setting", ["train.loss.features=1", "train.loss.depth_weights=[1,0]", "train.loss.temperature=2"]
-)
-def test_settings_reach_the_loss(setting, on_store, tmp_path, cli):
-    for name, extra in (("a", []), ("b", [setting])):
-        cli("train", *on_store, f"output_dir={tmp_path / name}", "train.max_steps=2", "train.precision=float32", *extra)
-    assert losses(tmp_path / "a")[0] != losses(tmp_path / "b")[0]
+    assert lines[-1]["held_out_accuracy"]
 
 
 @pytest.mark.parametrize("head", ["medusa", "hydra", "eagle", "eagle3", "dflash", "dspark"])
-def test_mixed_precision_and_adamw_start_from_the_same_loss(head, on_store, tmp_path, cli):
-    for name, extra in (("a", []), ("b", ["train.precision=bfloat16", "train.optimizer=adamw"])):
+def test_training_raises_the_acceptance_of_real_decoding(head, cyclic, tmp_path, cli):
+    """The target's next token follows from its last one, which any head can learn."""
+    model, store = cyclic
+    words = [
+        "train",
+        f"data.store={store}",
+        f"head={head}",
+        "train.batch_tokens=128",
+        "train.fitted_start=false",
+        *PINNED,
+    ]
+    cli(*words, f"output_dir={tmp_path / 'before'}", "train.max_steps=1", "train.lr=0")
+    cli(*words, f"output_dir={tmp_path / 'after'}", "train.max_steps=60", "train.lr=0.03")
+    lengths = []
+    for name in ("before", "after"):
+        decoder = draftsmith.load(model, tmp_path / name, nodes=4, tree="chain", dtype="float32", device="cpu")
+        outputs = [decoder.generate(prompt, 16) for prompt in ("unseen", "prompts", "alone")]
+        lengths.append(sum(len(output.tokens) - 1 for output in outputs) / sum(output.rounds for output in outputs))
+    # A block head drafts without seeing its own earlier tokens, so it learns this most slowly.
+    assert lengths[1] > lengths[0] + (0.2 if head in ("dflash", "dspark") else 1)
+
+
+def test_settings_reach_the_loss(on_store, tmp_path, cli):
+    def first_loss(*settings):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        cli("train", *on_store, f"output_dir={folder}", "train.max_steps=1", *settings)
+        return losses(folder)[0]
+
+    plain = first_loss()
+    distance = first_loss("train.loss.soft=0", "train.loss.features=1")
+    assert first_loss("train.loss.soft=2", "train.loss.features=3") == pytest.approx(2 * plain + 3 * distance, rel=1e-4)
+    # Weights count against their sum, so only their proportions matter.
+    assert first_loss("train.loss.depth_weights=[5,4,3.2]") == pytest.approx(plain, rel=1e-4)
+    assert first_loss("train.loss.depth_weights=[1,0]") == pytest.approx(first_loss("head.steps=1"), rel=1e-4)
+    # A teacher that is all but certain is the stored greedy token.
+    certain, hard = first_loss("train.loss.temperature=0.01"), first_loss("train.loss.soft=0", "train.loss.hard=1")
+    assert abs(certain - hard) < 0.2 * abs(plain - hard)
+
+
+@pytest.mark.parametrize("head", ["medusa", "hydra", "eagle", "eagle3", "dflash", "dspark"])
+def test_mixed_precision_starts_from_the_same_loss(head, on_store, tmp_path, cli):
+    for name, extra in (("a", []), ("b", ["train.precision=bfloat16"])):
         cli("train", *on_store, f"head={head}", f"output_dir={tmp_path / name}", "train.max_steps=2", *extra)
-    exact, mixed = losses(tmp_path / "a")[0], losses(tmp_path / "b")[0]
-    assert mixed != exact and mixed == pytest.approx(exact, rel=0.02)
+    exact, mixed = losses(tmp_path / "a"), losses(tmp_path / "b")
+    assert mixed[0] != exact[0] and mixed == pytest.approx(exact, rel=0.02)
+
+
+def test_each_optimizer_takes_its_own_first_step(on_store, tmp_path, cli):
+    words = ["train", *on_store, "train.max_steps=1", "train.warmup=0", "train.weight_decay=0"]
+    cli(*words, f"output_dir={tmp_path / 'start'}", "train.lr=0")
+    steps = {}
+    for optimizer in ("adamw", "muon"):
+        cli(*words, f"output_dir={tmp_path / optimizer}", f"train.optimizer={optimizer}", "train.lr=0.01")
+        steps[optimizer] = weights(tmp_path / optimizer)["fc.weight"] - weights(tmp_path / "start")["fc.weight"]
+    # Adam's first step moves every weight by the rate. Muon's is near to orthogonal, at a fifth of that size.
+    assert steps["adamw"].abs().quantile(torch.tensor([0.05, 0.95])).tolist() == pytest.approx([0.01] * 2, rel=0.01)
+    singular_values = torch.linalg.svdvals(steps["muon"]) / (0.01 * 0.2 * 96**0.5)
+    assert 0.5 < singular_values[15] <= singular_values[0] < 1.3
 
 
 def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):
@@ -141,9 +202,26 @@ def test_eagle3_keeps_the_targets_output_rows_on_little_data(setting, frozen, on
 
 
 def test_a_budget_ends_training_with_the_schedule_run_down(on_store, tmp_path, cli):
-    cli("train", *on_store, f"output_dir={tmp_path}", "budget=2s", "train.max_epochs=1e9")
+    cli(
+        "train",
+        *on_store,
+        f"output_dir={tmp_path}",
+        "budget=2s",
+        "train.max_epochs=1e9",
+        "train.lr=0.01",
+        "train.warmup=0",
+    )
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert all(line["seconds"] <= 2 for line in lines[:-1]) and lines[-1]["seconds"] >= 2
+    # Each step's rate follows from the time at the end of the one before, on a straight line to zero at the budget.
+    rates = [line["lr"] for line in lines[1:]]
+    assert rates[-3:] == pytest.approx([0.01 * (1 - line["seconds"] / 2) for line in lines[:-1]][-3:], abs=5e-5)
+
+
+def test_the_rate_rises_and_then_falls_to_zero(on_store, tmp_path, cli):
+    cli("train", *on_store, f"output_dir={tmp_path}", "train.max_steps=10", "train.warmup=0.2", "train.lr=0.01")
+    rates = [line["lr"] / 0.01 for line in read_lines(tmp_path / "metrics.jsonl")]
+    assert rates == pytest.approx([0.01, 0.45, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
 
 
 def test_the_saved_config_repeats_the_run(trained, tmp_path, cli):

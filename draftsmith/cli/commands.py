@@ -129,7 +129,7 @@ def generate(settings: Settings) -> int:
     generation = Generation("", list(kept_rounds))
     if generation.rounds:
         speed = (len(generation.tokens) - 1) / sum(round_.seconds for round_ in generation.passes[1:])
-        lossy = " (lossy)" if config.tree.rule == "typical" else ""
+        lossy = " (lossy)" if engine.rule.lossy else ""
         legend = "".join(f"; {COLOURS[name]} is from the {name}" for name in engine.names if output.is_terminal)
         acceptance = f"acceptance length {generation.acceptance_length:.2f}{lossy}"
         log.info("%d tokens, %s, %.1f tokens/s%s.", len(generation.tokens), acceptance, speed, legend)

@@ -10,7 +10,6 @@ from draftsmith.decode import tuning
 from draftsmith.decode.acceptance import RULES
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import Costs, measure_costs
-from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights, Footprint
 from draftsmith.decode.hf_generate import sampler_and_stop
 from draftsmith.decode.loop import Round, decode
@@ -23,8 +22,6 @@ from draftsmith.files import digest
 from draftsmith.target.chat import Prompt
 from draftsmith.target.session import Session
 from draftsmith.terminal import log
-
-__all__ = ["DrafterSpec", "DrafterWeights", "Engine", "SequenceCaches", "check_prompt"]
 
 
 class SequenceCaches(NamedTuple):
@@ -117,22 +114,3 @@ class Engine:
         """The drafters' parameter count, and the bytes that they add, with the head's cache as it last stood."""
         caches = self.idle[0] if self.idle else self.new_caches()
         return self.weights.footprint(caches.proposer.drafters)
-
-    # Other names for the members above.
-
-    new_drafting = new_proposer
-
-    @property
-    def team(self) -> DrafterWeights:
-        return self.weights
-
-    def rounds(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int,
-        temperature: float,
-        top_k: int | None,
-        top_p: float | None,
-        seed: int | None,
-    ) -> Iterator[Round]:
-        return self.generate_rounds(prompt, SamplingParams(max_new_tokens, temperature, top_k, top_p, seed))

@@ -11,11 +11,9 @@ import itertools
 
 import numpy as np
 
-from draftsmith.decode.costs import Costs, clock
+from draftsmith.decode.costs import Costs
 from draftsmith.decode.grow import Prices
 from draftsmith.decode.tree import Node
-
-__all__ = ["Backoff", "Costs", "Pacer", "clock"]
 
 # Running sums shrink by this factor in each round, so they cover about the last 33 rounds.
 DECAY = 0.97

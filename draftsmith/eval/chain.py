@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterWeights
+from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.replay import replay
 from draftsmith.eval.config import EvalConfig

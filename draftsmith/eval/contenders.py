@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterWeights, Engine
+from draftsmith.decode.costs import clock
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.loop import Generation
-from draftsmith.decode.pacing import clock
 from draftsmith.decode.sampling import generate_arguments
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
@@ -91,7 +92,7 @@ class Draftsmith(Contender):
             "nodes": engine.tree_size,
             "tree_kind": _tree_kind(engine) if engine.names else None,
             "paced": engine.costs is not None,
-            "lossy": engine.tree.rule == "typical" and not self.greedy,
+            "lossy": engine.rule.lossy and not self.greedy,
             "parameters": footprint.parameters,
             "added_memory_bytes": footprint.added_bytes,
         }
@@ -225,7 +226,7 @@ def _engine_name(engine: Engine) -> str:
     else:
         shape = "auto tree" if nodes == "auto" else f"{nodes} nodes"
     parts = ["+".join(engine.names), shape]
-    if engine.tree.rule == "typical":
+    if engine.rule.lossy:
         parts.append("typical acceptance (lossy)")
     return ", ".join(parts)
 

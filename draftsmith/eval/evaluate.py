@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.engine import DrafterWeights
+from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval.chain import chain_entries, replay_chains
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.contenders import Contender, Lineup, build_lineup

@@ -14,7 +14,7 @@ from draftsmith.data.readers.memory import records_of
 from draftsmith.data.readers.records import source_files
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
-from draftsmith.decode.engine import check_prompt
+from draftsmith.decode.prompt import check_prompt
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
 from draftsmith.target.chat import Chat, Message

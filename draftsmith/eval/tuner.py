@@ -10,8 +10,8 @@ from draftsmith.data.answers import Answerer
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document
 from draftsmith.data.store import Store
+from draftsmith.decode.costs import Costs
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pacing import Costs
 from draftsmith.decode.replay import replay
 from draftsmith.decode.tuning import save_tuning
 from draftsmith.target.target import Target

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
+from draftsmith.decode.acceptance import RULES
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.engine import Engine
@@ -70,13 +71,15 @@ def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: It
 def check_evaluation_after_training(workspace: Workspace) -> None:
     """Check what tuning and evaluation will need, so that a mistake does not wait for the end of training."""
     config = workspace.settings.config
-    if config.drafter.head or config.tree.rule == "rejection":
+    if config.drafter.head:
         raise UserError(
             "run evaluates the head that it trains. Use eval for another, or train.init_from to go on from one."
         )
     source = workspace.source
     others = DrafterSpec.open(config.drafter, source.settings, source.spec, source.chat)
-    check_evaluation(workspace, ["head", *others.names], prompts=None)
+    names = ["head", *others.names]
+    RULES[config.tree.rule].check_drafters(names)
+    check_evaluation(workspace, names, prompts=None)
     refuse_foreign(workspace.folder, workspace.folder.tuning)
 
 

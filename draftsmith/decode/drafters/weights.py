@@ -32,11 +32,6 @@ class DrafterWeights:
         if spec.head:
             warn_if_other_weights(spec.head, target.spec)
 
-    @property
-    def drafts(self) -> DrafterSpec:
-        """Another name for `spec`."""
-        return self.spec
-
     @functools.cached_property
     def head(self) -> HeadRuntime:
         assert self.spec.head
