@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from draftsmith.errors import UserError
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import MAX_DEPTH, Head, require_count
 from draftsmith.heads.folder import build_head, head_class, load_head
 from draftsmith.heads.recipe import resolve_options
 from draftsmith.target.spec import TargetSpec
@@ -29,6 +29,7 @@ def warm_head(name: str, target: TargetSpec, asked_options: dict[str, Any]) -> H
     """The trained head `name`. Of its options, only the number of steps that training unrolls may change."""
     head = load_head(name, target)
     if "steps" in asked_options and "steps" in head.options:
+        require_count("head.steps", asked_options["steps"], MAX_DEPTH)
         head.trained_depth = head.options["steps"] = asked_options["steps"]
     clashes = [
         f"head.{key}" for key, value in asked_options.items() if value not in ("auto", None, head.options.get(key))
