@@ -7,27 +7,55 @@ from torch import Tensor
 
 from draftsmith.kernel import binding
 
-# Below this size along any axis, rounding the factors costs more than it saves.
+#: Below this size along any axis, rounding the factors costs more than it saves.
 SMALLEST = 32
 
 
 def available() -> bool:
+    """Whether there is a kernel, and this processor multiplies integers faster than floats."""
     kernel = binding.library()
     return kernel is not None and bool(kernel.draftsmith_fast_integers())
 
 
 def integer_product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """`left @ right` for float32 matrices on the CPU, added in place to `add_to` if that is given."""
-    kernel, (rows, length), columns = binding.library(), left.shape, right.shape[1]
+    """`left @ right`, added in place to `add_to` if that is given. What does not suit the kernel is left to torch."""
+    kernel = binding.library()
+    rows, length = left.shape
+    columns = right.shape[1]
     output = left.new_empty((rows, columns)) if add_to is None else add_to
-    plain = all(part.is_cpu and part.dtype == torch.float32 for part in (left, right, output))
-    fits = len(right) == length and output.shape == (rows, columns) and output.is_contiguous()
-    if kernel is None or not (plain and fits) or min(rows, length, columns) < SMALLEST:
+    if kernel is None or not _suits_kernel(left, right, output):
         return left @ right if add_to is None else add_to.addmm_(left, right)
-    lines = [part if 1 in part.stride() else part.contiguous() for part in (left, right.T)]
-    factors = [ctypes.byref(binding.Factor(part.data_ptr(), len(part), *part.stride())) for part in lines]
-    work = left.new_empty((rows + columns + 4 * kernel.draftsmith_lanes()) * (length // 2 + 2))
+
+    left_lines = _with_unit_stride(left)  # [rows, length]
+    right_lines = _with_unit_stride(right.T)  # [columns, length]
+    # Each factor is padded to whole panels. A line takes a word for each pair of values, and one for its scale.
+    padded_lines = rows + columns + 2 * binding.panel_width(kernel)
+    work = left.new_empty(padded_lines * (length // 2 + 2))
     kernel.draftsmith_product(
-        *factors, length, output.data_ptr(), add_to is not None, work.data_ptr(), torch.get_num_threads()
+        ctypes.byref(_describe(left_lines)),
+        ctypes.byref(_describe(right_lines)),
+        length,
+        output.data_ptr(),
+        add_to is not None,
+        work.data_ptr(),
+        torch.get_num_threads(),
     )
     return output
+
+
+def _suits_kernel(left: Tensor, right: Tensor, output: Tensor) -> bool:
+    rows, length = left.shape
+    columns = right.shape[1]
+    float32_on_cpu = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (left, right, output))
+    shapes_match = len(right) == length and output.shape == (rows, columns)
+    return float32_on_cpu and shapes_match and output.is_contiguous() and min(rows, length, columns) >= SMALLEST
+
+
+def _with_unit_stride(matrix: Tensor) -> Tensor:
+    """The kernel reads a matrix or its transpose in place. Any other layout is copied."""
+    return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+
+def _describe(lines: Tensor) -> binding.Factor:
+    line_stride, value_stride = lines.stride()
+    return binding.Factor(values=lines.data_ptr(), lines=len(lines), line_stride=line_stride, value_stride=value_stride)

@@ -1,42 +1,72 @@
-// Float32 products. Most checkpoints hold bfloat16 values, so such weights stay in 16 bits and are widened in
-// registers: half the traffic, and no rounding that torch's float32 path lacks.
+// The inner loops of float32 products. Most checkpoints hold bfloat16 values, so such weights stay in 16 bits and are
+// widened in registers: half the memory traffic, and no rounding that torch's float32 path lacks.
+//
+// The caller's `finish(row, low, high)` receives the two vectors of results for each row. So a bias, a residual or an
+// activation is applied while they are still in registers.
 #pragma once
 
 #include "vectors.h"
 
-// ROWS rows of `a` times PANEL columns of `b`. `finish(row, low, high)` receives each row's two vectors.
-template <int ROWS, bool NARROW, class Finish>
-static inline void tile(const float* a, Int a_stride, const float* b, Int b_stride, Int length, Int first_row,
-                        const char* ahead, Int ahead_step, Finish& finish) {
-    Floats low[ROWS] = {}, high[ROWS] = {};
-    for (Int k = 0; k < length; k++, b += b_stride, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        const Floats left = NARROW ? (Floats)((Bits)at(b) << 16) : at(b);
-        const Floats right = NARROW ? (Floats)((Bits)at(b) & 0xffff0000u) : at(b + LANES);
+// ROWS rows of `left` times one panel, summed over `length` steps. Each step also prefetches from `ahead`.
+template <int ROWS, bool BFLOAT16_PANEL, class Finish>
+static inline void float_tile(const float* left, Int left_stride, const float* panel, Int panel_stride, Int length,
+                              Int first_row, const char* ahead, Int ahead_stride, Finish& finish) {
+    Floats low_sums[ROWS] = {};
+    Floats high_sums[ROWS] = {};
+    for (Int k = 0; k < length; k++) {
+        prefetch(ahead);
+        Floats low;
+        Floats high;
+        if constexpr (BFLOAT16_PANEL) {
+            // A bfloat16 is the upper half of a float32, and each word holds two.
+            const Bits words = (Bits)at(panel);
+            low = (Floats)(words << 16);
+            high = (Floats)(words & 0xffff0000u);
+        } else {
+            low = at(panel);
+            high = at(panel + LANES);
+        }
+        // Unrolling in full is what keeps the sums in registers.
 #pragma GCC unroll 16
         for (int row = 0; row < ROWS; row++) {
-            low[row] += left * a[row * a_stride + k];
-            high[row] += right * a[row * a_stride + k];
+            const float value = left[row * left_stride + k];
+            low_sums[row] += low * value;
+            high_sums[row] += high * value;
         }
+        panel += panel_stride;
+        ahead += ahead_stride;
     }
 #pragma GCC unroll 16
-    for (int row = 0; row < ROWS; row++) finish(first_row + row, low[row], high[row]);
+    for (int row = 0; row < ROWS; row++) {
+        finish(first_row + row, low_sums[row], high_sums[row]);
+    }
 }
 
-template <bool NARROW, int ROWS = TILE_ROWS, class... Arguments>
-static inline void tile_of(Int rows, Arguments&&... arguments) {
-    if (rows == ROWS) return tile<ROWS, NARROW>(arguments...);
-    if constexpr (ROWS > 1) tile_of<NARROW, ROWS - 1>(rows, arguments...);
+// Calls the `float_tile` that was compiled for this number of rows.
+template <bool BFLOAT16_PANEL, int ROWS = TILE_ROWS, class... Arguments>
+static inline void dispatch_float_tile(Int rows, Arguments&&... arguments) {
+    if (rows == ROWS) {
+        float_tile<ROWS, BFLOAT16_PANEL>(arguments...);
+    } else if constexpr (ROWS > 1) {
+        dispatch_float_tile<BFLOAT16_PANEL, ROWS - 1>(rows, arguments...);
+    }
 }
 
-// All rows against one panel. The tiles share the prefetching of `ahead`, so memory and arithmetic overlap.
-template <bool NARROW, class Finish>
-static inline void panel(const float* a, Int a_stride, Int rows, const float* b, Int b_stride, Int length,
-                         const float* ahead, Int ahead_bytes_per_step, Finish finish) {
-    const Int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, step = (ahead_bytes_per_step + tiles - 1) / tiles;
-    for (Int index = 0; index < tiles; index++) {
-        const Int first = rows * index / tiles, count = rows * (index + 1) / tiles - first;
-        tile_of<NARROW>(count, a + first * a_stride, a_stride, b, b_stride, length, first,
-                        reinterpret_cast<const char*>(ahead) + index * step * length, step, finish);
+// `left` [rows][length] times `panel` [length][PANEL], in tiles of nearly equal height. Strides count 32-bit words.
+//
+// Meanwhile `length * ahead_bytes_per_step` bytes from `ahead` on are prefetched for the next call. Each tile takes
+// a share of them, so that memory and arithmetic overlap throughout.
+template <bool BFLOAT16_PANEL, class Finish>
+static inline void float_panel(const float* left, Int left_stride, Int rows, const float* panel, Int panel_stride,
+                               Int length, const float* ahead, Int ahead_bytes_per_step, Finish finish) {
+    const Int tiles = divide_up(rows, TILE_ROWS);
+    const Int ahead_stride = divide_up(ahead_bytes_per_step, tiles);
+    for (Int tile = 0; tile < tiles; tile++) {
+        const Int first_row = rows * tile / tiles;
+        const Int tile_rows = rows * (tile + 1) / tiles - first_row;
+        const float* tile_left = left + first_row * left_stride;
+        const char* tile_ahead = reinterpret_cast<const char*>(ahead) + tile * ahead_stride * length;
+        dispatch_float_tile<BFLOAT16_PANEL>(tile_rows, tile_left, left_stride, panel, panel_stride, length, first_row,
+                                            tile_ahead, ahead_stride, finish);
     }
 }

@@ -1,7 +1,10 @@
-// Products of 16-bit integers, which x86 processors multiply twice as fast as floats.
+// The inner loops of products in 16-bit integers, which x86 processors multiply twice as fast as floats.
 //
-// Each row of the left factor is scaled to length 32,000, and each column of the right one to at most twice that.
-// By Cauchy-Schwarz no sum can then overflow 32 bits. Relative errors are near 3e-4, a tenth of bfloat16's.
+// Each row of the left factor is scaled to an L2 norm of 32,000, so each of its values fits in 16 bits. Each column of
+// the right factor is scaled to at most twice that norm. By Cauchy-Schwarz no sum then exceeds 32,000 * 64,000, which
+// is below 2^31 with room for rounding. Relative errors are near 3e-4, a tenth of bfloat16's.
+//
+// The loops have the shape of those in floats.h, which explains `finish` and `ahead`.
 #pragma once
 
 #if defined(__SSE2__)
@@ -10,99 +13,154 @@
 
 #include "vectors.h"
 
-constexpr float LENGTH = 32000.f;
-using Pair = int32_t;  // two neighbouring values along the summed axis
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int8_t Bytes __attribute__((vector_size(2 * LANES), aligned(4)));
-typedef int16_t HalfShorts __attribute__((vector_size(2 * LANES), aligned(4)));
+constexpr float QUANTISED_NORM = 32000.f;
 
-// `sum` plus the dot product of each lane's pairs. The empty asm keeps the compiler from batching the products,
-// for which there are no registers.
+// Two 16-bit integers that are neighbours along the summed axis. One instruction multiplies both and adds them.
+using Pair = int32_t;
+typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+typedef int16_t HalfShorts __attribute__((vector_size(VECTOR_BYTES / 2), aligned(4)));
+typedef int8_t HalfBytes __attribute__((vector_size(VECTOR_BYTES / 2), aligned(4)));
+
+// `add_dots` adds to each lane of `sums` the dot product of that lane's pairs in `a` and `b`.
+// FAST_INTEGERS says whether the processor has an instruction for it.
 #if defined(__AVX512VNNI__)
 constexpr bool FAST_INTEGERS = true;
-static inline void add_dots(Ints& sum, Ints a, Ints b) { sum = (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+static inline void add_dots(Ints& sums, Ints a, Ints b) {
+    sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
 #elif defined(__AVX512BW__)
 constexpr bool FAST_INTEGERS = true;
-static inline void add_dots(Ints& sum, Ints a, Ints b) { sum += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+static inline void add_dots(Ints& sums, Ints a, Ints b) {
+    sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
 #elif defined(__AVX2__) && !defined(__AVX512F__)
 constexpr bool FAST_INTEGERS = true;
-static inline void add_dots(Ints& sum, Ints a, Ints b) {
-    Ints next = sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+static inline void add_dots(Ints& sums, Ints a, Ints b) {
+    Ints next = sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    // This emits nothing. It keeps the compiler from batching the products, for which there are no registers.
     asm volatile("" : "+x"(next));
-    sum = next;
+    sums = next;
 }
 #else
 constexpr bool FAST_INTEGERS = false;
-static inline void add_dots(Ints& sum, Ints a, Ints b) {
-    sum += ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+static inline void add_dots(Ints& sums, Ints a, Ints b) {
+    // Shifting a signed word to the right extends its sign.
+    const Ints a_first = (Ints)((Bits)a << 16) >> 16;
+    const Ints b_first = (Ints)((Bits)b << 16) >> 16;
+    sums += a_first * b_first + (a >> 16) * (b >> 16);
 }
 #endif
 
-static inline Ints widened(const Pair* bytes) {
+// Reads LANES pairs of 8-bit integers, which take half a vector, as pairs of 16-bit ones.
+static inline Ints widen_bytes(const Pair* bytes) {
 #if defined(__AVX512BW__)
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes)));
 #elif defined(__AVX2__) && !defined(__AVX512F__)
     return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
 #else
-    return (Ints) __builtin_convertvector(*reinterpret_cast<const Bytes*>(bytes), Shorts);
+    return (Ints) __builtin_convertvector(*reinterpret_cast<const HalfBytes*>(bytes), Shorts);
 #endif
 }
 
-// Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
-static inline Bits rounded(Floats x) { return (Bits)(x + 12582912.f); }
-static inline float unit_of(float squares) { return std::max(std::sqrt(squares), 1e-30f) / LENGTH; }
-
-// Writes `round_up(size, 2)` integers, and returns what one of them is worth.
-static inline float quantise_row(const float* row, Int size, Pair* pairs) {
-    const Int whole = size / LANES * LANES;
-    Floats even = {}, odd = {};
-    for (Int i = 0; i < whole; i += LANES) even += at(row + i) * at(row + i), std::swap(even, odd);
-    float squares = total(even + odd);
-    for (Int i = whole; i < size; i++) squares += row[i] * row[i];
-    const float unit = unit_of(squares), scale = 1 / unit;
-    int16_t* to = reinterpret_cast<int16_t*>(pairs);
-    for (Int i = 0; i < whole; i += LANES)
-        *reinterpret_cast<HalfShorts*>(to + i) = __builtin_convertvector(rounded(at(row + i) * scale), HalfShorts);
-    for (Int i = whole; i < round_up(size, 2); i++) to[i] = i < size ? int16_t(std::lrint(row[i] * scale)) : 0;
-    return unit;
+// The nearest integers, each in the low 16 bits of its lane. The high bits mean nothing.
+static inline Bits round_into_low_bits(Floats x) {
+    return (Bits)(x + ROUNDER);
 }
 
-// ROWS rows of `a` times one panel `[length][PANEL]` of pairs, which are pairs of bytes with BYTES.
-template <int ROWS, bool BYTES, int A_STEP, class Finish>
-static inline void integer_tile(const Pair* a, Int a_stride, const Pair* b, Int length, Int first_row, const char* ahead,
-                                Int ahead_step, Finish& finish) {
-    Ints low[ROWS] = {}, high[ROWS] = {};
+// What the integer 1 is worth in a line with this sum of squares. It is not 0 even for a line of zeros.
+static inline float scale_for(float sum_of_squares) {
+    return std::max(std::sqrt(sum_of_squares), 1e-30f) / QUANTISED_NORM;
+}
+
+// Writes a row as pairs, the last filled up with a zero if `size` is odd, and returns its scale.
+static inline float quantise_row(const float* row, Int size, Pair* pairs) {
+    const Int in_vectors = size / LANES * LANES;
+    // Two sums take turns, so that an addition need not wait for the one before.
+    Floats squares = {};
+    Floats other_squares = {};
+    for (Int i = 0; i < in_vectors; i += LANES) {
+        squares += at(row + i) * at(row + i);
+        std::swap(squares, other_squares);
+    }
+    float sum_of_squares = sum_lanes(squares + other_squares);
+    for (Int i = in_vectors; i < size; i++) {
+        sum_of_squares += row[i] * row[i];
+    }
+
+    const float scale = scale_for(sum_of_squares);
+    const float inverse_scale = 1 / scale;
+    int16_t* integers = reinterpret_cast<int16_t*>(pairs);
+    for (Int i = 0; i < in_vectors; i += LANES) {
+        const Bits rounded = round_into_low_bits(at(row + i) * inverse_scale);
+        *reinterpret_cast<HalfShorts*>(integers + i) = __builtin_convertvector(rounded, HalfShorts);
+    }
+    for (Int i = in_vectors; i < round_up(size, 2); i++) {
+        integers[i] = i < size ? int16_t(std::lrint(row[i] * inverse_scale)) : 0;
+    }
+    return scale;
+}
+
+// The 32-bit words that a panel takes for one pair of inputs.
+template <bool INT8_PANEL>
+constexpr int WORDS_PER_STEP = INT8_PANEL ? PANEL / 2 : PANEL;
+
+// ROWS rows of `left` times one panel, summed over `pairs` steps.
+template <int ROWS, bool INT8_PANEL, int PAIR_STRIDE, class Finish>
+static inline void integer_tile(const Pair* left, Int row_stride, const Pair* panel, Int pairs, Int first_row,
+                                const char* ahead, Int ahead_stride, Finish& finish) {
+    constexpr int WORDS = WORDS_PER_STEP<INT8_PANEL>;
+    Ints low_sums[ROWS] = {};
+    Ints high_sums[ROWS] = {};
 #pragma GCC unroll 2
-    for (Int k = 0; k < length; k++, a += A_STEP, b += BYTES ? LANES : PANEL, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (LANES == 16 && !BYTES) __builtin_prefetch(ahead + 64, 0, 2);
-        const Ints left = BYTES ? widened(b) : *reinterpret_cast<const Ints*>(b);
-        const Ints right = BYTES ? widened(b + LANES / 2) : *reinterpret_cast<const Ints*>(b + LANES);
+    for (Int k = 0; k < pairs; k++) {
+        prefetch(ahead);
+        if constexpr (WORDS * sizeof(Pair) > CACHE_LINE_BYTES) {
+            prefetch(ahead + CACHE_LINE_BYTES);
+        }
+        const Pair* second_half = panel + WORDS / 2;
+        const Ints low = INT8_PANEL ? widen_bytes(panel) : *reinterpret_cast<const Ints*>(panel);
+        const Ints high = INT8_PANEL ? widen_bytes(second_half) : *reinterpret_cast<const Ints*>(second_half);
 #pragma GCC unroll 16
         for (int row = 0; row < ROWS; row++) {
-            const Ints spread = Ints{} + a[row * a_stride];
-            add_dots(low[row], left, spread), add_dots(high[row], right, spread);
+            const Ints in_every_lane = Ints{} + left[row * row_stride];
+            add_dots(low_sums[row], low, in_every_lane);
+            add_dots(high_sums[row], high, in_every_lane);
         }
+        left += PAIR_STRIDE;
+        panel += WORDS;
+        ahead += ahead_stride;
     }
 #pragma GCC unroll 16
-    for (int row = 0; row < ROWS; row++)
-        finish(first_row + row, __builtin_convertvector(low[row], Floats), __builtin_convertvector(high[row], Floats));
+    for (int row = 0; row < ROWS; row++) {
+        const Floats low = __builtin_convertvector(low_sums[row], Floats);
+        const Floats high = __builtin_convertvector(high_sums[row], Floats);
+        finish(first_row + row, low, high);
+    }
 }
 
-template <bool BYTES, int A_STEP, int ROWS = TILE_ROWS, class... Arguments>
-static inline void integer_tile_of(Int rows, Arguments&&... arguments) {
-    if (rows == ROWS) return integer_tile<ROWS, BYTES, A_STEP>(arguments...);
-    if constexpr (ROWS > 1) integer_tile_of<BYTES, A_STEP, ROWS - 1>(rows, arguments...);
+// Calls the `integer_tile` that was compiled for this number of rows.
+template <bool INT8_PANEL, int PAIR_STRIDE, int ROWS = TILE_ROWS, class... Arguments>
+static inline void dispatch_integer_tile(Int rows, Arguments&&... arguments) {
+    if (rows == ROWS) {
+        integer_tile<ROWS, INT8_PANEL, PAIR_STRIDE>(arguments...);
+    } else if constexpr (ROWS > 1) {
+        dispatch_integer_tile<INT8_PANEL, PAIR_STRIDE, ROWS - 1>(rows, arguments...);
+    }
 }
 
-// All rows against one panel. Pair k of row r is `a[r * a_stride + k * A_STEP]`.
-template <bool BYTES, int A_STEP = 1, class Finish>
-static inline void integer_panel(const Pair* a, Int a_stride, Int rows, const Pair* b, Int length, const Pair* ahead,
-                                 Finish finish) {
-    const Int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, step = (4 * (BYTES ? LANES : PANEL) + tiles - 1) / tiles;
-    for (Int index = 0; index < tiles; index++) {
-        const Int first = rows * index / tiles, count = rows * (index + 1) / tiles - first;
-        integer_tile_of<BYTES, A_STEP>(count, a + first * a_stride, a_stride, b, length, first,
-                                       reinterpret_cast<const char*>(ahead) + index * step * length, step, finish);
+// `left` times `panel` [pairs][PANEL], while as many bytes as the panel has are prefetched from `ahead` on.
+// Pair k of row r is `left[r * row_stride + k * PAIR_STRIDE]`. `finish` receives the sums without their scales.
+template <bool INT8_PANEL, int PAIR_STRIDE = 1, class Finish>
+static inline void integer_panel(const Pair* left, Int row_stride, Int rows, const Pair* panel, Int pairs,
+                                 const Pair* ahead, Finish finish) {
+    const Int tiles = divide_up(rows, TILE_ROWS);
+    const Int ahead_stride = divide_up(WORDS_PER_STEP<INT8_PANEL> * sizeof(Pair), tiles);
+    for (Int tile = 0; tile < tiles; tile++) {
+        const Int first_row = rows * tile / tiles;
+        const Int tile_rows = rows * (tile + 1) / tiles - first_row;
+        const Pair* tile_left = left + first_row * row_stride;
+        const char* tile_ahead = reinterpret_cast<const char*>(ahead) + tile * ahead_stride * pairs;
+        dispatch_integer_tile<INT8_PANEL, PAIR_STRIDE>(tile_rows, tile_left, row_stride, panel, pairs, first_row,
+                                                       tile_ahead, ahead_stride, finish);
     }
 }

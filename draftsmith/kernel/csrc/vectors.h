@@ -1,55 +1,129 @@
-// The compiler's vector types, at the widest that this processor has.
+// The compiler's vector types, at the widest that this processor has, and arithmetic on them.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <tuple>
 #include <vector>
 
+// LANES is the number of floats in a vector. A product keeps two vectors of sums in registers for each of TILE_ROWS
+// rows: 16 of AVX-512's 32 registers, or 12 of the 16 that AVX and SSE have.
 #if defined(__AVX512F__)
-constexpr int LANES = 16, TILE_ROWS = 8;
+constexpr int LANES = 16;
+constexpr int TILE_ROWS = 8;
 #elif defined(__AVX__)
-constexpr int LANES = 8, TILE_ROWS = 6;
+constexpr int LANES = 8;
+constexpr int TILE_ROWS = 6;
 #else
-constexpr int LANES = 4, TILE_ROWS = 6;
+constexpr int LANES = 4;
+constexpr int TILE_ROWS = 6;
 #endif
-constexpr int PANEL = 2 * LANES;  // output columns that are stored together
+
+// A panel is this many neighbouring output columns, which are stored and computed together: a low and a high vector.
+constexpr int PANEL = 2 * LANES;
+constexpr int VECTOR_BYTES = 4 * LANES;
+constexpr int CACHE_LINE_BYTES = 64;
 
 using Int = int64_t;
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4)));
+// These may lie at the address of any float. A cast from one to another keeps the bits, and
+// `__builtin_convertvector` keeps the values.
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+typedef uint32_t Bits __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
 
-static inline Floats& at(float* address) { return *reinterpret_cast<Floats*>(address); }
-static inline Floats at(const float* address) { return *reinterpret_cast<const Floats*>(address); }
-static inline Int round_up(Int value, Int step) { return (value + step - 1) / step * step; }
+// 1.5 * 2^23. Floats of this size are 1 apart, so adding it rounds to the nearest integer, and leaves that integer
+// in the low bits.
+constexpr float ROUNDER = 12582912.f;
 
-// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where a degree-7 Taylor series is exact to float32.
-static inline Floats exponential(Floats x) {
-    const Floats zero = {};
-    const Ints vanishes = x < -80.f;
-    x = vanishes ? zero : (x > 80.f ? zero + 80.f : x);
-    const Floats n = (x * 1.44269504f + 12582912.f) - 12582912.f;
-    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Floats series = zero + 1.f / 5040;
-    for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-    return vanishes ? zero : series * (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
+// The LANES floats from `address` on.
+static inline Floats& at(float* address) {
+    return *reinterpret_cast<Floats*>(address);
 }
 
-static inline float total(Floats vector) {
+static inline Floats at(const float* address) {
+    return *reinterpret_cast<const Floats*>(address);
+}
+
+static inline Int divide_up(Int value, Int step) {
+    return (value + step - 1) / step;
+}
+
+static inline Int round_up(Int value, Int step) {
+    return divide_up(value, step) * step;
+}
+
+// Starts to load a cache line into the second-level cache. The address need not be valid.
+static inline __attribute__((always_inline)) void prefetch(const void* address) {
+    __builtin_prefetch(address, /* for writing */ 0, /* locality */ 2);
+}
+
+// Makes room in a scratch buffer, which never shrinks, so that later calls allocate nothing.
+template <class Value>
+static inline Value* reserve(std::vector<Value>& scratch, Int size) {
+    scratch.resize(std::max<size_t>(scratch.size(), size));
+    return scratch.data();
+}
+
+static inline float sum_lanes(Floats vector) {
     float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += vector[lane];
+    for (int lane = 0; lane < LANES; lane++) {
+        sum += vector[lane];
+    }
     return sum;
 }
 
-// Turn scores into unnormalised weights in place, and return the highest score and the sum.
-static std::pair<float, float> softmax(float* scores, Int size) {
-    Floats highest = at(scores), sum = {};
-    for (Int i = LANES; i < size; i += LANES) highest = at(scores + i) > highest ? at(scores + i) : highest;
-    float peak = highest[0];
-    for (int lane = 1; lane < LANES; lane++) peak = std::max(peak, highest[lane]);
-    for (Int i = 0; i < size; i += LANES) sum += at(scores + i) = exponential(at(scores + i) - peak);
-    return {peak, total(sum)};
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where a Taylor series of degree 7 is exact to float32.
+static inline Floats exponential(Floats x) {
+    // Within this limit 2^n is a normal float. Below it the result is exactly 0, as a masked score needs.
+    constexpr float LIMIT = 80.f;
+    constexpr float LOG2_E = 1.44269504f;
+    // ln(2) in two parts, after Cody and Waite. The first has few bits, so its product with n is exact.
+    constexpr float LN2_ROUGH = 0.693359375f;
+    constexpr float LN2_EXCESS = 2.12194440e-4f;
+    constexpr int EXPONENT_BIAS = 127;
+    constexpr int MANTISSA_BITS = 23;
+
+    const Floats zero = {};
+    const Ints vanishes = x < -LIMIT;
+    x = x > LIMIT ? zero + LIMIT : x;
+    x = vanishes ? zero : x;
+
+    const Floats n = (x * LOG2_E + ROUNDER) - ROUNDER;
+    const Floats r = x - n * LN2_ROUGH + n * LN2_EXCESS;
+    // Horner's rule, from 1 / 7! down to 1 / 0!.
+    Floats series = zero + 1.f / 5040;
+    for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+        series = series * r + coefficient;
+    }
+    const Floats two_to_the_n = (Floats)((__builtin_convertvector(n, Ints) + EXPONENT_BIAS) << MANTISSA_BITS);
+    return vanishes ? zero : series * two_to_the_n;
+}
+
+// The score of what must get no weight. It is finite, so that a softmax over masked scores alone gives no NaN.
+constexpr float MASKED = -1e30f;
+
+struct SoftmaxTotals {
+    float max_score;
+    float weight_sum;
+};
+
+// Replaces scores with exp(score - max_score), and leaves the division to the caller. `size` is a multiple of LANES.
+static SoftmaxTotals unnormalised_softmax(float* scores, Int size) {
+    Floats maxima = at(scores);
+    for (Int i = LANES; i < size; i += LANES) {
+        maxima = at(scores + i) > maxima ? at(scores + i) : maxima;
+    }
+    float max_score = maxima[0];
+    for (int lane = 1; lane < LANES; lane++) {
+        max_score = std::max(max_score, maxima[lane]);
+    }
+
+    Floats sums = {};
+    for (Int i = 0; i < size; i += LANES) {
+        const Floats weights = exponential(at(scores + i) - max_score);
+        at(scores + i) = weights;
+        sums += weights;
+    }
+    return {max_score, sum_lanes(sums)};
 }
