@@ -148,7 +148,7 @@ def test_a_model_in_memory_is_named_by_its_absolute_folder(model_dir, monkeypatc
         (lambda model: model, {"adapter": "some/adapter"}, "used as it is"),
         (lambda model: get_peft_model(model, LoraConfig()), {}, "Merge the adapter first"),
         (lambda model: model, {}, "Pass tokenizer="),
-        (lambda model: model.state_dict(), {}, "not a OrderedDict"),
+        (lambda model: model.state_dict(), {}, "not OrderedDict"),
     ],
 )
 def test_a_model_in_memory_is_checked(change, settings, message):

@@ -37,7 +37,7 @@ def test_every_architecture_decodes_as_generate_does(kind, tmp_path):
     decoder = draftsmith.load(target.model, tmp_path / "head", twin, lookup=True, nodes=12, tokenizer=tokenizer)
     output = decoder.generate(PROMPT, max_new_tokens=30)
     assert output.tokens == reference(target.model, PROMPT, 30)
-    assert (target.backend is None) == (twin is None)
+    assert target.verifies_trees == (twin is not None)
     assert twin is None or output.acceptance_length > 1.2
     assert target.runtime.startswith("tuned") == (kind in llama_torch.FAMILY)
 
@@ -71,7 +71,7 @@ def test_the_kernel_may_cut_a_context_into_parts(kind, threads, monkeypatch):
 
 def test_a_wrong_tuned_runtime_falls_back_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(binding, "library", lambda: None)
-    monkeypatch.setattr(fused, "gate", lambda both: both.chunk(2, dim=-1)[1].contiguous())
+    monkeypatch.setattr(fused, "swiglu", lambda both: both.chunk(2, dim=-1)[1].contiguous())
     assert make_target().runtime == "generic"
     assert "tuned runtime failed its check" in caplog.text
 
@@ -101,7 +101,7 @@ def test_a_hybrid_accepts_chains_and_measures_its_own_costs():
 def test_alibi_decodes_chains():
     target = make_target("mpt", head_dim=None, num_key_value_heads=None, intermediate_size=None)
     decoder = draftsmith.load(target.model, lookup=True, nodes=8, tokenizer=target.chat.tokenizer)
-    assert target.backend is None
+    assert not target.verifies_trees
     assert decoder.generate(PROMPT, 20).tokens == reference(target.model, PROMPT, 20)
 
 

@@ -3,31 +3,39 @@
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from draftsmith.errors import UserError, first_line
 
 Message = dict[str, Any]
+#: One user turn, a list of messages, or token ids.
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How far two texts, or two lists of tokens, start alike."""
-    unlike = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(unlike, min(len(first), len(second)))
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common prefix of two texts, or of two lists of tokens."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 class Chat:
     """A tokenizer with its chat template's arguments. A base model sees the turns as plain text."""
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self.arguments = tokenizer, dict(arguments or {})
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: dict[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.arguments = dict(arguments or {})
         self.templated = bool(tokenizer.chat_template)
 
     def render(self, messages: Sequence[Message], reply: bool, tools: list[Any] | None = None) -> str:
         """The conversation as text; with `reply`, up to where the assistant starts to write."""
+        options = dict(self.arguments)
+        if tools:
+            options["tools"] = tools
         try:
             if not self.templated:
                 return "\n".join(message["content"] for message in messages)
-            options = {**self.arguments, **({"tools": tools} if tools else {})}
             return self.tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=reply, **options
             )
@@ -37,20 +45,24 @@ class Chat:
             ) from error
 
     def encode(self, text: str, opening: bool = True) -> list[int]:
-        # A template writes its own start token.
-        return self.tokenizer(text, add_special_tokens=opening and not self.templated, verbose=False).input_ids
+        """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first."""
+        add_start_token = opening and not self.templated  # A template writes its own.
+        return self.tokenizer(text, add_special_tokens=add_start_token, verbose=False).input_ids
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        """The text of some tokens, without the special ones unless `special`."""
         return self.tokenizer.decode(list(tokens), skip_special_tokens=not special)
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
-        turns: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = turns.tolist() if hasattr(turns, "tolist") else turns
-        if isinstance(turns, Sequence):
-            if all(isinstance(item, int) for item in turns):
-                return list(turns)
-            if all(isinstance(item, dict) for item in turns):
-                return self.encode(self.render(turns, reply=True))
+        """The tokens up to where the assistant starts to write. Token ids are taken as they are."""
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        items = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # Token ids may be a tensor or an array.
+        if isinstance(items, Sequence):
+            if all(isinstance(item, int) for item in items):
+                return list(items)
+            if all(isinstance(item, dict) for item in items):
+                return self.encode(self.render(items, reply=True))
         raise UserError("A prompt is a string, a list of messages or a flat list of token ids.")
 
     def around_user_turn(self) -> tuple[str, str]:

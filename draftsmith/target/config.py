@@ -8,14 +8,29 @@ from draftsmith.errors import require_choice
 
 @dataclass
 class TargetConfig:
+    """The model that is made faster, and how it is loaded and run."""
+
     name: str | None = None
+    """A hub id, or a folder with safetensors weights. Without it, the target of the head or the store is used."""
     adapter: str | None = None
+    """A PEFT adapter to merge in: a hub id, or a folder with safetensors weights. If the folder has a tokenizer, that
+    one is used."""
     dtype: str = "auto"
+    """The model's precision: `auto`, `float32`, `bfloat16` or `float16`. On a GPU, `auto` is bfloat16, or float16 on
+    one without it. On a CPU it is float32 if bfloat16 would be emulated, or if the CPU kernel applies and the model is
+    at most 2,048 wide, and otherwise bfloat16. It also lets the kernel write training data in 16-bit integers."""
     device: str = "auto"
+    """A torch device, such as `cpu` or `cuda:1`. `auto` takes the accelerator if there is one."""
     device_map: str | None = None
+    """A transformers device map, such as `auto`, to spread a model that is too large for one GPU."""
     runtime: str = "auto"
+    """Where to start in the list of runtimes, of which the first that agrees with transformers is used. `auto` starts
+    at the fastest. For the Llama family, `compiled` is the tuned runtime with `torch.compile`, and `eager` is the same
+    without it. `generic` runs the unmodified model."""
     trust_remote_code: bool = False
+    """Allow the model's own code to run."""
     template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, as in `target.template_args.enable_thinking=false`."""
 
     def __post_init__(self) -> None:
         require_choice("target.dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])

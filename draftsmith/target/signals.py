@@ -8,39 +8,53 @@ from torch import Tensor
 
 from draftsmith.target.backends.base import Output
 
+#: A large vocabulary is searched in blocks of this many tokens.
+BLOCK = 32
+#: Blocks pay only for a vocabulary above this size, of whose blocks less than a quarter are chosen.
+SMALL_VOCABULARY = 8192
+
 
 class TargetSignals(NamedTuple):
-    """For each position: features `[layers, width]`, and the likeliest next tokens with their log-probabilities."""
+    """What the target gives at each position. A store's shards name their tensors after these fields."""
 
-    features: Tensor
-    teacher_ids: Tensor
-    teacher_logprobs: Tensor
+    features: Tensor  # [positions, layers, width]
+    teacher_ids: Tensor  # [positions, top k]: the likeliest next tokens
+    teacher_logprobs: Tensor  # [positions, top k]
 
     def rows(self, start: int, end: int | None = None) -> "TargetSignals":
+        """The positions from `start` to `end`."""
         return TargetSignals(*(part[start:end] for part in self))
 
     @staticmethod
     def join(pieces: list["TargetSignals"]) -> "TargetSignals":
+        """The positions of all the pieces, in order."""
         return TargetSignals(*(torch.cat(parts) for parts in zip(*pieces, strict=True)))
 
 
 def topk_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The top log-probabilities of each row, and their ids."""
-    logits, size, block = logits.float(), logits.shape[-1], 32
-    if size <= max(8192, 4 * block * count):
-        return logits.log_softmax(-1).topk(min(count, size))
+    """The top `count` log-probabilities of each row of `logits` `[rows, vocabulary]`, best first, and their ids."""
+    logits = logits.float()
+    vocabulary = logits.shape[-1]
+    if vocabulary <= max(SMALL_VOCABULARY, 4 * BLOCK * count):
+        return logits.log_softmax(-1).topk(min(count, vocabulary))
+
     # The best tokens lie in the blocks with the best maxima, which spares sorting the rest.
-    blocks = F.pad(logits, (0, -size % block), value=-torch.inf) if size % block else logits
-    blocks = blocks.unflatten(-1, (-1, block))
-    chosen = blocks.amax(-1).topk(count).indices
-    values, places = blocks.gather(1, chosen[..., None].expand(-1, -1, block)).flatten(1).topk(count)
-    ids = chosen.gather(1, places // block) * block + places % block
-    return values - logits.logsumexp(-1, keepdim=True), ids
+    padding = -vocabulary % BLOCK
+    padded = F.pad(logits, (0, padding), value=-torch.inf) if padding else logits
+    blocks = padded.unflatten(-1, (-1, BLOCK))  # [rows, blocks, BLOCK]
+    best_blocks = blocks.amax(-1).topk(count).indices  # [rows, count]
+    candidates = blocks.gather(1, best_blocks[..., None].expand(-1, -1, BLOCK)).flatten(1)  # [rows, count * BLOCK]
+    top_logits, chosen = candidates.topk(count)
+    ids = best_blocks.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
+    return top_logits - logits.logsumexp(-1, keepdim=True), ids
 
 
 def to_signals(output: Output, top_k: int) -> TargetSignals:
-    """A pass as it is stored. Positions that have no logits, which are never supervised, get zeros."""
+    """A pass as it is stored, on the CPU. Leading positions without logits, which are never supervised, get zeros."""
     logprobs, ids = topk_logprobs(output.logits, top_k)
-    missing = (0, 0, len(output.features) - len(ids), 0)
-    parts = output.features.bfloat16(), F.pad(ids.int(), missing), F.pad(logprobs.half(), missing)
-    return TargetSignals(*(part.cpu() for part in parts))
+    rows_without_logits = len(output.features) - len(ids)
+    leading_rows = (0, 0, rows_without_logits, 0)
+    features = output.features.bfloat16()
+    ids = F.pad(ids.int(), leading_rows)
+    logprobs = F.pad(logprobs.half(), leading_rows)
+    return TargetSignals(features.cpu(), ids.cpu(), logprobs.cpu())

@@ -62,7 +62,7 @@ class ModelSource:
     ) -> "ModelSource":
         """A caller's own model, which is used as it is. Without a tokenizer, the one stored with the model is read."""
         if not hasattr(model, "config"):
-            raise UserError(f"A model is a hub id, a folder or a transformers model, not a {type(model).__name__}.")
+            raise UserError(f"A model is a hub id, a folder or a transformers model, not {type(model).__name__}.")
         own_dtype = str(model.dtype).removeprefix("torch.")
         if settings.adapter or settings.dtype not in ("auto", own_dtype):
             raise UserError(

@@ -2,18 +2,29 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 #: The name of a model object that does not say where it came from.
 UNNAMED = "the model"
+#: The context of a model that states none, such as a recurrent one.
+UNLIMITED_CONTEXT = 2**20
+#: A model without attention heads is described as if it had heads of this size.
+USUAL_HEAD_DIM = 64
+
+# Stored heads, stores and tunings hold fingerprints, so these two must not change.
+FINGERPRINT_SAMPLES = 1024  # from each matrix
+SMALLEST_SAMPLE = 1e-3  # Float16 cannot hold the smallest bfloat16 values, so those count as 0.
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """A target's identity and shapes. Heads and stores record it."""
+    """A target's identity and shapes. Heads and stores record it, so a new field needs a default."""
 
     name: str
     model_type: str
@@ -24,24 +35,31 @@ class TargetSpec:
     num_kv_heads: int
     head_dim: int
     intermediate_size: int
+    #: The most positions that a sequence may have.
     context: int
     rope_theta: float
     norm_eps: float
+    #: Tells these weights from others of the same shapes. It is empty if they have not been read.
     fingerprint: str = ""
     #: The adapter that is merged in. `name` then ends with it.
     adapter: str | None = None
 
     @classmethod
-    def from_config(cls, name: str, config: Any, fingerprint: str = "") -> "TargetSpec":
+    def from_config(cls, name: str, config: PreTrainedConfig, fingerprint: str = "") -> "TargetSpec":
+        """The shapes of a model's text decoder. What its config does not state gets the value that is usual."""
         text = config.get_text_config(decoder=True)
 
-        def read(*keys: str, default: Any) -> Any:
-            return next((value for key in keys if isinstance(value := getattr(text, key, None), int | float)), default)
+        def read(*keys: str, default: Number) -> Number:
+            """The first of these settings that is one number. Some models have a list, with one for each layer."""
+            for key in keys:
+                if isinstance(getattr(text, key, None), int | float):
+                    return getattr(text, key)
+            return default
 
-        heads = read("num_attention_heads", default=max(1, text.hidden_size // 64))
+        heads = read("num_attention_heads", default=max(1, text.hidden_size // USUAL_HEAD_DIM))
         rope = getattr(text, "rope_parameters", None) or {}
-        rope = rope.get("full_attention", rope)
-        context = read("max_position_embeddings", "max_seq_len", default=2**20)
+        rope = rope.get("full_attention", rope)  # Gemma 3 has parameters for each type of layer.
+        context = read("max_position_embeddings", "max_seq_len", default=UNLIMITED_CONTEXT)
         if rope.get("rope_type") == "longrope":
             # Past this point the model changes the frequencies of all earlier positions, which no cache survives.
             context = rope.get("original_max_position_embeddings", context)
@@ -69,10 +87,14 @@ class TargetSpec:
     @property
     def default_taps(self) -> tuple[int, ...]:
         """Inputs of an early, a middle and the last layer. Engines cannot tap later than that."""
-        return tuple(sorted({min(2, self.num_layers // 4), self.num_layers // 2, self.num_layers - 1}))
+        early = min(2, self.num_layers // 4)
+        middle = self.num_layers // 2
+        last = self.num_layers - 1
+        return tuple(sorted({early, middle, last}))
 
     @property
     def shape(self) -> str:
+        """The main sizes, in words for a message."""
         return f"width {self.hidden_size}, {self.num_layers} layers, vocabulary {self.vocab_size}"
 
 
@@ -84,13 +106,15 @@ class SharedEmbeddings:
     unembedding: Tensor
 
 
-def fingerprint(model: Any) -> str:
+def fingerprint(model: nn.Module) -> str:
     """A hash of samples of every matrix, the same at any precision that the model is loaded in."""
-    signs = hashlib.sha256()
+    hashed = hashlib.sha256()
     for parameter in model.parameters():
-        if parameter.ndim > 1 and not parameter.is_meta:
-            sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 1024)].float()
-            # Float16 cannot hold the smallest bfloat16 values, so those are left out.
-            rounded = sample.bfloat16().float()
-            signs.update(torch.where(rounded.abs() < 1e-3, 0, rounded).cpu().numpy().tobytes())
-    return signs.hexdigest()[:16]
+        if parameter.ndim < 2 or parameter.is_meta:  # An offloaded matrix is on the meta device.
+            continue
+        spacing = max(1, parameter.numel() // FINGERPRINT_SAMPLES)
+        samples = parameter.detach().flatten()[::spacing].float()
+        rounded = samples.bfloat16().float()
+        rounded = torch.where(rounded.abs() < SMALLEST_SAMPLE, 0, rounded)
+        hashed.update(rounded.cpu().numpy().tobytes())
+    return hashed.hexdigest()[:16]
