@@ -142,32 +142,33 @@ static void product(const Factor& left, const Factor& right, Int length, float* 
 #pragma omp barrier
 
     const Int block_height = std::clamp<Int>(BLOCK_WORDS / pairs / BLOCK_UNIT, 1, 2) * BLOCK_UNIT;
+    // The tiles are inlined here, and need every register. A value that lives across the loop over columns makes them
+    // spill, which adds a tenth to their instructions, so all is computed inside it.
 #pragma omp for schedule(dynamic) collapse(2)
     for (Int block_start = 0; block_start < left.lines; block_start += block_height) {
         for (Int task_start = 0; task_start < padded_columns; task_start += TASK_COLUMNS) {
-            const Int block_end = std::min(left.lines, block_start + block_height);
-            const Int task_end = std::min(padded_columns, task_start + TASK_COLUMNS);
-            for (Int column = task_start; column < task_end; column += PANEL) {
+            for (Int column = task_start; column < std::min(padded_columns, task_start + TASK_COLUMNS);
+                 column += PANEL) {
+                const Int block_rows = std::min(block_height, left.lines - block_start);
                 const Int columns = std::min<Int>(PANEL, right.lines - column);
                 const Pair* panel = packed_right + column * pairs;
-                const Pair* next_panel = panel + PANEL * pairs;
                 Int first_row = block_start;  // of the rows that `integer_panel` is given
                 auto dequantise = [&](Int offset, Floats low, Floats high) {
                     const Int row = first_row + offset;
+                    float* results = output + row * right.lines + column;
                     low = low * row_scales[row] * at(column_scales + column);
                     high = high * row_scales[row] * at(column_scales + column + LANES);
-                    store_results(output + row * right.lines + column, columns, add, low, high);
+                    store_results(results, columns, add, low, high);
                 };
                 if (left_in_rows) {
-                    const Int rows = block_end - first_row;
-                    integer_panel<false>(packed_left + first_row * pairs, /* row_stride */ pairs, rows, panel, pairs,
-                                         next_panel, dequantise);
-                    continue;
-                }
-                for (; first_row < block_end; first_row += PANEL) {
-                    const Int rows = std::min<Int>(PANEL, block_end - first_row);
-                    integer_panel<false, PANEL>(packed_left + first_row * pairs, /* row_stride */ 1, rows, panel, pairs,
-                                                next_panel, dequantise);
+                    integer_panel<false>(packed_left + block_start * pairs, /* row_stride */ pairs, block_rows, panel,
+                                         pairs, /* ahead */ panel + PANEL * pairs, dequantise);
+                } else {
+                    for (; first_row < block_start + block_rows; first_row += PANEL) {
+                        const Int rows = std::min<Int>(PANEL, block_start + block_rows - first_row);
+                        integer_panel<false, PANEL>(packed_left + first_row * pairs, /* row_stride */ 1, rows, panel,
+                                                    pairs, /* ahead */ panel + PANEL * pairs, dequantise);
+                    }
                 }
             }
         }
