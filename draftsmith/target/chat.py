@@ -57,7 +57,8 @@ class Chat:
         """The tokens up to where the assistant starts to write. Token ids are taken as they are."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        items = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # Token ids may be a tensor or an array.
+        # Token ids may be a tensor or an array.
+        items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(items, Sequence):
             if all(isinstance(item, int) for item in items):
                 return list(items)

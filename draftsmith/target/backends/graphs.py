@@ -40,7 +40,7 @@ def coarse_span(end: int) -> int:
 class Workspace:
     """The memory pool and the stream that several graphs take turns with. The first capture makes them."""
 
-    pool: tuple[int, int] | None = None
+    pool: "torch.cuda._POOL_HANDLE | None" = None
     stream: torch.cuda.Stream | None = None
 
 
