@@ -22,7 +22,6 @@ from draftsmith.paths import absolute, anchored
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype
-from draftsmith.target.devices import fast_bfloat16 as fast_bfloat16
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
