@@ -12,10 +12,11 @@ from draftsmith import Run
 from draftsmith.conf.values import from_command_line
 from draftsmith.data.features import StoredFeatures
 from draftsmith.data.store import Store
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.files import digest, read_json, write_json
 from draftsmith.heads.folder import load_head
 from draftsmith.train.dataset import TrainingData
-from draftsmith.train.validation import acceptance_length
+from draftsmith.train.validation import TREE, acceptance_length
 
 PROMPTS = Path(__file__).with_name("validation.jsonl")
 TOKENS = 96
@@ -40,6 +41,7 @@ class Trials:
         result = folder / "score.json"
         if not result.exists():
             trained = Run(folder, settings=from_command_line(["train.evaluations=1", *words])).train()
-            acceptance = acceptance_length(load_head(trained.head), self.data, self.documents, TOKENS)
+            runtime = HeadRuntime(load_head(trained.head), self.data.frozen)
+            acceptance = acceptance_length(runtime, TREE, self.data, self.documents, TOKENS)
             write_json(result, {"acceptance": acceptance, "steps": trained.steps})
         return read_json(result)

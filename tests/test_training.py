@@ -137,19 +137,23 @@ def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):
     assert Store(tmp_path / "online/data").layers == ()
 
 
-def test_replayed_acceptance_is_that_of_real_decoding(model_dir, trained):
-    store, decoder = Store(trained / "data"), draftsmith.load(model_dir, trained / "head", nodes=16, dtype="float32")
+@pytest.mark.parametrize(
+    ("figure", "shape"),
+    [("acceptance_length", {"nodes": 16}), ("chain_acceptance_length", {"nodes": 4, "tree": "chain"})],
+)
+def test_replayed_acceptance_is_that_of_real_decoding(figure, shape, model_dir, trained):
+    store, decoder = Store(trained / "data"), draftsmith.load(model_dir, trained / "head", dtype="float32", **shape)
     documents = [store.read(entry) for entry in store.split()[1]]
     outputs = [decoder.generate(document.tokens[: document.loss_mask.index(True)], 16) for document in documents]
     real = sum(len(output.tokens) - 1 for output in outputs) / sum(output.rounds for output in outputs)
-    assert json.loads((trained / "head/config.json").read_text())["training"]["acceptance_length"] == pytest.approx(
-        real
-    )
+    assert json.loads((trained / "head/config.json").read_text())["training"][figure] == pytest.approx(real)
 
 
 def test_the_best_head_is_kept(on_store, tmp_path, cli, monkeypatch):
     scores = iter([1.5, 2.5, 2.0])
-    monkeypatch.setattr(best_head, "validate", lambda *_: {"acceptance_length": next(scores)})
+    monkeypatch.setattr(
+        best_head, "validate", lambda *_: {"chain_acceptance_length": next(scores), "acceptance_length": 9}
+    )
     cli("train", *on_store, f"output_dir={tmp_path}", "train.max_steps=6")
     assert json.loads((tmp_path / "head/config.json").read_text())["training"]["step"] == 4
 

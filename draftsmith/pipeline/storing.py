@@ -1,25 +1,26 @@
 """The data stage: make a store, grow it, take it as it is, or refuse it."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from draftsmith.conf.schema import Config
-from draftsmith.data.build import Builder, Filler, Goal
+from draftsmith.data.backlog import Backlog
+from draftsmith.data.build import Goal
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.data.key import store_key
 from draftsmith.data.parts import Inputs, Part
-from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words, stored_layers
-from draftsmith.data.sources import Row, refuse_empty_sources
+from draftsmith.data.sizes import stored_layers
+from draftsmith.data.sources import refuse_empty_sources
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import differences, digest
 from draftsmith.paths import absolute
 from draftsmith.pipeline.budget import Extension, rows_for_steps
+from draftsmith.pipeline.filling import Filling
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoint
@@ -75,22 +76,22 @@ class DataStage:
         self.store = store if store and store.entries else None
         self.inputs = self._find_inputs()
         self.parts: list[Part] = []
-        if self.store is None:
-            self.makes_rows = True
-            self._start_store()
-        else:
-            self.makes_rows = self._grows(self.store)
+        #: The rows to choose from, or None if the store is taken as it is.
+        self.backlog = self._backlog_of(self.store) if self.store else self._first_backlog()
 
     def run(self, taps: Callable[[], tuple[int, ...]]) -> Store:
         """`taps` gives the layers that the head reads, which a new store must hold."""
         processes = self.workspace.processes
         processes.wait_for_all()
         store = self.store
-        if store is None or self.makes_rows:
+        if self.backlog:
+            layers = store.layers if store else stored_layers(self.workspace.source.spec, self.data, taps())
+            filling = Filling(self.workspace, self.data, self.config.seed, layers, self.backlog, self._goal())
             # The run's own folder is locked already.
             own_lock = self.folder == self.workspace.folder.root
             with nullcontext() if own_lock else processes.locked(self.folder):
-                store = self._fill(taps)
+                store = filling.run(self.config.seconds, self._run_tag if self.training else None)
+        assert store is not None
         summary = DataSummary.of(store)
         if not store.entries:
             raise UserError(
@@ -108,8 +109,6 @@ class DataStage:
         if self._in_own_folder and not (self.training and self.training.checkpoint):
             return store.seconds
         return store.manifest["finished"].get("added_seconds", store.seconds)
-
-    # Deciding
 
     @property
     def _in_own_folder(self) -> bool:
@@ -145,13 +144,15 @@ class DataStage:
             log.warning("Going on with the rows that the store has. %s", error)
             return None
 
-    def _start_store(self) -> None:
+    def _first_backlog(self) -> Backlog:
         assert self.inputs
         refuse_empty_sources(self.data.sources)
+        if not any(source.path for source in self.data.sources):
+            self._say_prompts_are_invented()
         self.parts = [self.inputs.first_part()]
-        self._count_rows()
-        if any(source.path for source in self.data.sources):
-            return
+        return Backlog(self.inputs, self.parts, done=set())
+
+    def _say_prompts_are_invented(self) -> None:
         if self.config.data.store and self.training:
             # A mistyped data.store looks just like a new one.
             beside = [str(path) for path in self.folder.parent.glob("*") if Store.exists(path)]
@@ -160,11 +161,11 @@ class DataStage:
         else:
             log.info("With no data.path, the target invents its own prompts.")
 
-    def _grows(self, store: Store) -> bool:
-        """Whether to add rows to `store`. Raises if it cannot serve these settings."""
+    def _backlog_of(self, store: Store) -> Backlog | None:
+        """None if no row is to be added to `store`. Raises if it cannot serve these settings."""
         if self.inputs is None:
             self._refuse_differences(store, self._differences(store, {}, only_target=True))
-            return False
+            return None
         self.parts = self.inputs.parts_of(store)
         sources = self.inputs.identity_beside(store, self.parts)
         if self.data.path and absolute(self.data.path) == absolute(given_prompts_folder(self.folder)):
@@ -180,11 +181,11 @@ class DataStage:
             # Training takes a finished store as it is. Only the target must fit, and any data settings that were given.
             only_target = bool(self.training) and not self.config.data.describes_content
             self._refuse_differences(store, self._differences(store, sources, only_target, any_dtype=True))
-            return False
+            return None
         elif not self._would_grow(store):
-            return False
-        self._count_rows()
-        return not store.is_finished or self._rows_left() != 0
+            return None
+        backlog = Backlog(self.inputs, self.parts, store.rows_done)
+        return None if store.is_finished and backlog.size == 0 else backlog
 
     def _must_grow(self, store: Store) -> bool:
         if not store.is_finished:
@@ -260,105 +261,3 @@ class DataStage:
         allowance = extension.added_seconds if extension and extension.added_seconds else config.seconds
         seconds = max(config.seconds * self.data.share, newest.seconds_before + allowance * self.data.share)
         return Goal(rows, seconds)
-
-    # Filling
-
-    def _open_parts(self) -> list[Part]:
-        """Those that may have rows left and can be read, the newest first."""
-        done = self.store.rows_done if self.store else set()
-        return [
-            part
-            for part in reversed(self.parts)
-            if self.inputs and self.inputs.can_read(part) and part.rows != part.rows_among(done)
-        ]
-
-    def _count_rows(self) -> None:
-        """Counting also reads the start of each file, so that a bad one fails before any long work."""
-        assert self.inputs
-        for part in self._open_parts():
-            if part.rows is None:
-                part.rows = self.inputs.count_rows(part)
-
-    def _rows_left(self) -> int | None:
-        """How many rows the sources have that the store lacks, if that is known."""
-        done = self.store.rows_done if self.store else set()
-        left = 0
-        for part in self._open_parts():
-            if part.rows is None:
-                return None
-            left += part.rows - part.rows_among(done)
-        return left
-
-    def _wanted_rows(self, done: set[int], count: int | None) -> Iterator[tuple[int, Row]]:
-        """This process's share of the next `count` rows that the store lacks."""
-        assert self.inputs
-        processes = self.workspace.processes
-        streams = [self.inputs.numbered_rows(part, self.config.seed) for part in self._open_parts()]
-        lacking = ((row, content) for row, content in itertools.chain(*streams) if row not in done)
-        for row, content in itertools.islice(lacking, count):
-            if row % processes.count == processes.rank:
-                yield row, content
-
-    def _fill(self, taps: Callable[[], tuple[int, ...]]) -> Store:
-        workspace = self.workspace
-        spec = workspace.source.spec
-        layers = self.store.layers if self.store else stored_layers(spec, self.data, taps())
-        done = self.store.rows_done if self.store else set()
-        goal = self._goal()
-        rows_left = self._rows_left()
-        limits = [rows_left, max(0, goal.rows - len(done)) if goal.rows else None]
-        count = min((limit for limit in limits if limit is not None), default=None)
-        if count is not None and not goal.seconds:
-            row_tokens = min(self.data.max_new_tokens, self.data.max_length)
-            needed = count * row_tokens * bytes_per_token(spec, layers, self.data.top_k)
-            log.info("The new rows will take about %s.", size_in_words(needed))
-            check_disk(self.folder, needed)
-
-        builder = Builder(workspace.target, self.data, self.config.seed, layers)
-        with workspace.processes.main_writes() as is_main:
-            if is_main:
-                self._open_for_filling(layers)
-        store = Store(self.folder)
-        workspace.processes.wait_for_all()
-        expected = Goal(None if count is None else len(done) + count, goal.seconds)
-        filler = Filler(store, builder, expected, workspace.processes.rank, workspace.processes.count)
-        filler.fill(self._wanted_rows(done, count))
-        with workspace.processes.main_writes() as is_main:
-            if is_main:
-                self._mark_finished(Store(self.folder), goal)
-
-        store = Store(self.folder)
-        if rows_left and (unread := rows_left - (len(store.rows_done) - len(done))):
-            log.info("%d rows were not reached within budget, data.rows or train.max_steps.", unread)
-        return store
-
-    def _open_for_filling(self, layers: tuple[int, ...]) -> None:
-        assert self.inputs
-        workspace = self.workspace
-        store = workspace.existing_store()
-        if store and store.entries and store.rows_done != (self.store.rows_done if self.store else set()):
-            raise UserError(f"Another run has just added to {self.folder}. Run the same command again.")
-        if store is None or not store.entries:
-            if store:
-                store.discard()
-            key = store_key(workspace.source, self.data, self.inputs.identity(), self.config.seed)
-            Store.create(self.folder, workspace.target.spec, workspace.target.frozen, key, layers)
-            store = Store(self.folder)
-            store.manifest["target_in_memory"] = workspace.source.in_memory
-        elif store.is_finished:
-            store.remember_rows()
-        # An interrupted filling keeps its start, so that all of its time is charged to the budget.
-        resumes = not store.manifest["finished"]
-        since = store.manifest.get("filling_since", 0.0) if resumes else store.seconds
-        store.update_manifest(finished=None, filling_since=since, parts=[asdict(part) for part in self.parts])
-
-    def _mark_finished(self, store: Store, goal: Goal) -> None:
-        if not store.entries:
-            return
-        finished = store.counts() | {
-            "rows_asked": max(goal.rows or 0, len(store.rows_done)),
-            "budget": self.config.seconds,
-            "added_seconds": store.seconds - store.manifest["filling_since"],
-            "run": self._run_tag if self.training else None,
-        }
-        store.update_manifest(finished=finished)

@@ -13,7 +13,6 @@ from draftsmith.data.given import given_prompts_folder, keep_prompts
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.export.portability import portability_warnings
-from draftsmith.files import read_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import build_head
 from draftsmith.pipeline import budget, resuming, saved
@@ -41,8 +40,6 @@ class TrainResult:
     head: Path
     #: All steps of the run, those of earlier calls included.
     steps: int
-    #: The best head's acceptance length on held-out rows.
-    acceptance_length: float
 
 
 def starting_head(workspace: Workspace, target: TargetSpec, supervised_tokens: int | None) -> Head:
@@ -126,8 +123,7 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
         log.info("Training %s, %.1f M parameters.", type(start.head).__name__, parameters / 1e6)
         Trainer(start, data, plan, folder, resuming.checkpoint_settings(config)).train(config.track, on_step)
         workspace.processes.wait_for_all()
-    notes = read_json(folder.head / "config.json")["training"]
-    return TrainResult(folder.head, start.progress.step, notes["acceptance_length"])
+    return TrainResult(folder.head, start.progress.step)
 
 
 def _check_before_training(workspace: Workspace) -> None:
@@ -204,5 +200,7 @@ def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store
             newer_rows,
         )
     head = build_head(spec, plan.head_options)
-    start = Start(head, progress, checkpoint.tensors(), extended=bool(extension and extension.restarts))
+    # A checkpoint without a plan has the best score of a tree.
+    stale_score = checkpoint.plan is None or bool(extension and extension.restarts)
+    start = Start(head, progress, checkpoint.tensors(), stale_score)
     return config, store, start, plan

@@ -13,6 +13,8 @@ from draftsmith.train.plan import Plan
 from draftsmith.train.schedule import Progress
 from draftsmith.train.validation import validate
 
+#: The figure that decides. It holds in a serving engine too, where that of a tree does not.
+SCORE = "chain_acceptance_length"
 #: A short decode is noisy, so a later head is kept unless it falls below this share of the best score.
 NOISE_MARGIN = 0.98
 MOST_DOCUMENTS = 32
@@ -30,8 +32,8 @@ class BestHead:
     def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
         """Score `head`, and save it if it is the best so far. Returns its figures."""
         figures = self._score(head)
-        if figures["acceptance_length"] >= NOISE_MARGIN * progress.best:
-            progress.best = max(progress.best, figures["acceptance_length"])
+        if figures[SCORE] >= NOISE_MARGIN * progress.best:
+            progress.best = max(progress.best, figures[SCORE])
             save_head(head, self.folder, self._notes(progress, figures))
         return figures
 
@@ -43,13 +45,13 @@ class BestHead:
             return None
 
     def rescore(self, progress: Progress) -> None:
-        """Score the saved head again. A longer run holds out other rows, or more, so the old score does not compare."""
+        """Score the saved head again, as it will be compared with the heads to come."""
         head = self.saved()
         if head is None:
             progress.best = 0.0
             return
         head.to(self.data.device).attach(self.data.frozen)
-        progress.best = self._score(head)["acceptance_length"]
+        progress.best = self._score(head)[SCORE]
 
     def _score(self, head: Head) -> dict[str, Any]:
         count = MOST_DOCUMENTS

@@ -18,7 +18,7 @@ class Progress:
     share: float = 0.0
     #: How many of `train.evaluations` are done.
     evaluations: int = 0
-    #: The best held-out acceptance length.
+    #: The best held-out acceptance length, in chains.
     best: float = 0.0
 
 

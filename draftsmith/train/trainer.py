@@ -16,7 +16,7 @@ from draftsmith.heads.base import Head
 from draftsmith.layout import RunFolder
 from draftsmith.terminal import log
 from draftsmith.train.batches import global_batches
-from draftsmith.train.best_head import BestHead
+from draftsmith.train.best_head import SCORE, BestHead
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import TrackConfig
 from draftsmith.train.dataset import TrainingData
@@ -43,8 +43,8 @@ class Start:
     progress: Progress
     #: A checkpoint's tensors, for a run that goes on.
     state: State | None = None
-    #: Whether the run goes on under a longer schedule than it had.
-    extended: bool = False
+    #: Whether `progress.best` was scored on other rows than this run holds out, or by another measure.
+    stale_score: bool = False
 
 
 class Trainer:
@@ -72,7 +72,7 @@ class Trainer:
         self.accelerator = self.learner.accelerator
         if self.learner.can_sample_softmax:
             self.learner.sample_softmax(data.ranked_tokens)
-        if start.extended and self.accelerator.is_main_process:
+        if start.stale_score and self.accelerator.is_main_process:
             self.best_head.rescore(self.progress)
 
     def train(self, track: TrackConfig, on_step: StepCallback | None = None) -> None:
@@ -108,7 +108,7 @@ class Trainer:
                 if evaluations_due > progress.evaluations:
                     progress.evaluations = evaluations_due
                     line |= self._evaluate()
-                    held_out_note = f", held-out acceptance {line.get('acceptance_length', 0):.2f}"
+                    held_out_note = f", held-out acceptance {line.get(SCORE, 0):.2f} in a chain of 3"
 
                 self._tell(listeners, line)
                 if stops or self._save_is_due():

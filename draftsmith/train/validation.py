@@ -15,13 +15,17 @@ from draftsmith.train.config import LossConfig
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
 
-NODES = 16
+TREE = TreeConfig(nodes=16)
+#: What a serving engine drafts: the root, and three tokens in a row.
+CHAIN = TreeConfig(nodes=4, kind="chain")
 TOKENS_PER_DOCUMENT = 64
 
 
-def acceptance_length(head: Head, data: TrainingData, documents: list[Document], tokens_each: int) -> float:
+def acceptance_length(
+    runtime: HeadRuntime, tree: TreeConfig, data: TrainingData, documents: list[Document], tokens_each: int
+) -> float:
     """Tokens for each round of the real decoding loop, with the stored answers replayed in place of the target."""
-    proposer = TreeProposer([HeadRuntime(head, data.frozen).drafter()], TreeConfig(NODES))
+    proposer = TreeProposer([runtime.drafter()], tree)
     rounds = []
     for document in documents:
         assert document.signals is not None
@@ -38,8 +42,10 @@ def validate(head: Head, data: TrainingData, config: LossConfig, count: int) -> 
     objective = Objective(head, config)
     losses, tallies = zip(*(objective(packer.pack([document])) for document in documents), strict=True)
     weights, rows, hits = torch.stack(tallies).sum(0)  # each [depths]
+    runtime = HeadRuntime(head, data.frozen)
     return {
         "held_out_loss": float(sum(losses) / weights.sum().clamp_min(1e-9)),
         "held_out_accuracy": (hits / rows.clamp_min(1)).tolist(),
-        "acceptance_length": acceptance_length(head, data, documents, TOKENS_PER_DOCUMENT),
+        "acceptance_length": acceptance_length(runtime, TREE, data, documents, TOKENS_PER_DOCUMENT),
+        "chain_acceptance_length": acceptance_length(runtime, CHAIN, data, documents, TOKENS_PER_DOCUMENT),
     }

@@ -1,0 +1,102 @@
+"""All processes add rows to one store, whose manifest says meanwhile that it is unfinished."""
+
+import itertools
+from dataclasses import asdict, dataclass
+
+from draftsmith.data.backlog import Backlog
+from draftsmith.data.build import Builder, Filler, Goal
+from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.key import store_key
+from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
+from draftsmith.data.store import Store
+from draftsmith.errors import UserError
+from draftsmith.pipeline.workspace import Workspace
+from draftsmith.terminal import log
+
+
+@dataclass(frozen=True)
+class Filling:
+    """One go at filling the workspace's store."""
+
+    workspace: Workspace
+    data: ResolvedDataConfig
+    seed: int
+    layers: tuple[int, ...]
+    backlog: Backlog
+    goal: Goal
+
+    def run(self, budget: float | None, run_tag: str | None) -> Store:
+        """The manifest records `budget` and `run_tag`, so that training can tell what its own data cost."""
+        processes = self.workspace.processes
+        folder = self.workspace.store_folder
+        count = self._count()
+        if count is not None and not self.goal.seconds:
+            self._check_disk(count)
+        builder = Builder(self.workspace.target, self.data, self.seed, self.layers)
+
+        with processes.main_writes() as is_main:
+            if is_main:
+                self._open_store()
+        store = Store(folder)
+        processes.wait_for_all()
+        wanted = itertools.islice(self.backlog.rows(self.seed), count)
+        own_share = ((row, content) for row, content in wanted if row % processes.count == processes.rank)
+        expected = Goal(None if count is None else len(self.backlog.done) + count, self.goal.seconds)
+        Filler(store, builder, expected, processes.rank, processes.count).fill(own_share)
+        with processes.main_writes() as is_main:
+            if is_main:
+                self._close_store(budget, run_tag)
+
+        store = Store(folder)
+        made = len(store.rows_done) - len(self.backlog.done)
+        if self.backlog.size and made < self.backlog.size:
+            unread = self.backlog.size - made
+            log.info("%d rows were not reached within budget, data.rows or train.max_steps.", unread)
+        return store
+
+    def _count(self) -> int | None:
+        """How many rows to make, unless only time or the end of a large file will tell."""
+        if self.goal.rows is None:
+            return self.backlog.size
+        room = max(0, self.goal.rows - len(self.backlog.done))
+        return room if self.backlog.size is None else min(room, self.backlog.size)
+
+    def _check_disk(self, rows: int) -> None:
+        row_tokens = min(self.data.max_new_tokens, self.data.max_length)
+        needed = rows * row_tokens * bytes_per_token(self.workspace.source.spec, self.layers, self.data.top_k)
+        log.info("The new rows will take about %s.", size_in_words(needed))
+        check_disk(self.workspace.store_folder, needed)
+
+    def _open_store(self) -> None:
+        store = self.workspace.existing_store()
+        if store is None or not store.entries:
+            store = self._create_store(store)
+        elif store.rows_done != self.backlog.done:
+            raise UserError(f"Another run has just added to {store.folder}. Run the same command again.")
+        elif store.is_finished:
+            store.remember_rows()
+        # An interrupted filling keeps its start, so that all of its time is charged to the budget.
+        since = store.seconds if store.manifest["finished"] else store.manifest.get("filling_since", 0.0)
+        store.update_manifest(finished=None, filling_since=since, parts=[asdict(part) for part in self.backlog.parts])
+
+    def _create_store(self, empty: Store | None) -> Store:
+        workspace = self.workspace
+        if empty:
+            empty.discard()
+        key = store_key(workspace.source, self.data, self.backlog.inputs.identity(), self.seed)
+        Store.create(workspace.store_folder, workspace.target.spec, workspace.target.frozen, key, self.layers)
+        store = Store(workspace.store_folder)
+        store.update_manifest(target_in_memory=workspace.source.in_memory)
+        return store
+
+    def _close_store(self, budget: float | None, run_tag: str | None) -> None:
+        store = Store(self.workspace.store_folder)
+        if not store.entries:
+            return
+        finished = store.counts() | {
+            "rows_asked": max(self.goal.rows or 0, len(store.rows_done)),
+            "budget": budget,
+            "added_seconds": store.seconds - store.manifest["filling_since"],
+            "run": run_tag,
+        }
+        store.update_manifest(finished=finished)
