@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from draftsmith.target.session import PREFILL_ROWS
+from draftsmith.target.session import prefill_chunks
 from draftsmith.target.signals import TargetSignals, to_signals
 from draftsmith.target.target import Target
 
@@ -49,7 +49,7 @@ def annotate(target: Target, document: Document, layers: tuple[int, ...], top_k:
     # The prompt is never supervised, so only its last position needs logits.
     pieces = [to_signals(session.prefill(inputs[:answer_start]), top_k)]
     # The rest goes in chunks, each cut down to its top k before the next, so that few whole logits are held.
-    for start in range(answer_start, len(inputs), PREFILL_ROWS):
-        output = session.prefill(inputs[start : start + PREFILL_ROWS], every_logit=True)
+    for _, chunk in prefill_chunks(inputs, answer_start):
+        output = session.prefill(chunk, every_logit=True)
         pieces.append(to_signals(output, top_k))
     return replace(document, signals=TargetSignals.join(pieces))
