@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,13 +23,24 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    """Have the disk hold a file, or a folder's files, before a rename makes them count."""
+def _finish(path: Path, mode: int) -> None:
+    """Give a file, or a folder's files, their mode, and have the disk hold them before a rename makes them count."""
     files = path.rglob("*") if path.is_dir() else [path]
     for file in files:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
+            # safetensors makes its files private, so that a server under another user could not read them.
+            if stat.S_IMODE(file.stat().st_mode) != mode:
+                file.chmod(mode)
+
+
+def _new_file_mode(unused: Path) -> int:
+    """The mode that the umask gives a new file. Asking `os.umask` would change it for other threads meanwhile."""
+    unused.touch()
+    mode = stat.S_IMODE(unused.stat().st_mode)
+    unused.unlink()
+    return mode
 
 
 def _unwritable(path: Path, error: Exception) -> UserError:
@@ -61,8 +73,9 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove(scratch)
+        mode = _new_file_mode(scratch)
         yield scratch
-        _flush(scratch)
+        _finish(scratch, mode)
         if path.is_dir() and scratch.is_dir():
             _remove(_aside(path))
             path.rename(_aside(path))

@@ -28,7 +28,8 @@ from draftsmith.decode.sampling import SamplingParams
 from draftsmith.decode.tree import TreeLimits
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions
-from draftsmith.export.portability import method_of
+from draftsmith.heads.adapters import adapter_for
+from draftsmith.heads.adapters.base import Adapter
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head
 from draftsmith.target.config import TargetConfig
@@ -38,9 +39,6 @@ from draftsmith.target.target import Target
 # Engines round differently from us, which flips a near-tie now and then.
 MIN_AGREEMENT = 0.95
 MAX_ACCEPTANCE_GAP = 0.05
-# These methods draft a token at a time, so an engine may ask for any number. The others draft their whole depth.
-STEPWISE_METHODS = ("eagle", "eagle3")
-STEPWISE_DRAFT_LENGTH = 3
 # vLLM stays on this machine, and in one process, where its scheduler can be watched.
 VLLM_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
@@ -60,6 +58,7 @@ def parse_arguments() -> argparse.Namespace:
     engines.add_argument("--llama-cpp", type=Path)
     engines.add_argument("--vllm", type=Path)
     parser.add_argument("--target-gguf", type=Path)
+    parser.add_argument("--merged", help="the model for vLLM to serve, if the target has an adapter")
     parser.add_argument("--prompts", help="any file that eval reads; the bundled prompts by default")
     parser.add_argument("--limit", type=int, default=20)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -69,18 +68,14 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def draft_length(head: Head) -> int:
-    if method_of(head) in STEPWISE_METHODS:
-        return min(STEPWISE_DRAFT_LENGTH, head.depth)
-    return head.depth
-
-
-def trace_vllm(options: argparse.Namespace, head: Head, prompts: list[list[int]]) -> list[Trace]:
+def trace_vllm(
+    options: argparse.Namespace, adapter: Adapter[Head], model: str, prompts: list[list[int]]
+) -> list[Trace]:
     job = {
-        "model": head.target.name,
+        "model": model,
         "export": str(options.export.resolve()),
-        "method": method_of(head),
-        "count": draft_length(head),
+        "method": adapter.method,
+        "count": adapter.draft_tokens,
         "prompts": prompts,
         "new_tokens": options.new_tokens,
     }
@@ -93,8 +88,8 @@ def trace_vllm(options: argparse.Namespace, head: Head, prompts: list[list[int]]
         return json.loads(path.read_text())
 
 
-def trace_llama_cpp(options: argparse.Namespace, head: Head, target: Target, prompt: list[int]) -> Trace:
-    flags = llama_cpp.head_options(options.export / "head.gguf", method_of(head), draft_length(head))
+def trace_llama_cpp(options: argparse.Namespace, adapter: Adapter[Head], target: Target, prompt: list[int]) -> Trace:
+    flags = llama_cpp.head_options(options.export / "head.gguf", adapter.method, adapter.draft_tokens)
     text = target.chat.decode(prompt, special=True)
     log = llama_cpp.run(options.llama_cpp, options.target_gguf, text, options.new_tokens, [*flags, "-v"])
     return llama_cpp.trace(log, prompt)
@@ -130,16 +125,21 @@ def round_lengths(trace: Trace, prompt: list[int]) -> list[int]:
 def main() -> int:
     options = parse_arguments()
     head = load_head(options.head)
+    adapter = adapter_for(head)
+    if adapter is None:
+        sys.exit(f"No engine serves a {type(head).__name__} head.")
+    if options.vllm and head.target.adapter and not options.merged:
+        sys.exit("This head's target has an adapter. Give --merged, the folder that export.merge_adapter=true writes.")
     settings = TargetConfig(name=head.target.model, adapter=head.target.adapter, dtype="float32")
     target = Target.load(ModelSource.find(settings))
     questions = read_questions(EvalConfig(path=options.prompts, limit=options.limit), target.chat, target.spec)
     prompts = [target.chat.prompt_tokens(question.messages) for question in questions]
     if options.vllm:
-        traces = trace_vllm(options, head, prompts)
+        traces = trace_vllm(options, adapter, options.merged or head.target.model, prompts)
     else:
-        traces = [trace_llama_cpp(options, head, target, prompt) for prompt in prompts]
+        traces = [trace_llama_cpp(options, adapter, target, prompt) for prompt in prompts]
 
-    length = draft_length(head)
+    length = adapter.draft_tokens
     unrounded = HeadRuntime(head, target.frozen, exact=True)
     engine = Engine(DrafterWeights(target, DrafterSpec(head)), TreeConfig(nodes=length + 1, kind="chain"))
     agreed = []

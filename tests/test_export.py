@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from test_heads import document_of, training_logits
 from tiny import make_head, reference
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 from transformers.generation import candidate_generator
 
 import draftsmith
@@ -275,3 +275,29 @@ def test_the_card_says_how_its_figures_were_drafted(kind, said, unsaid, target, 
     assert "| head, 4 nodes | 1.50 | 1.25x | 9 |" in card
     assert "chains of 3 drafted tokens as it is served: 1.40" in card and "1.30" not in card
     assert said in card and unsaid not in card
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "options"),
+    [("eagle3", "gguf", {}), ("dflash", "speculators", {}), ("medusa", "vllm", {"output": "target"})],
+)
+def test_a_loaded_model_exports_with_its_own_tokenizer_and_matrices(name, engine, options, target, tmp_path):
+    save_head(make_head(target, name, **options), tmp_path / "head")
+    exported = draftsmith.Run(tmp_path, target.model, tokenizer=target.chat.tokenizer).export(engine)
+    assert "SAVED_MODEL stands for" in exported.command
+    if engine == "gguf":
+        assert gguf.GGUFReader(exported.folder / "head.gguf").fields["tokenizer.ggml.tokens"].contents()[-1] == "<pad>"
+    else:
+        assert torch.equal(
+            load_file(exported.folder / "model.safetensors")["lm_head.weight"], target.frozen.unembedding
+        )
+
+
+def test_a_loaded_models_files_are_named_only_with_a_warning(target, model_dir, tmp_path):
+    save_head(make_head(target, "eagle3"), tmp_path / "head")
+    model = AutoModelForCausalLM.from_pretrained(model_dir)
+    model.lm_head.weight.data *= 2
+    assert f"{model_dir} may hold other weights" in draftsmith.Run(tmp_path, model).export("vllm").command
+    command = draftsmith.Run(tmp_path, model, settings={"export.merge_adapter": True}).export("vllm").command
+    served = AutoModelForCausalLM.from_pretrained(shlex.split(command)[2])
+    assert "#" not in command and torch.equal(served.lm_head.weight, model.lm_head.weight)

@@ -30,7 +30,8 @@ def ids(words):
 def test_the_file_holds_what_llama_cpps_converter_writes(name, seeded_dir, tmp_path):
     head = seeded_head(name, seeded_model())
     save_head(head, tmp_path / "head")
-    exporter.export(head, tmp_path / "head", TargetConfig(str(seeded_dir)), ExportConfig("gguf"), tmp_path / "gguf")
+    config = ExportConfig("gguf", dtype="float32")
+    exporter.export(head, tmp_path / "head", TargetConfig(str(seeded_dir)), config, tmp_path / "gguf")
     ours = summarise(tmp_path / "gguf/head.gguf")
     theirs = GOLDEN[name]
     assert ours["tensors"] == theirs["tensors"]

@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from draftsmith.export.job import Job
+from draftsmith.export.target import MERGED_PLACEHOLDER, ExportTarget
 from draftsmith.files import read_json
 from draftsmith.heads.folder import weights_digest
 from draftsmith.layout import RunFolder
@@ -29,18 +31,39 @@ def is_local(name: str) -> bool:
     return Path(name).is_absolute()
 
 
-def shared_model(model: str) -> str:
-    """The target as the card's command names it. The reader has a local one at some other path."""
-    return f"path/to/{_printable(Path(model).name)}" if is_local(model) else model
+def _shared_name(name: str) -> str:
+    return printable(Path(name).name) if is_local(name) else name
+
+
+def shared_model(target: ExportTarget) -> str:
+    """The target as the card's command names it. The reader has a local one at some other path, and no merged one."""
+    served = replace(target, merged=None).served
+    return f"path/to/{_shared_name(served)}" if is_local(served) else served
+
+
+def _shared_target(target: ExportTarget) -> str:
+    """The target in words."""
+    model = _shared_name(target.name)
+    adapter = target.settings.adapter
+    return f"{model} with the adapter {_shared_name(adapter)}" if adapter else model
+
+
+def shared_note(target: ExportTarget) -> str | None:
+    """What the card's reader must know of the model in its command."""
+    if target.settings.adapter:
+        return f"{MERGED_PLACEHOLDER} stands for {_shared_target(target)} merged in"
+    if target.was_in_memory:
+        return "The head was made for a loaded model, whose weights may differ from the stored ones"
+    return None
 
 
 def model_card(job: Job, engine: str, source: Path, command: str) -> str:
     """The card of the head in the folder `source`, which `command` serves."""
     method = job.adapter.method
-    local = is_local(job.model)
-    on_hub = not local and job.model != UNNAMED
-    header = ModelCardData(base_model=job.model if on_hub else None, tags=["speculative-decoding", method, TAG])
-    target = _as_text(Path(job.model).name if local else job.model)
+    model = job.target.name
+    on_hub = not is_local(model) and model != UNNAMED
+    header = ModelCardData(base_model=model if on_hub else None, tags=["speculative-decoding", method, TAG])
+    target = _as_text(_shared_target(job.target))
     training = read_json(source / "config.json").get("training") or {}
 
     sections = [
@@ -109,13 +132,13 @@ def _without_paths(content: Any) -> Any:
     return content
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _as_text(text: str) -> str:
     """A name that Markdown shows as it is, on one line."""
-    return MARKUP.sub(r"\\\g<0>", _printable(text))
+    return MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def _code_block(code: str, language: str = "") -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from draftsmith.errors import require_choice
 
 FORMATS = ("vllm", "sglang", "speculators", "gguf", "transformers")
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+GGUF_DTYPES = (*FLOAT_DTYPES, "q8_0")
 
 
 @dataclass
@@ -15,8 +17,14 @@ class ExportConfig:
     """What the export is for: `vllm`, `sglang`, `speculators`, `gguf` (llama.cpp) or `transformers`."""
     path: str | None = None
     """The folder to write. By default it is `output_dir` if that is empty, and else `output_dir/export/<format>`."""
-    dtype: str = "float32"
-    """The precision of the exported weights: `float32` or `bfloat16`."""
+    dtype: str = "auto"
+    """The precision of the exported weights: `float32`, `bfloat16`, `float16` or, for GGUF, `q8_0`. `auto` is `q8_0`
+    for GGUF and else the target's own, or a finer one if that would change what the head computes."""
+    merge_adapter: bool = False
+    """Whether to write the target with its adapter merged in, and its tokenizer, to `<the export's folder>-merged`.
+    The printed command then serves that model. A target that was passed as a loaded model is written too."""
+    check_target: bool = True
+    """Whether to refuse a target whose layers the engine is known not to expose. Turn it off for a newer engine."""
     push_to: str | None = None
     """A repository on the Hugging Face hub to upload the export to, such as `you/your-head`."""
     private: bool = True
@@ -25,4 +33,4 @@ class ExportConfig:
     def __post_init__(self) -> None:
         if self.format is not None:
             require_choice("export.format", self.format, FORMATS)
-        require_choice("export.dtype", self.dtype, ["float32", "bfloat16"])
+        require_choice("export.dtype", self.dtype, ["auto", *GGUF_DTYPES])

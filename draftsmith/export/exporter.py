@@ -2,19 +2,18 @@
 
 from pathlib import Path
 
-import torch
-
 from draftsmith.errors import UserError, first_line
-from draftsmith.export.card import CARD_FILE, is_our_card, model_card, shared_model
+from draftsmith.export.card import CARD_FILE, is_our_card, model_card, printable, shared_model, shared_note
 from draftsmith.export.config import FORMATS, ExportConfig
 from draftsmith.export.engines import ENGINES
-from draftsmith.export.engines.base import Engine
+from draftsmith.export.engines.base import Engine, PrecisionError
 from draftsmith.export.job import Job
-from draftsmith.export.portability import obstacles
+from draftsmith.export.merged import merged_folder, write_merged
+from draftsmith.export.portability import obstacles, target_doubt, target_obstacle
+from draftsmith.export.target import MERGED_PLACEHOLDER, SAVED_PLACEHOLDER, ExportTarget
 from draftsmith.export.verify import verify
 from draftsmith.files import atomic
 from draftsmith.heads.adapters import adapter_for
-from draftsmith.heads.adapters.base import Adapter
 from draftsmith.heads.base import Head
 from draftsmith.target.config import TargetConfig
 from draftsmith.terminal import log
@@ -23,28 +22,43 @@ from draftsmith.terminal import log
 OWN_FILES = {CARD_FILE, *(file for engine in ENGINES.values() for file in engine.files)}
 
 
-def export(head: Head, source: Path, settings: TargetConfig, config: ExportConfig, folder: Path) -> str:
+def export(head: Head, source: Path, target: TargetConfig | ExportTarget, config: ExportConfig, folder: Path) -> str:
     """Export `head`, which was loaded from `source`, to `folder`. Returns the command that serves it."""
-    if config.format is None:
-        raise UserError(f"Choose a format with export.format={'|'.join(FORMATS)}.")
-    engine = ENGINES[config.format]
-    job = Job(_servable(head, engine.name), settings, getattr(torch, config.dtype))
-    if not is_free(folder):
-        raise UserError(f"{folder} holds files that are not an earlier export. Choose an empty export.path.")
-    if settings.adapter:
-        log.warning("The head was made for %s. Serve that model with the adapter merged in.", head.target.name)
+    if isinstance(target, TargetConfig):
+        target = ExportTarget.of(head.target, target)
+    engine, job = _plan(head, target, config, folder)
+    if config.merge_adapter:
+        if target.settings.adapter or target.loaded:
+            target.merged = merged_folder(folder)
+        else:
+            log.warning("export.merge_adapter has nothing to write, as %s has no adapter.", target.name)
 
     # The card's reader has the export on the hub, or stands in its folder.
     shared_export = Path(config.push_to) if config.push_to and engine.reads_hub else Path()
-    shared_command = _serve_command(engine, job.adapter, shared_model(job.model), shared_export)
+    shared_command = _serve_command(engine, job, shared_model(target), shared_export, shared_note(target))
     with atomic(folder) as scratch:
         scratch.mkdir()
-        engine.write(job, scratch)
-        verify(job, engine.read_back(job, scratch))
+        dtype = _write_checked(engine, job, config.dtype, scratch)
         (scratch / CARD_FILE).write_text(model_card(job, engine.name, source, shared_command), encoding="utf-8")
+        if target.merged:
+            write_merged(target, target.merged)
+    log.info("The head's weights are in %s.", dtype)
     if config.push_to:
         _push(folder, config.push_to, config.private)
-    return _serve_command(engine, job.adapter, job.model, folder.resolve())
+
+    note = _model_note(target)
+    if note:
+        log.warning("%s. %s", note, _how_to_get_the_model(target))
+    return _serve_command(engine, job, target.served, folder.resolve(), note)
+
+
+def write_head(head: Head, target: ExportTarget, config: ExportConfig, folder: Path) -> Path:
+    """Write and check only the files that the engine reads. Returns the path that it is to be given."""
+    engine, job = _plan(head, target, config, folder)
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        _write_checked(engine, job, config.dtype, scratch)
+    return engine.head_path(folder.resolve())
 
 
 def is_free(folder: Path, engine: str | None = None) -> bool:
@@ -62,21 +76,83 @@ def is_free(folder: Path, engine: str | None = None) -> bool:
     return is_our_card((folder / CARD_FILE).read_text(encoding="utf-8", errors="replace"), engine)
 
 
-def _servable(head: Head, engine: str) -> Adapter[Head]:
-    """The head's adapter, if `engine` would run the head as it was trained."""
+def _plan(head: Head, target: ExportTarget, config: ExportConfig, folder: Path) -> tuple[Engine, Job]:
+    """Refuse all that can be refused before anything is written."""
+    if config.format is None:
+        raise UserError(f"Choose a format with export.format={'|'.join(FORMATS)}.")
+    engine = ENGINES[config.format]
+    if config.dtype not in ("auto", *engine.dtypes):
+        raise UserError(
+            f"export.dtype={config.dtype} is not for {engine.name}. Choose auto, {', '.join(engine.dtypes)}."
+        )
+
     adapter = adapter_for(head)
-    found = obstacles(head, engine)
-    if adapter and not found:
-        return adapter
-    others = [other for other in FORMATS if not obstacles(head, other)]
-    fix = f"Export to {' or '.join(others)}, or train" if others else "Train"
-    raise UserError(f"{engine} would not run this head as trained: {'; '.join(found)}. {fix} a head that fits.")
+    found = obstacles(head, engine.name)
+    if adapter is None or found:
+        raise UserError(f"{engine.name} would not run this head as trained: {'; '.join(found)}. {_way_out(head)}")
+    if problem := target_obstacle(head, engine.name):
+        if config.check_target:
+            raise UserError(
+                f"The export would not start: {problem}. {_way_out(head)} "
+                "If your version of the engine can, add export.check_target=false."
+            )
+        log.warning("The export may not start: %s.", problem)
+    if doubt := target_doubt(head, engine.name):
+        log.warning(doubt)
+
+    if not is_free(folder):
+        raise UserError(f"{folder} holds files that are not an earlier export. Choose an empty export.path.")
+    return engine, Job(adapter, target)
 
 
-def _serve_command(engine: Engine, adapter: Adapter[Head], model: str, export: Path) -> str:
-    command = engine.serve_command(adapter, model, export)
-    caveat = adapter.caveats.get(engine.name)
-    return f"{command}  # {caveat}" if caveat else command
+def _way_out(head: Head) -> str:
+    others = [other for other in FORMATS if not obstacles(head, other) and not target_obstacle(head, other)]
+    if others:
+        return f"Export to {' or '.join(others)}, or train a head that fits."
+    return "Decode with draftsmith, or train a head that fits."
+
+
+def _write_checked(engine: Engine, job: Job, dtype: str, folder: Path) -> str:
+    """Returns the precision that was written. For `auto`, that is the engine's first choice that passes the check."""
+    *first_choices, last_choice = engine.auto_dtypes(job) if dtype == "auto" else [dtype]
+
+    def write(dtype: str) -> str:
+        engine.write(job, dtype, folder)
+        verify(job, engine.read_back(job, folder), dtype)
+        return dtype
+
+    for choice in first_choices:
+        try:
+            return write(choice)
+        except PrecisionError:
+            log.info("%s would change what this head computes, so a finer precision is tried.", choice)
+    return write(last_choice)
+
+
+def _model_note(target: ExportTarget) -> str | None:
+    """What the user must know of the model that the command names."""
+    if target.merged:
+        return None
+    if target.served == MERGED_PLACEHOLDER:
+        return f"{MERGED_PLACEHOLDER} stands for {target.name} with the adapter {target.settings.adapter} merged in"
+    if target.served == SAVED_PLACEHOLDER:
+        return f"{SAVED_PLACEHOLDER} stands for a folder with the loaded model that the head was made for"
+    if target.was_in_memory:
+        return f"The head was made for a loaded model, and {target.name} may hold other weights"
+    return None
+
+
+def _how_to_get_the_model(target: ExportTarget) -> str:
+    if target.settings.adapter or target.loaded:
+        return "Add export.merge_adapter=true to have the model written beside the export, and named in the command."
+    return "Save that model, and export with target.name=<its folder>."
+
+
+def _serve_command(engine: Engine, job: Job, model: str, export: Path, model_note: str | None) -> str:
+    notes = [engine.model_note(model), model_note, job.adapter.caveats.get(engine.name)]
+    comment = printable(". ".join(note for note in notes if note))
+    command = engine.serve_command(job, model, export)
+    return f"{command}  # {comment}" if comment else command
 
 
 def _push(folder: Path, repository: str, private: bool) -> None:

@@ -5,25 +5,26 @@ import copy
 import torch
 from torch import Tensor
 
-from draftsmith.errors import UserError
+from draftsmith.export.engines.base import PrecisionError
 from draftsmith.export.job import Job
 from draftsmith.heads.base import Head, TargetOutput
 from draftsmith.heads.context import CachedContext, Memory
 from draftsmith.target.spec import SharedEmbeddings
 
 # The relative error that rounding to each precision may cause.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "q8_0": 5e-2}
 PROBED_POSITIONS = 12
 
 
-def verify(job: Job, reloaded: Head) -> None:
+def verify(job: Job, reloaded: Head, dtype: str) -> None:
     """Draft with both heads from the same made-up context, and refuse the export if they differ."""
     source = job.head
     if reloaded.taps == source.taps and torch.equal(reloaded.vocabulary, source.vocabulary):
         pairs = zip(_probe(source, job), _probe(reloaded, job), strict=True)
-        if all((found - expected).norm() <= TOLERANCE[job.dtype] * expected.norm() for expected, found in pairs):
+        if all((found - expected).norm() <= TOLERANCE[dtype] * expected.norm() for expected, found in pairs):
             return
-    raise UserError("The export does not compute what its source does, and was discarded. Try export.dtype=float32.")
+    advice = "Please report this." if dtype == "float32" else "Try export.dtype=float32."
+    raise PrecisionError(f"In {dtype}, the export does not compute what its source does, and was discarded. {advice}")
 
 
 def _with_matrices(head: Head, matrices: SharedEmbeddings) -> Head:

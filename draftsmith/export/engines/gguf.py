@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from draftsmith.errors import UserError
-from draftsmith.export import llama_cpp
-from draftsmith.export.engines.base import Engine
+from draftsmith.export.config import GGUF_DTYPES
+from draftsmith.export.engines import families, llama_cpp
+from draftsmith.export.engines.base import Engine, cast
+from draftsmith.export.engines.gguf_tokens import add_tokens
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Adapter, GgufLayout
 from draftsmith.heads.adapters.mappings import has_reduced_vocabulary
@@ -22,33 +24,39 @@ if TYPE_CHECKING:
 FILE = "head.gguf"
 # In GGUF this tensor holds the target's ids themselves, and not offsets.
 VOCABULARY_TENSOR = "d2t"
-# llama.cpp keeps the inputs of a target's layers only in some architectures. These are known to lack them.
-UNTAPPED_TARGETS = ("qwen2", "gpt_neox", "gpt2")
+# Stands for the target in the command. llama.cpp's converter makes it.
+TARGET_FILE = "TARGET.gguf"
+# In Q8_0, this many neighbours in a row share one scale.
+Q8_0_BLOCK = 32
 
 
 class LlamaCpp(Engine):
     name = "gguf"
     files = (FILE,)
     reads_hub = False
+    dtypes = GGUF_DTYPES
 
     def obstacles(self, head: Head) -> list[str]:
-        found = []
         shape = head.builtin_options.get("shape") or {}
-        if shape.get("rope_scaling"):
-            found.append("head.shape.rope_scaling is not written to GGUF")
-        if head.target.model_type in UNTAPPED_TARGETS:
-            found.append(f"llama.cpp does not expose the layers of {head.target.model_type} targets")
-        return found
+        return ["head.shape.rope_scaling is not written to GGUF"] if shape.get("rope_scaling") else []
 
-    def write(self, job: Job, folder: Path) -> None:
+    def families(self, adapter: Adapter[Head]) -> families.Families:
+        return families.LLAMA_CPP
+
+    def auto_dtypes(self, job: Job) -> list[str]:
+        """llama.cpp runs weights as they are stored, and a draft step takes as long as reading them does."""
+        return ["q8_0", "bfloat16", "float32"]
+
+    def write(self, job: Job, dtype: str, folder: Path) -> None:
         layout = job.adapter.gguf()
         writer = _import_gguf().GGUFWriter(folder / FILE, layout.architecture)
         _add_metadata(writer, layout, job.head)
-        _add_tokens(writer, job)
+        add_tokens(writer, job.target.source.tokenizer, job.head.target.vocab_size)
         for name, tensor in layout.tensors.items():
             if layout.rotates_neighbours and name.endswith(llama_cpp.ROTATED):
                 tensor = llama_cpp.halves_to_neighbours(tensor, layout.shape.head_dim)
-            _add_tensor(writer, llama_cpp.gguf_name(name, layout.module_names), tensor.contiguous(), job.dtype)
+            gguf_name = llama_cpp.gguf_name(name, layout.module_names)
+            _add_tensor(writer, gguf_name, tensor.contiguous(), _dtype_for(tensor, dtype, name in layout.read_features))
         if has_reduced_vocabulary(job.head):
             writer.add_tensor(VOCABULARY_TENSOR, job.head.vocabulary.numpy())
         writer.write_header_to_file()
@@ -77,8 +85,15 @@ class LlamaCpp(Engine):
         head.load_state_dict(tensors)
         return head
 
-    def serve_command(self, adapter: Adapter[Head], model: str, export: Path) -> str:
-        words = ["llama-server", "-m", "TARGET.gguf", "-md", str(export / FILE)]
+    def head_path(self, export: Path) -> Path:
+        return export / FILE
+
+    def model_note(self, model: str) -> str:
+        return f"{TARGET_FILE} is a GGUF of {model}"
+
+    def serve_command(self, job: Job, model: str, export: Path) -> str:
+        adapter = job.adapter
+        words = ["llama-server", "-m", TARGET_FILE, "-md", str(self.head_path(export))]
         words += ["--spec-type", f"draft-{adapter.method}"]
         words += ["--spec-draft-n-max", str(adapter.draft_tokens)]
         return shlex.join(words)
@@ -118,17 +133,26 @@ def _add_metadata(writer: "GGUFWriter", layout: GgufLayout, head: Head) -> None:
     writer.add_layer_norm_rms_eps(shape.norm_eps)
 
 
-def _add_tokens(writer: "GGUFWriter", job: Job) -> None:
-    """A head never tokenises. It needs only the target's list of tokens, so the simplest tokenizer kind will do."""
-    words = {token: word for word, token in job.source.tokenizer.get_vocab().items()}
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([words.get(token, f"[PAD{token}]") for token in range(job.head.target.vocab_size)])
-
-
-def _add_tensor(writer: "GGUFWriter", name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+def _dtype_for(tensor: Tensor, dtype: str, reads_features: bool) -> str:
     """Only matrices take the export's precision. llama.cpp wants norms and biases in float32."""
-    if tensor.ndim == 2 and dtype == torch.bfloat16:
-        raw = tensor.bfloat16().view(torch.uint8).numpy()  # numpy has no bfloat16
-        writer.add_tensor(name, raw, raw_dtype=_import_gguf().GGMLQuantizationType.BF16)
+    if tensor.ndim < 2:
+        return "float32"
+    # llama.cpp rounds a product's input as its weights are rounded. A few channels of a target's features are far
+    # larger than the rest: they would drown their neighbours in a block of Q8_0, and can overflow float16.
+    if reads_features and dtype in ("q8_0", "float16"):
+        return "bfloat16"
+    if dtype == "q8_0" and tensor.shape[1] % Q8_0_BLOCK:
+        return "bfloat16"
+    return dtype
+
+
+def _add_tensor(writer: "GGUFWriter", name: str, tensor: Tensor, dtype: str) -> None:
+    gguf = _import_gguf()
+    if dtype == "q8_0":
+        kind = gguf.GGMLQuantizationType.Q8_0
+        writer.add_tensor(name, gguf.quantize(cast(name, tensor, "float32").numpy(), kind), raw_dtype=kind)
+    elif dtype == "bfloat16":
+        raw = cast(name, tensor, dtype).view(torch.uint8).numpy()  # numpy has no bfloat16
+        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
     else:
-        writer.add_tensor(name, tensor.numpy())
+        writer.add_tensor(name, cast(name, tensor, dtype).numpy())

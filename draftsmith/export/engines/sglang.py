@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from draftsmith.export.engines import families
 from draftsmith.export.engines.base import Engine, write_checkpoint
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Adapter
@@ -12,11 +13,18 @@ from draftsmith.heads.base import Head
 class SGLang(Engine):
     name = "sglang"
 
-    def write(self, job: Job, folder: Path) -> None:
-        write_checkpoint(job.adapter.sglang(job.read_matrices), job.dtype, folder)
+    def families(self, adapter: Adapter[Head]) -> families.Families:
+        return families.SGLANG_UNROLLED if adapter.unrolls else families.SGLANG_BLOCKS
 
-    def serve_command(self, adapter: Adapter[Head], model: str, export: Path) -> str:
+    def write(self, job: Job, dtype: str, folder: Path) -> None:
+        write_checkpoint(job.adapter.sglang(job.read_matrices), dtype, folder)
+
+    def serve_command(self, job: Job, model: str, export: Path) -> str:
+        adapter = job.adapter
         words = ["python", "-m", "sglang.launch_server", "--model-path", model]
+        # Left to itself, SGLang picks a precision for each of the two models, and casts nothing between them.
+        # Its attention kernels want half precision.
+        words += ["--dtype", "float16" if job.target.stored_dtype == "float16" else "bfloat16"]
         words += ["--speculative-algorithm", adapter.method.upper()]
         words += ["--speculative-draft-model-path", str(export)]
         if adapter.unrolls:

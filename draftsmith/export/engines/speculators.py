@@ -11,7 +11,7 @@ from draftsmith.heads.adapters.base import Checkpoint
 class Speculators(Vllm):
     name = "speculators"
 
-    def write(self, job: Job, folder: Path) -> None:
+    def write(self, job: Job, dtype: str, folder: Path) -> None:
         adapter = job.adapter
         layout = adapter.speculators(job.read_matrices)
         config = {
@@ -23,10 +23,10 @@ class Speculators(Vllm):
                 "algorithm": adapter.method,
                 "default_proposal_method": "greedy",
                 "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": adapter.draft_tokens}],
-                "verifier": {"name_or_path": job.model, "architectures": [job.target.architecture]},
+                "verifier": {"name_or_path": job.target.served, "architectures": [job.target.info.architecture]},
             },
             **layout.config,
         }
         # Without an embedding in the file, speculators silently uses one that is not the target's.
-        tensors = layout.tensors | {"embed_tokens.weight": job.target.raw_embedding}
-        write_checkpoint(Checkpoint(config, tensors), job.dtype, folder)
+        tensors = layout.tensors | {"embed_tokens.weight": job.target.info.raw_embedding}
+        write_checkpoint(Checkpoint(config, tensors), dtype, folder)

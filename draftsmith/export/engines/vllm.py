@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+from draftsmith.export.engines import families
 from draftsmith.export.engines.base import Engine, write_checkpoint
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Adapter
@@ -13,10 +14,14 @@ from draftsmith.heads.base import Head
 class Vllm(Engine):
     name = "vllm"
 
-    def write(self, job: Job, folder: Path) -> None:
-        write_checkpoint(job.adapter.vllm(job.read_matrices), job.dtype, folder)
+    def families(self, adapter: Adapter[Head]) -> families.Families:
+        return families.VLLM
 
-    def serve_command(self, adapter: Adapter[Head], model: str, export: Path) -> str:
+    def write(self, job: Job, dtype: str, folder: Path) -> None:
+        write_checkpoint(job.adapter.vllm(job.read_matrices), dtype, folder)
+
+    def serve_command(self, job: Job, model: str, export: Path) -> str:
+        adapter = job.adapter
         # Without `method`, vLLM would guess it, partly from the path.
         speculation = {"method": adapter.method, "model": str(export), "num_speculative_tokens": adapter.draft_tokens}
         return shlex.join(["vllm", "serve", model, "--speculative-config", json.dumps(speculation)])

@@ -1,5 +1,6 @@
 """The interface between a head and the formats of other tools."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
+from draftsmith.errors import first_line
 from draftsmith.heads.adapters.mappings import Config, Tensors
 from draftsmith.heads.base import Head
 from draftsmith.heads.layers import Shape
@@ -58,6 +61,8 @@ class GgufLayout:
     sizes: dict[str, int]
     flags: dict[str, bool] = field(default_factory=dict)
     mask_token_id: int | None = None
+    #: The matrices whose input is the target's features, which need a wide range.
+    read_features: tuple[str, ...] = ("fc.weight",)
 
 
 @dataclass
@@ -90,6 +95,8 @@ class Adapter(Generic[HeadType]):
     engines: ClassVar[tuple[str, ...]]
     #: Whether an engine runs the head once for each drafted token, and must be told how often.
     unrolls: ClassVar[bool] = False
+    #: Whether it needs more of the target than its final state, which engines expose only for some families.
+    reads_inner_layers: ClassVar[bool] = True
     #: For each engine, the options that it ignores, or reads differently, when they are on.
     ignored_options: ClassVar[dict[str, tuple[str, ...]]] = {}
     #: For each engine, what a user must know before running its command.
@@ -116,6 +123,14 @@ class Adapter(Generic[HeadType]):
         if taps == sorted(set(taps)) and taps[0] >= lowest and taps[-1] <= highest:
             return []
         return [f"head.taps={taps} must ascend from {lowest} to at most {highest}"]
+
+    def config_obstacles(self, layer_config: Config) -> list[str]:
+        """Engines read a checkpoint's config with transformers, which validates it."""
+        try:
+            AutoConfig.for_model(**copy.deepcopy(layer_config))
+        except Exception as error:  # Validators raise their own kinds, around the one that says why.
+            return [f"transformers cannot read a config with this head.shape ({first_line(error.__cause__ or error)})"]
+        return []
 
     def embedding_obstacles(self) -> list[str]:
         """For a head that takes embeddings in without a norm, so that their size matters."""

@@ -54,6 +54,8 @@ class BlockAdapter(Adapter[BlockHead]):
         found = super().obstacles(engine) + self.tap_obstacles(lowest=1)  # tap 0 has no output id
         if engine != "transformers":
             found += self.embedding_obstacles()
+        if engine != "gguf":
+            found += self.config_obstacles(self._layer_config())
         return found
 
     def _layer_config(self, model_type: str = "qwen3") -> Config:

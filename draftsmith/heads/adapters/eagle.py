@@ -5,7 +5,8 @@ from typing import ClassVar
 import torch
 
 from draftsmith.heads.adapters.base import Adapter, Checkpoint, ForeignHead, Imported, ReadMatrices
-from draftsmith.heads.adapters.mappings import Tensors, engine_tensors, layer_config, shape_from
+from draftsmith.heads.adapters.mappings import Config, Tensors, engine_tensors, layer_config, shape_from
+from draftsmith.heads.adapters.padding import llama_shape, llama_tensors
 from draftsmith.heads.eagle import Eagle
 
 
@@ -15,15 +16,19 @@ class EagleAdapter(Adapter[Eagle]):
     method = "eagle"
     engines = ("vllm", "sglang")
     unrolls = True
+    reads_inner_layers = False
     ignored_options: ClassVar[dict[str, tuple[str, ...]]] = {"vllm": ("bias",)}
 
     def obstacles(self, engine: str) -> list[str]:
-        return super().obstacles(engine) + self.embedding_obstacles()
+        return super().obstacles(engine) + self.embedding_obstacles() + self.config_obstacles(self._layer_config())
+
+    def _layer_config(self) -> Config:
+        return layer_config(llama_shape(self.head.shape), len(self.head.layers), self.head.target, "llama")
 
     def _checkpoint(self, architecture: str) -> Checkpoint:
         # The original code's key "bias" is left out, as both engines read it as a bias in attention.
-        config = layer_config(self.head.shape, len(self.head.layers), self.head.target, "llama")
-        return Checkpoint(config | {"architectures": [architecture]}, engine_tensors(self.head))
+        config = self._layer_config() | {"architectures": [architecture]}
+        return Checkpoint(config, llama_tensors(engine_tensors(self.head), self.head.shape))
 
     def vllm(self, read_matrices: ReadMatrices) -> Checkpoint:
         return self._checkpoint("EagleLlamaForCausalLM")

@@ -25,6 +25,7 @@ from draftsmith.heads.adapters.mappings import (
     vocabulary_from,
     vocabulary_tensors,
 )
+from draftsmith.heads.adapters.padding import llama_shape, llama_tensors
 from draftsmith.heads.eagle3 import Eagle3
 
 SINGLE_LAYER_NAMES = TensorNames({"layers.0.": "midlayer."})
@@ -52,10 +53,15 @@ class Eagle3Adapter(Adapter[Eagle3]):
             found.append(f"it does not run head.num_layers={len(self.head.layers)} as trained")
         if engine == "gguf" and len(self.head.taps) != 3:
             found.append(f"it needs three head.taps, not {len(self.head.taps)}")
+        if engine != "gguf":
+            found += self.config_obstacles(self._layer_config())
         return found
 
     def _layer_config(self) -> Config:
-        return layer_config(self.head.shape, len(self.head.layers), self.head.target, "llama")
+        return layer_config(llama_shape(self.head.shape), len(self.head.layers), self.head.target, "llama")
+
+    def _tensors(self) -> Tensors:
+        return llama_tensors(engine_tensors(self.head), self.head.shape) | vocabulary_tensors(self.head)
 
     def _norm_options(self) -> dict[str, bool]:
         return {name: self.head.builtin_options[name] for name in NORM_OPTIONS}
@@ -72,7 +78,7 @@ class Eagle3Adapter(Adapter[Eagle3]):
             TAPS_KEY: list(head.taps),
             "eagle_config": {TAPS_KEY: output_ids(head.taps), "use_aux_hidden_state": True},
         }
-        tensors = engine_tensors(head) | vocabulary_tensors(head)
+        tensors = self._tensors()
         if len(head.layers) == 1:
             tensors = SINGLE_LAYER_NAMES.to_theirs(tensors)
         return Checkpoint(config, tensors)
@@ -82,7 +88,7 @@ class Eagle3Adapter(Adapter[Eagle3]):
             architecture="Eagle3DraftModel",
             layer_config=self._layer_config(),
             config={TAPS_KEY: list(self.head.taps), **self._norm_options()},
-            tensors=engine_tensors(self.head) | vocabulary_tensors(self.head),
+            tensors=self._tensors(),
         )
 
     def gguf(self) -> GgufLayout:

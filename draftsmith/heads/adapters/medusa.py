@@ -26,6 +26,7 @@ class MedusaAdapter(Adapter[Medusa]):
     class_path = "draftsmith.heads.medusa.Medusa"
     method = "medusa"
     engines = ("vllm",)
+    reads_inner_layers = False
     caveats: ClassVar[dict[str, str]] = {"vllm": "needs vLLM 0.32 or older"}
 
     def vllm(self, read_matrices: ReadMatrices) -> Checkpoint:

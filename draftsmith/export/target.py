@@ -1,0 +1,82 @@
+"""The target of an export: what is read of it, and which model an engine must serve beside the head."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from transformers.utils import CONFIG_NAME, cached_file
+
+from draftsmith.export.config import FLOAT_DTYPES
+from draftsmith.files import read_json
+from draftsmith.paths import anchored
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.info import TargetInfo
+from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import UNNAMED, TargetSpec
+
+# What a command has in place of a model that is not on disk.
+MERGED_PLACEHOLDER = "MERGED_MODEL"
+SAVED_PLACEHOLDER = "SAVED_MODEL"
+# Nearly all recent models are published in it.
+USUAL_DTYPE = "bfloat16"
+
+
+@dataclass
+class ExportTarget:
+    """Many exports need nothing of the target's files, so they are opened on first use."""
+
+    settings: TargetConfig
+    #: The target, if it was passed as a loaded model.
+    loaded: ModelSource | None = None
+    #: Whether the head was made for a loaded model. Files of that model's name may hold other weights.
+    was_in_memory: bool = False
+    #: Where this export has written the whole model, with any adapter merged in.
+    merged: Path | None = None
+
+    @classmethod
+    def of(cls, made_for: TargetSpec, settings: TargetConfig, loaded: ModelSource | None = None) -> "ExportTarget":
+        """The target that `settings` name, or else the one that the head was `made_for`."""
+        if loaded:
+            return cls(loaded.settings, loaded, was_in_memory=True)
+        name = anchored(settings.name or made_for.model)
+        adapter = settings.adapter
+        if not adapter and name == anchored(made_for.model):
+            adapter = made_for.adapter  # naming the base model again does not make it the head's target
+        return cls(replace(settings, name=name, adapter=anchored(adapter), device="cpu", device_map=None))
+
+    @property
+    def name(self) -> str:
+        """The model without its adapter: a hub id, or a path that holds from any directory."""
+        return str(self.settings.name)
+
+    @property
+    def served(self) -> str:
+        """What an engine is to load. It is never a model that is known to have other weights than the target."""
+        if self.merged:
+            return str(self.merged)
+        if self.settings.adapter:
+            return MERGED_PLACEHOLDER
+        return SAVED_PLACEHOLDER if self.name == UNNAMED else self.name
+
+    @functools.cached_property
+    def source(self) -> ModelSource:
+        return self.loaded or ModelSource.find(self.settings)
+
+    @functools.cached_property
+    def info(self) -> TargetInfo:
+        return TargetInfo.read(self.source)
+
+    @functools.cached_property
+    def stored_dtype(self) -> str:
+        """The precision that an engine finds in the model's config. The hub is not asked for it."""
+        if self.loaded:
+            return str(self.loaded.dtype).removeprefix("torch.")
+        try:
+            config = read_json(Path(cached_file(self.name, CONFIG_NAME, local_files_only=True)))
+        except (OSError, ValueError, TypeError):  # each of them means that the model is not on this machine
+            return USUAL_DTYPE
+        for part in (config, config.get("text_config") or {}):
+            dtype = part.get("dtype") or part.get("torch_dtype")
+            if dtype in FLOAT_DTYPES:
+                return str(dtype)
+        return USUAL_DTYPE

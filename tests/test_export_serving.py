@@ -1,0 +1,205 @@
+"""An export must start in its engine, at a precision that suits it, and beside the right model."""
+
+import json
+import os
+import shlex
+import stat
+
+import gguf
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from test_heads import document_of, training_logits
+from tiny import make_head, make_model, make_target, make_tokenizer, save_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from draftsmith import Run, UserError
+from draftsmith.export import exporter
+from draftsmith.export.config import ExportConfig
+from draftsmith.export.engines import gguf as gguf_engine
+from draftsmith.export.portability import portability_warnings
+from draftsmith.heads.folder import load_head, save_head
+from draftsmith.pipeline.exporting import write_for_engine
+from draftsmith.target.config import TargetConfig
+
+
+def export(head, model, folder, engine, adapter=None, **settings):
+    """Returns the command. The export is in `folder / engine`."""
+    save_head(head, folder / "head")
+    target = TargetConfig(str(model), adapter and str(adapter))
+    return exporter.export(head, folder / "head", target, ExportConfig(engine, **settings), folder / engine)
+
+
+def gguf_types(folder):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(folder / "gguf/head.gguf").tensors}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_auto_is_the_targets_precision(engine, dtype, target, tmp_path):
+    make_model().to(getattr(torch, dtype)).save_pretrained(tmp_path / "model")
+    command = export(make_head(target, "eagle3"), tmp_path / "model", tmp_path, engine)
+    assert json.loads((tmp_path / engine / "config.json").read_text())["dtype"] == dtype
+    assert load_file(tmp_path / engine / "model.safetensors")["fc.weight"].dtype == getattr(torch, dtype)
+    if engine == "sglang":
+        assert f"--dtype {'float16' if dtype == 'float16' else 'bfloat16'} " in command
+
+
+def test_gguf_is_quantised_where_the_block_size_divides_a_row(target, model_dir, tmp_path):
+    export(make_head(target, "eagle3", shape={"intermediate_size": 48}), model_dir, tmp_path, "gguf")
+    types = gguf_types(tmp_path)
+    assert types["output.weight"] == types["blk.0.attn_q.weight"] == types["blk.0.ffn_up.weight"] == "Q8_0"
+    assert types["blk.0.ffn_down.weight"] == types["fc.weight"] == "BF16"
+    assert types["output_norm.weight"] == "F32"
+
+
+def test_q8_0_is_for_gguf_alone(target, model_dir, tmp_path):
+    with pytest.raises(UserError, match="q8_0 is not for vllm"):
+        export(make_head(target, "eagle3"), model_dir, tmp_path, "vllm", dtype="q8_0")
+
+
+@torch.no_grad()
+def test_weights_that_overflow_float16_are_refused_or_kept_finer(target, tmp_path):
+    make_model().half().save_pretrained(tmp_path / "model")
+    head = make_head(target, "eagle3")
+    head.lm_head.weight[0, 0] = 1e5
+    with pytest.raises(UserError, match=r"lm_head\.weight holds values up to 1e\+05, which overflow float16"):
+        export(head, tmp_path / "model", tmp_path, "vllm", dtype="float16")
+    assert not (tmp_path / "vllm").exists()
+    export(head, tmp_path / "model", tmp_path, "vllm")
+    assert load_file(tmp_path / "vllm/model.safetensors")["lm_head.weight"][0, 0] == 1e5
+
+
+@torch.no_grad()
+def test_auto_passes_over_a_precision_that_changes_the_head(target, model_dir, tmp_path):
+    head = make_head(target, "eagle3")
+    # One huge weight in each block, on a channel that is always zero, leaves no steps for its neighbours.
+    head.norm.weight[0] = 0
+    head.lm_head.weight[:, 0] = 1000
+    with pytest.raises(UserError, match="In q8_0, the export does not compute what its source does"):
+        export(head, model_dir, tmp_path, "gguf", dtype="q8_0")
+    export(head, model_dir, tmp_path, "gguf")
+    assert gguf_types(tmp_path)["output.weight"] == "BF16"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
+def test_the_check_finds_a_wrong_layout_at_every_precision(dtype, target, model_dir, tmp_path, monkeypatch):
+    export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf", dtype=dtype)
+    monkeypatch.setattr(gguf_engine.llama_cpp, "halves_to_neighbours", lambda weight, head_dim: weight)
+    with pytest.raises(UserError, match="does not compute what its source does"):
+        export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf", dtype=dtype)
+
+
+def test_gguf_describes_the_targets_kind_of_tokenizer(target, model_dir, tmp_path):
+    export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf")
+    fields = gguf.GGUFReader(tmp_path / "gguf/head.gguf").fields
+    assert fields["tokenizer.ggml.model"].contents() == "gpt2" and fields["tokenizer.ggml.merges"].contents()
+    assert (
+        fields["tokenizer.ggml.token_type"].contents() == [gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL] * 3
+    )
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == 257
+
+
+@pytest.mark.parametrize(("engine", "path"), [("llama.cpp", "scratch/head.gguf"), ("vllm", "scratch")])
+def test_a_scratch_export_gives_the_path_for_the_engine(engine, path, trained, tmp_path):
+    written = write_for_engine(Run(trained)._workspace, engine, "auto", tmp_path / "scratch")
+    assert written == tmp_path / path and written.exists() and not (trained / "export").exists()
+
+
+@pytest.fixture
+def adapted(model_dir, tmp_path):
+    """An adapter's folder, and the model with it merged in."""
+    model = get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "tickets")
+    make_tokenizer("{{ messages[0].content }}").save_pretrained(tmp_path / "tickets")
+    return tmp_path / "tickets", model.merge_and_unload()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "speculators", "gguf"])
+def test_the_base_model_is_never_served_in_place_of_a_fine_tune(engine, adapted, target, model_dir, tmp_path, caplog):
+    command = export(make_head(target, "eagle3"), model_dir, tmp_path, engine, adapted[0])
+    assert str(model_dir) not in shlex.split(command, comments=True) and "MERGED_MODEL" in command
+    assert "export.merge_adapter=true" in caplog.text
+    card = (tmp_path / engine / "README.md").read_text()
+    assert "head for tiny with the adapter tickets" in card and "MERGED_MODEL" in card and str(tmp_path) not in card
+    if engine == "speculators":
+        assert str(model_dir) not in (tmp_path / engine / "config.json").read_text()
+
+
+def test_naming_the_base_model_again_keeps_the_adapter(adapted, model_dir, tmp_path, cli):
+    words = [f"target.name={model_dir}", f"output_dir={tmp_path / 'run'}"]
+    cli("train", *words, f"target.adapter={adapted[0]}", "data.rows=4", "data.max_new_tokens=8", "train.max_steps=1")
+    assert "vllm serve MERGED_MODEL " in cli("export", *words, "export.format=vllm").out
+
+
+def test_the_merged_model_is_written_and_served(adapted, target, model_dir, tmp_path):
+    adapter, expected = adapted
+    for _ in range(2):
+        command = export(make_head(target, "eagle3"), model_dir, tmp_path, "vllm", adapter, merge_adapter=True)
+    merged = shlex.split(command)[2]
+    assert merged == str(tmp_path / "vllm-merged")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged).state_dict(), expected.state_dict())
+    assert AutoTokenizer.from_pretrained(merged).chat_template == "{{ messages[0].content }}"
+
+    (tmp_path / "vllm-merged/mine.gguf").touch()
+    with pytest.raises(UserError, match="did not write"):
+        export(make_head(target, "eagle3"), model_dir, tmp_path, "vllm", adapter, merge_adapter=True)
+    assert (tmp_path / "vllm-merged/mine.gguf").exists()
+
+
+def test_a_run_remembers_that_its_target_was_a_loaded_model(model_dir, tmp_path):
+    settings = {"data.rows": 4, "data.max_new_tokens": 8, "train.max_steps": 1}
+    Run(tmp_path, AutoModelForCausalLM.from_pretrained(model_dir), settings=settings).train()
+    assert f"{model_dir} may hold other weights" in Run(tmp_path).export("vllm").command
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
+def test_files_get_the_mode_that_the_umask_gives(umask, mode, target, model_dir, tmp_path):
+    before = os.umask(umask)
+    try:
+        export(make_head(target, "eagle3"), model_dir, tmp_path, "vllm")
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*/*")} == {mode}
+
+
+@pytest.mark.parametrize("name", ["eagle3", "eagle"])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (3, 1)])
+def test_heads_that_do_not_divide_the_width_get_a_readable_config(name, heads, kv_heads, target, model_dir, tmp_path):
+    head = make_head(target, name, shape={"num_heads": heads, "num_kv_heads": kv_heads})
+    export(head, model_dir, tmp_path, "vllm")
+    assert AutoConfig.from_pretrained(tmp_path / "vllm").num_attention_heads > heads
+    reloaded = load_head(tmp_path / "vllm", target.spec)
+    reloaded.attach(target.frozen)
+    documents = [document_of(target, 16)]
+    expected = training_logits(head, documents)
+    torch.testing.assert_close(training_logits(reloaded, documents), expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_config_that_cannot_be_made_readable_is_refused(target, model_dir, tmp_path):
+    head = make_head(target, "eagle3", shape={"num_heads": 33})
+    assert any("vllm: transformers cannot read" in warning for warning in portability_warnings(head))
+    with pytest.raises(UserError, match=r"not a multiple.*Export to gguf"):
+        export(head, model_dir, tmp_path, "vllm")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "engine"),
+    [("gemma3_text", "eagle3", "vllm"), ("gemma3_text", "eagle3", "gguf"), ("qwen2", "dflash", "sglang")],
+)
+def test_a_target_that_the_engine_cannot_tap_is_refused(kind, name, engine, tmp_path):
+    head = make_head(make_target(kind), name)
+    model = save_model(tmp_path / "model", kind)
+    assert any(f"will not export to {engine}" in warning and kind in warning for warning in portability_warnings(head))
+    with pytest.raises(UserError, match=f"does not expose the layers of {kind} targets"):
+        export(head, model, tmp_path, engine)
+    export(head, model, tmp_path, engine, check_target=False)
+
+
+def test_a_target_that_was_not_looked_up_is_exported_with_a_warning(tmp_path, caplog):
+    target = make_target("gpt_neox")
+    assert any("not known whether vLLM" in warning for warning in portability_warnings(make_head(target, "eagle3")))
+    assert not portability_warnings(make_head(target, "eagle"))  # it reads only the final state
+    export(make_head(target, "eagle3"), save_model(tmp_path / "model", "gpt_neox"), tmp_path, "vllm")
+    assert "not known whether vLLM 0.32.0 exposes the layers of gpt_neox" in caplog.text
