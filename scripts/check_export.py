@@ -24,7 +24,7 @@ from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.grow import grow
-from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.tree import TreeLimits
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions

@@ -25,7 +25,7 @@ from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.loop import Generation
-from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.tuning import hardware
 from draftsmith.eval.contenders import PROMPT_LOOKUP_TOKENS, Transformers
 from draftsmith.eval.questions import prompt_tokens, read_questions

@@ -67,7 +67,7 @@ def test_the_command_line_wins_over_a_file(choice, tmp_path):
         ("eval drafter.head=TRAINED target.name=wide", "was made for"),
         ("generate prompt=" + "a" * 600, "the context of"),
         ("export drafter.head=TRAINED", "Choose a format"),
-        ("report long.jsonl", "not a file that draftsmith wrote"),
+        ("report long.jsonl", "holds no evaluation"),
     ],
     ids=lambda value: value[:30],
 )

@@ -7,7 +7,7 @@ import torch
 from tiny import HEADS, make_head, make_model, make_tokenizer, reference
 
 import draftsmith
-from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.params import SamplingParams
 from draftsmith.heads import flex
 from draftsmith.heads.flex import flex_error
 from draftsmith.heads.folder import save_head

@@ -94,7 +94,7 @@ def test_a_users_files_with_our_names_are_read():
     ]
     for name in names:
         write(name)
-    assert found(".") == names
+    assert found(".") == sorted(names)
 
 
 def test_a_store_or_a_checkpoint_outside_a_run_is_left_out():

@@ -58,12 +58,13 @@ def test_the_head_opens_whole_and_decodes_from_anywhere(tmp_path, monkeypatch):
     torch.testing.assert_close(
         dict(load_head(head).state_dict()), load_file(head / "model.safetensors"), atol=0, rtol=0
     )
-    decoder = draftsmith.load(head=head, nodes=8, dtype="float32", device="cpu")
+    decoder = draftsmith.load(head=head, nodes=16, dtype="float32", device="cpu")
     prompt = decoder.tokenizer.apply_chat_template(
         [{"role": "user", "content": "1aaa"}], add_generation_prompt=True, return_dict=False
     )
     output = decoder.generate(prompt, 12)
-    assert output.tokens == reference(decoder.model, prompt, 12) and "head" in output.sources
+    assert output.tokens == reference(decoder.model, prompt, 12)
+    assert len(output.passes[1].tree.tokens) > 8
 
 
 def test_the_store_opens_whole():

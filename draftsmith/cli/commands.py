@@ -12,8 +12,8 @@ from draftsmith.conf.schema import within, without
 from draftsmith.data.preview import preview
 from draftsmith.data.sizes import size_in_words
 from draftsmith.decode.loop import Generation, sourced_tokens
+from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.prompt import check_prompt
-from draftsmith.decode.sampling import SamplingParams
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.errors import UserError
 from draftsmith.eval.report import merge, write_report

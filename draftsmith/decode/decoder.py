@@ -14,8 +14,8 @@ from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.hf_generate import CustomGenerate
 from draftsmith.decode.loop import Generation, sourced_tokens
+from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.prompt import Tool
-from draftsmith.decode.sampling import SamplingParams
 from draftsmith.decode.streaming import cut_at_stop, text_pieces
 from draftsmith.errors import UserError
 from draftsmith.heads.folder import find_head, head_target

@@ -13,9 +13,10 @@ from draftsmith.decode.costs import Costs, measure_costs
 from draftsmith.decode.drafters.weights import DrafterWeights, Footprint
 from draftsmith.decode.hf_generate import sampler_and_stop
 from draftsmith.decode.loop import Round, decode
+from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.prompt import Tool, check_prompt, encode_prompt
 from draftsmith.decode.proposer import TreeProposer, taps_of
-from draftsmith.decode.sampling import Sampler, SamplingParams, Stop, generate_arguments
+from draftsmith.decode.sampling import Sampler, Stop, generate_arguments
 from draftsmith.decode.streaming import StopStrings
 from draftsmith.decode.tree import Drafter
 from draftsmith.files import digest

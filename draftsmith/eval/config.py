@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftsmith.decode.config import check_nodes
-from draftsmith.decode.sampling import SamplingParams
+from draftsmith.decode.params import SamplingParams
 from draftsmith.errors import UserError, require_at_least, require_choice
 
 BASELINES = ("generate", "prompt_lookup", "assistant")

@@ -39,8 +39,8 @@ def _new_table(row_title: str, titles: list[str]) -> Table:
 
 
 def _speed_table(results: Results) -> Table:
-    # Titles of two lines leave room for the names in 80 columns.
-    titles = ["nodes\n(mean)", "acceptance", "tokens/s", "vs plain (95%)", "vs\ngenerate", "same"]
+    # A title of two lines leaves room for the names in 80 columns.
+    titles = ["nodes\n(mean)", "acceptance", "tokens/s", "vs plain (95%)", "vs generate", "same"]
     table = _new_table("decoder", titles)
     for entry in results.results + results.baselines:
         table.add_row(

@@ -1,0 +1,84 @@
+"""What a caller asks of one generation. Settings are checked against it, so it imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from draftsmith.errors import UserError, require_at_least
+
+# Logits are divided by the temperature in float32, which ends near 1e38.
+MIN_TEMPERATURE = 1e-30
+MAX_TEMPERATURE = 1e30
+# What `torch.Generator.manual_seed` takes.
+MIN_SEED = -(2**63)
+MAX_SEED = 2**64 - 1
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How one generation chooses its tokens, and when it ends. Wrong values raise `UserError` on construction."""
+
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    """0 is greedy decoding."""
+    top_k: int | None = None
+    """0 keeps every token. None takes the model's own setting."""
+    top_p: float | None = None
+    """None takes the model's own setting."""
+    seed: int | None = None
+    """None draws from torch's global generator."""
+    stop: Sequence[str] = ()
+    """Generation ends at the token that completes one of these. One string will do; it is kept as a tuple."""
+
+    def __post_init__(self) -> None:
+        _check_whole("max_new_tokens", self.max_new_tokens, least=1)
+        _check_temperature(self.temperature)
+        if self.top_k is not None:
+            _check_whole("top_k", self.top_k, least=0)
+        if self.top_p is not None:
+            _check_top_p(self.top_p)
+        if self.seed is not None:
+            _check_seed(self.seed)
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _check_whole(name: str, value: int, least: int) -> None:
+    if not _is_number(value, Integral):
+        raise UserError(f"{name} must be a whole number, not {value!r}.")
+    require_at_least(least, {name: value})
+
+
+def _check_temperature(temperature: float) -> None:
+    if not _is_number(temperature, Real):
+        raise UserError(f"temperature must be a number, not {temperature!r}. Use 0 for greedy decoding.")
+    require_at_least(0, {"temperature": temperature})
+    if temperature != 0 and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
+        raise UserError(
+            f"temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}, not {temperature}. "
+            "Use 0 for greedy decoding."
+        )
+
+
+def _check_top_p(top_p: float) -> None:
+    if not _is_number(top_p, Real) or not 0 < top_p <= 1:
+        raise UserError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+
+
+def _check_seed(seed: int) -> None:
+    if not _is_number(seed, Integral) or not MIN_SEED <= seed <= MAX_SEED:
+        raise UserError(f"seed must be a whole number that fits in 64 bits, not {seed!r}.")
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) for string in strings):
+        raise UserError(f"stop must be a string or a list of strings, not {stop!r}.")
+    if "" in strings:
+        raise UserError("stop has an empty string, which would match any text. Leave it out.")
+    return tuple(strings)
