@@ -54,6 +54,11 @@ def test_gguf_is_quantised_where_the_block_size_divides_a_row(target, model_dir,
     assert types["output_norm.weight"] == "F32"
 
 
+def test_the_llama_cpp_command_keeps_concurrent_drafts_apart(target, model_dir, tmp_path):
+    command = export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf")
+    assert "--no-spec-draft-backend-sampling" in shlex.split(command, comments=True)
+
+
 def test_q8_0_is_for_gguf_alone(target, model_dir, tmp_path):
     with pytest.raises(UserError, match="q8_0 is not for vllm"):
         export(make_head(target, "eagle3"), model_dir, tmp_path, "vllm", dtype="q8_0")

@@ -86,6 +86,8 @@ def _plan(head: Head, target: ExportTarget, config: ExportConfig, folder: Path) 
             f"export.dtype={config.dtype} is not for {engine.name}. Choose auto, {', '.join(engine.dtypes)}."
         )
 
+    if head.may_hold_copies:
+        head.attach(target.info.frozen)  # which leaves it only the matrices that are its own
     adapter = adapter_for(head)
     found = obstacles(head, engine.name)
     if adapter is None or found:

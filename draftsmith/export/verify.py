@@ -33,6 +33,7 @@ def _with_matrices(head: Head, matrices: SharedEmbeddings) -> Head:
     if hasattr(head, "frozen"):
         shared += [head.frozen.embedding, head.frozen.unembedding]
     twin = copy.deepcopy(head, memo={id(tensor): tensor for tensor in shared})
+    twin.may_hold_copies = False  # made-up matrices say nothing about that
     twin.attach(matrices)
     return twin
 

@@ -33,8 +33,22 @@ class Pack(NamedTuple):
     rows: list[int]
 
 
-def attend(queries: Tensor, memory: Tensor, positions: Tensor | None, own: Tensor | None) -> Tensor:
-    """Row r sees its `own` keys, and memory up to `positions[r]`. With no `positions` it sees all of memory."""
+class SlotMask(NamedTuple):
+    """What a block's slots may not see. Slot s of row r stands at `positions[r] + 1 + s`, and has own key s."""
+
+    #: A slot sees only keys that are fewer than this many positions back. It is no less than the number of slots.
+    window: int | None
+    #: Whether a slot is blind to the slots after it.
+    causal: bool
+
+
+def attend(
+    queries: Tensor, memory: Tensor, positions: Tensor | None, own: Tensor | None, mask: SlotMask | None = None
+) -> Tensor:
+    """Row r sees its `own` keys, and memory up to `positions[r]`. With no `positions` it sees all of memory.
+
+    A `mask` needs both `positions` and `own`.
+    """
     rows, slots, _, size = queries.shape
     kv_heads, length = memory.shape[1:3]
 
@@ -51,6 +65,10 @@ def attend(queries: Tensor, memory: Tensor, positions: Tensor | None, own: Tenso
         own_keys, own_values = own.permute(1, 3, 0, 2, 4)  # each [kv_heads, rows, keys, size]
         own_scores = (grouped[:, :, :, None] * own_keys[:, :, None]).sum(-1)  # [kv_heads, rows, slots * group, keys]
         scores = torch.cat([scores, own_scores], dim=-1)
+    if mask:
+        assert positions is not None
+        hidden = _hidden_keys(mask, positions, slots, length)  # [rows, slots, length + slots]
+        scores = scores.unflatten(2, (slots, -1)).masked_fill(hidden[:, :, None], -torch.inf).flatten(2, 3)
     weights = scores.softmax(-1).to(memory.dtype)
 
     mixed = weights[..., :length].flatten(1, 2) @ memory[1]  # [kv_heads, rows * slots * group, size]
@@ -62,7 +80,22 @@ def attend(queries: Tensor, memory: Tensor, positions: Tensor | None, own: Tenso
     return mixed.permute(1, 2, 0, 3, 4).flatten(2)  # [rows, slots, heads * size]
 
 
-def attend_in_pieces(queries: Tensor, memory: Tensor, positions: Tensor, own: Tensor | None) -> list[Tensor]:
+def _hidden_keys(mask: SlotMask, positions: Tensor, slots: int, length: int) -> Tensor:
+    """`[rows, slots, length + slots]`: true for the keys, remembered and then own, that `mask` hides from a slot."""
+    slot = torch.arange(slots, device=positions.device)
+    hidden = torch.zeros(len(positions), slots, length + slots, dtype=torch.bool, device=positions.device)
+    if mask.window:
+        slot_positions = positions[:, None] + 1 + slot  # [rows, slots]
+        distances = slot_positions[..., None] - torch.arange(length, device=positions.device)
+        hidden[..., :length] = distances >= mask.window
+    if mask.causal:
+        hidden[..., length:] = slot > slot[:, None]
+    return hidden
+
+
+def attend_in_pieces(
+    queries: Tensor, memory: Tensor, positions: Tensor, own: Tensor | None, mask: SlotMask | None = None
+) -> list[Tensor]:
     """`attend` for a few rows at a time, so that a long document's scores fit in memory."""
     rows, slots, heads, _ = queries.shape
     scores_per_row = slots * heads * memory.shape[2]
@@ -71,7 +104,7 @@ def attend_in_pieces(queries: Tensor, memory: Tensor, positions: Tensor, own: Te
     pieces = []
     for start in range(0, rows, rows_per_piece):
         piece = slice(start, start + rows_per_piece)
-        arguments = (queries[piece], memory, positions[piece], None if own is None else own[piece])
+        arguments = (queries[piece], memory, positions[piece], None if own is None else own[piece], mask)
         if recompute:
             pieces.append(checkpoint(attend, *arguments, use_reentrant=False))
         else:
@@ -79,11 +112,13 @@ def attend_in_pieces(queries: Tensor, memory: Tensor, positions: Tensor, own: Te
     return pieces
 
 
-def attend_by_document(queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None) -> Tensor:
+def attend_by_document(
+    queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None, mask: SlotMask | None = None
+) -> Tensor:
     """Attention over a pack, one document after another."""
     own_by_document = [None] * len(pack.rows) if own is None else own.split(pack.rows)
     memory_by_document = memory.split(pack.lengths, dim=2)
     documents = zip(
         queries.split(pack.rows), memory_by_document, pack.positions.split(pack.rows), own_by_document, strict=True
     )
-    return torch.cat([piece for document in documents for piece in attend_in_pieces(*document)])
+    return torch.cat([piece for document in documents for piece in attend_in_pieces(*document, mask)])

@@ -29,6 +29,11 @@ SMALL_VOCABULARY = 16_384
 LARGEST_VOCABULARY = 32_000  # as in published EAGLE-3 heads
 TOKENS_FOR_EACH_ROW = 40
 
+# A copy of a matrix may have been rounded to bfloat16 or float16 a few times.
+COPY_RTOL = 2**-6
+COPY_ATOL = 1e-6
+COMPARED_ROWS = 4096  # at a time
+
 
 def require_count(key: str, value: int, most: int, least: int = 1) -> None:
     """Refuse an option that is not a whole number from `least` to `most`."""
@@ -37,6 +42,17 @@ def require_count(key: str, value: int, most: int, least: int = 1) -> None:
     require_at_least(least, {key: value})
     if value > most:
         raise UserError(f"{key} must be at most {most}, not {value}.")
+
+
+def is_copy(matrix: Tensor, original: Tensor, scale: float = 1.0) -> bool:
+    """Whether `matrix` times `scale` is `original`, but for rounding. Every row counts: one may have been trained."""
+    if matrix.shape != original.shape:
+        return False
+    pieces = zip(matrix.split(COMPARED_ROWS), original.split(COMPARED_ROWS), strict=True)
+    return all(
+        torch.allclose(ours.to(theirs.device).float() * scale, theirs.float(), COPY_RTOL, COPY_ATOL * scale)
+        for ours, theirs in pieces
+    )
 
 
 class TargetOutput(nn.Module):
@@ -92,6 +108,10 @@ class Head(nn.Module):
     vocabulary: Tensor
     #: The target's embedding and output matrix, from `attach`.
     frozen: SharedEmbeddings
+    #: An embedding that an imported head brought, and reads in place of the target's. It is not trained.
+    own_embedding: Tensor | None
+    #: Whether it was just imported with matrices that have yet to be compared with the target's.
+    may_hold_copies = False
     #: The class and the options that the head was built from, and is stored with.
     options: dict[str, Any]
     #: The arguments that a built-in head's own constructor received. A subclass may have other `options` than these.
@@ -111,6 +131,7 @@ class Head(nn.Module):
         self.target_output = TargetOutput()
         draft_vocab_size = min(vocab_size or target.vocab_size, target.vocab_size)
         self.register_buffer("vocabulary", torch.arange(draft_vocab_size))
+        self.register_buffer("own_embedding", None)
 
     # The recipe: what `auto` settings come to.
 
@@ -162,12 +183,37 @@ class Head(nn.Module):
 
     def attach(self, frozen: SharedEmbeddings) -> None:
         """Lend the head the target's embedding and output matrix. It needs them before it computes anything."""
+        if self.may_hold_copies:
+            self.may_hold_copies = False
+            self._drop_copies(frozen)
         self.frozen = frozen
         self.target_output.weight = frozen.unembedding
 
+    def _drop_copies(self, frozen: SharedEmbeddings) -> None:
+        """Many checkpoints hold a mere copy of the target's embedding, which is not worth keeping or storing."""
+        if self.own_embedding is None:
+            return
+        # Gemma multiplies its embedding by the root of its width, and a copy is of the matrix before that.
+        scales = (1.0, self.target.hidden_size**0.5) if "gemma" in self.target.model_type else (1.0,)
+        if any(is_copy(self.own_embedding, frozen.embedding, scale) for scale in scales):
+            self.own_embedding = None
+            self._unset_option("own_embedding")
+
+    def _unset_option(self, name: str) -> None:
+        self.options.pop(name, None)
+        self.builtin_options[name] = False
+
+    def _make_own_embedding(self, width: int) -> None:
+        self.own_embedding = torch.zeros(self.target.vocab_size, width)
+
+    @property
+    def embedding_table(self) -> Tensor:
+        """The embedding that the head reads, `[the target's vocabulary, the head's width]`."""
+        return self.frozen.embedding if self.own_embedding is None else self.own_embedding
+
     def embed(self, tokens: Tensor) -> Tensor:
-        """The target's embeddings of `tokens`."""
-        return F.embedding(tokens, self.frozen.embedding).to(self.dtype)
+        """The embeddings of `tokens`: the target's, unless the head was imported with its own."""
+        return F.embedding(tokens, self.embedding_table).to(self.dtype)
 
     def new_output(self) -> nn.Linear:
         """A trainable output matrix over the draft vocabulary."""

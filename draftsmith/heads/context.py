@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.heads import flex
-from draftsmith.heads.attention import Pack, attend, attend_by_document, attend_in_pieces
+from draftsmith.heads.attention import Pack, SlotMask, attend, attend_by_document, attend_in_pieces
 
 #: A head's KV cache: for each layer, keys and values as `[2, key heads, positions, head size]`.
 Memory = dict[int, Tensor]
@@ -39,7 +39,7 @@ class Context:
         """Remember each row's key and value, given as `[rows, 2, 1, key heads, head size]`."""
         raise NotImplementedError
 
-    def attend(self, layer: int, queries: Tensor, own: Tensor | None) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
         """Attend to memory, and to keys and values that are a row's `own`.
 
         `queries` are `[rows, slots, heads, head size]`, and `own` is `[rows, 2, keys, key heads, head size]`.
@@ -59,12 +59,12 @@ class PackedContext(Context):
     def store(self, layer: int, keys_values: Tensor) -> None:
         self.memory[layer] = _as_memory(keys_values)
 
-    def attend(self, layer: int, queries: Tensor, own: Tensor | None) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
         memory = self.memory[layer]
         pack = Pack(self.positions, self.lengths, self.rows)
-        if flex.suits(queries, memory):
+        if mask is None and flex.suits(queries, memory):
             return flex.attend_pack(flex.compiled_kernel(), queries, memory, pack, own)
-        return attend_by_document(queries, memory, pack, own)
+        return attend_by_document(queries, memory, pack, own, mask)
 
 
 class CachedContext(Context):
@@ -85,10 +85,10 @@ class CachedContext(Context):
         start = self.length - len(keys_values)
         self.memory[layer][:, :, start : self.length] = newest
 
-    def attend(self, layer: int, queries: Tensor, own: Tensor | None) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
         memory = self.memory[layer][:, :, : self.length]
-        if self.causal:
-            return torch.cat(attend_in_pieces(queries, memory, self.positions, own))
+        if self.causal or mask:
+            return torch.cat(attend_in_pieces(queries, memory, self.positions, own, mask))
         return attend(queries, memory, positions=None, own=own)
 
 
@@ -102,5 +102,5 @@ class StaticContext(Context):
     def store(self, layer: int, keys_values: Tensor) -> None:
         self.memory[layer].index_copy_(2, self.positions, _as_memory(keys_values))
 
-    def attend(self, layer: int, queries: Tensor, own: Tensor | None) -> Tensor:
-        return attend(queries, self.memory[layer][:, :, : self.span], self.positions, own)
+    def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
+        return attend(queries, self.memory[layer][:, :, : self.span], self.positions, own, mask)

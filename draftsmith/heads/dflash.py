@@ -1,15 +1,17 @@
 """DFlash: a whole block of tokens drafted in one pass, from mask tokens."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from draftsmith.errors import UserError
-from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, require_count
+from draftsmith.heads.attention import SlotMask
+from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, is_copy, require_count
 from draftsmith.heads.context import Context
 from draftsmith.heads.layers import DecoderLayer, Rotary, Shape, channel_rms, layer_list, starting_norm_gain
-from draftsmith.target.spec import TargetSpec
+from draftsmith.target.spec import SharedEmbeddings, TargetSpec
 
 # Enough rows of the target's output matrix to tell their usual length.
 SAMPLED_OUTPUT_ROWS = 4096
@@ -37,16 +39,31 @@ class DFlash(Head):
         num_layers: int = 1,
         mask_token_id: int | None = None,
         shape: dict[str, Any] | None = None,
+        *,
+        own_embedding: bool = False,
+        own_output: bool = False,
+        draft_vocab_size: int | None = None,
+        sliding_window: int | None = None,
+        sliding_layers: Sequence[int] = (),
+        causal_layers: Sequence[int] = (),
     ) -> None:
         require_count("head.block_size", block_size, MAX_DEPTH, least=2)
         require_count("head.num_layers", num_layers, MAX_LAYERS)
-        super().__init__(target, taps or target.default_taps, depth=block_size - self.first_slot)
+        super().__init__(
+            target, taps or target.default_taps, depth=block_size - self.first_slot, vocab_size=draft_vocab_size
+        )
         self.builtin_options = {
             "taps": taps,
             "block_size": block_size,
             "num_layers": num_layers,
             "mask_token_id": mask_token_id,
             "shape": shape,
+            "own_embedding": own_embedding,
+            "own_output": own_output,
+            "draft_vocab_size": draft_vocab_size,
+            "sliding_window": sliding_window,
+            "sliding_layers": sliding_layers,
+            "causal_layers": causal_layers,
         }
         self.block_size = block_size
         self.shape = Shape.like(target, shape)
@@ -58,8 +75,22 @@ class DFlash(Head):
         self.fc = nn.Linear(feature_width, target.hidden_size, bias=False)
         self.hidden_norm = self.shape.norm()
         self.norm = self.shape.norm()
-        self.layers = layer_list([DecoderLayer(self.shape, index, head_norms=True) for index in range(num_layers)])
+        layers = []
+        for index in range(num_layers):
+            mask = SlotMask(sliding_window if index in sliding_layers else None, causal=index in causal_layers)
+            layers.append(DecoderLayer(self.shape, index, head_norms=True, mask=mask if any(mask) else None))
+        self.layers = layer_list(layers)
         self.register_buffer("input_scale", torch.ones(feature_width))
+        if own_output:
+            self.lm_head = self.new_output()
+        if own_embedding:
+            self._make_own_embedding(target.hidden_size)
+
+    def _drop_copies(self, frozen: SharedEmbeddings) -> None:
+        super()._drop_copies(frozen)
+        if self.builtin_options["own_output"] and is_copy(self.lm_head.weight, frozen.unembedding):
+            del self.lm_head
+            self._unset_option("own_output")
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         self.input_scale.copy_(1 / channel_rms(features.flatten(1)))
@@ -89,4 +120,4 @@ class DFlash(Head):
         return carry[0][:, depth], carry
 
     def readout(self, depth: int) -> list[Any]:
-        return [self.target_output]
+        return [self.lm_head if self.builtin_options["own_output"] else self.target_output]

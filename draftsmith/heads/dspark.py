@@ -1,5 +1,6 @@
 """DSpark: DFlash's block, corrected token by token with a Markov head, and a confidence for each token."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -34,12 +35,32 @@ class DSpark(DFlash):
         markov_rank: int = 64,
         confidence: bool = True,
         shape: dict[str, Any] | None = None,
+        *,
+        own_embedding: bool = False,
+        own_output: bool = False,
+        draft_vocab_size: int | None = None,
+        sliding_window: int | None = None,
+        sliding_layers: Sequence[int] = (),
+        causal_layers: Sequence[int] = (),
     ) -> None:
-        super().__init__(target, taps, block_size, num_layers, mask_token_id, shape)
+        super().__init__(
+            target,
+            taps,
+            block_size,
+            num_layers,
+            mask_token_id,
+            shape,
+            own_embedding=own_embedding,
+            own_output=own_output,
+            draft_vocab_size=draft_vocab_size,
+            sliding_window=sliding_window,
+            sliding_layers=sliding_layers,
+            causal_layers=causal_layers,
+        )
         require_at_least(1, {"head.markov_rank": markov_rank})
         self.builtin_options |= {"markov_rank": markov_rank, "confidence": confidence}
         token_to_code = nn.Embedding(target.vocab_size, markov_rank)
-        code_to_logits = nn.Linear(markov_rank, target.vocab_size, bias=False)
+        code_to_logits = nn.Linear(markov_rank, len(self.vocabulary), bias=False)
         nn.init.zeros_(code_to_logits.weight)
         self.markov_head = nn.ModuleDict({"markov_w1": token_to_code, "markov_w2": code_to_logits})
         self.confidence_head = nn.ModuleDict()
@@ -51,7 +72,7 @@ class DSpark(DFlash):
         return state, carry
 
     def readout(self, depth: int) -> list[Any]:
-        return [self.target_output, self.markov_head["markov_w2"]]
+        return [*super().readout(depth), self.markov_head["markov_w2"]]
 
     def confidence(self, state: Tensor) -> Tensor | None:
         if not self.confidence_head:

@@ -30,16 +30,26 @@ class Eagle(Head):
         steps: int = 1,
         bias: bool = False,
         shape: dict[str, Any] | None = None,
+        *,
+        own_embedding: bool = False,
     ) -> None:
         super().__init__(target, [target.num_layers], depth)
         require_count("head.steps", steps, MAX_DEPTH)
-        self.builtin_options = {"depth": depth, "steps": steps, "bias": bias, "shape": shape}
+        self.builtin_options = {
+            "depth": depth,
+            "steps": steps,
+            "bias": bias,
+            "shape": shape,
+            "own_embedding": own_embedding,
+        }
         self.trained_depth = steps
         self.shape = Shape.like(target, shape)
         self.rotary = Rotary(self.shape, target.context)
         self.fc = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=bias)
         self.layers = layer_list([DecoderLayer(self.shape, index=0, input_norm=False)])
         self.register_buffer("input_scale", torch.ones(2 * target.hidden_size))
+        if own_embedding:
+            self._make_own_embedding(target.hidden_size)
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         self.input_scale.copy_(1 / torch.cat([channel_rms(self.frozen.embedding), channel_rms(final)]))

@@ -12,6 +12,7 @@ from torch import Tensor
 from draftsmith.errors import UserError, first_line, suggest
 from draftsmith.files import atomic, digest, file_digest, read_json, recover, write_json
 from draftsmith.heads.adapters.block import MASK_VECTOR_FILE
+from draftsmith.heads.adapters.mappings import unsupported
 from draftsmith.heads.base import Head
 from draftsmith.heads.foreign import TORCH_FILES, read_foreign
 from draftsmith.layout import RunFolder
@@ -36,6 +37,17 @@ def head_class(path: str) -> type[Head]:
     return found
 
 
+def layout_options(head_type: type[Head]) -> set[str]:
+    """The options that describe another tool's layout, which only an import sets.
+
+    They are the keyword-only arguments of a built-in head's constructor.
+    """
+    if not head_type.__init__.__module__.startswith("draftsmith.heads."):
+        return set()
+    parameters = inspect.signature(head_type).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
 def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
     """A new head of the class `options["_target_"]`, whose constructor is given the other options."""
     head_type = head_class(options["_target_"])
@@ -52,6 +64,9 @@ def build_head(target: TargetSpec, options: dict[str, Any]) -> Head:
     defaults = {
         parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
     }
+    # Those of a layout never change, and are left out, as tunings are keyed on the options of heads that lack them.
+    for name in layout_options(head_type):
+        del defaults[name]
     head.options = {"_target_": options["_target_"]} | defaults | given
     if "taps" in head.options:
         head.options["taps"] = list(head.taps)
@@ -186,7 +201,13 @@ def _load_foreign(folder: Path, config: dict[str, Any], target: TargetSpec | Non
     options, tensors = read_foreign(folder, config, target)
     head = build_head(target, options)
     # Other tools have no input scale, and leave a whole vocabulary unsaid. A new head's buffers mean just that.
-    _load_strictly(head, dict(head.named_buffers()) | tensors, folder)
+    tensors = dict(head.named_buffers()) | tensors
+    expected = head.state_dict().keys()
+    if expected < tensors.keys():  # it is whole, and has more
+        extras = sorted(tensors.keys() - expected)
+        raise unsupported(f"a layout with {', '.join(extras[:4])}")
+    _load_strictly(head, tensors, folder)
+    head.may_hold_copies = bool(options.get("own_embedding") or options.get("own_output"))
     return head
 
 

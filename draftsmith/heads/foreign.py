@@ -4,20 +4,22 @@ import re
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.heads.adapters import ADAPTERS
 from draftsmith.heads.adapters.base import ForeignHead, Imported
-from draftsmith.heads.adapters.mappings import Config, Tensors
+from draftsmith.heads.adapters.mappings import EMBEDDING, Config, Tensors, unsupported
 from draftsmith.target.spec import TargetSpec
+from draftsmith.terminal import log
 
 #: Weights in torch's own format, which are read only where there are no safetensors.
 TORCH_FILES = ("pytorch_model*.bin", "medusa_lm_head.pt")
 # The module that some tools wrap a head in.
 WRAPPER = re.compile(r"^(model|medusa_head)\.")
-# Copies of the target's own tensors, and tables that follow from others.
-REDUNDANT = re.compile(r"embed_tokens\.weight|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq")
+# The target's own tensors, which trainers keep for their loss, and tables that follow from others.
+REDUNDANT = re.compile(r"t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq")
 
 
 def _read_file(file: Path) -> Tensors:
@@ -48,8 +50,22 @@ def read_foreign(folder: Path, config: Config, target: TargetSpec) -> Imported:
         raise UserError(
             f"{folder} is not a Medusa, EAGLE, DFlash or DSpark head. For a small model, use drafter.model."
         )
+    if config.get("quantization_config"):
+        raise unsupported("quantised weights")
+    embedding = tensors.pop(EMBEDDING, None)
     try:
         options, tensors = adapter.read(ForeignHead(folder, config, tensors, target))
     except (KeyError, TypeError) as error:
         raise UserError(f"The head in {folder} lacks {first_line(error)}. Use a whole checkpoint.") from error
+    if embedding is not None and adapter.reads_embedding:
+        options["own_embedding"] = True
+        # The two may pad their vocabularies to different sizes. A negative amount cuts off ids that never come.
+        tensors["own_embedding"] = F.pad(embedding, (0, 0, 0, target.vocab_size - len(embedding)))
+    elif options.get("width"):
+        raise UserError(f"The head in {folder} has a width of its own, but lacks {EMBEDDING}. Use a whole checkpoint.")
+    if adapter.reads_inner_layers and target.num_layers in options["taps"]:
+        log.warning(
+            "This head reads the output of the target's last layer. Engines give it that before the final norm, and "
+            "draftsmith after it, so fewer drafts may be accepted here. Adapt the head with train.init_from."
+        )
     return Imported({"_target_": adapter.class_path, **options}, tensors)

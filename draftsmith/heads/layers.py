@@ -11,6 +11,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from draftsmith.errors import UserError, require_choice
+from draftsmith.heads.attention import SlotMask
 from draftsmith.heads.base import Carry
 from draftsmith.heads.context import Context
 from draftsmith.kernel.stack import LayerParts
@@ -37,13 +38,14 @@ class Shape:
     rope_scaling: dict[str, Any] | None = None
 
     @classmethod
-    def like(cls, target: TargetSpec, changes: dict[str, Any] | None) -> "Shape":
-        """The target's sizes, but for `changes`. The width is always the target's."""
+    def like(cls, target: TargetSpec, changes: dict[str, Any] | None, width: int | None = None) -> "Shape":
+        """The target's sizes, but for `changes`. Only an imported head has a `width` of its own."""
         changes = changes or {}
         changeable = [field.name for field in fields(cls) if field.name != "hidden_size"]
         for name in changes:
             require_choice("head.shape: the key", name, changeable)
         sizes: dict[str, Any] = {field.name: getattr(target, field.name, None) for field in fields(cls)}
+        sizes["hidden_size"] = width or target.hidden_size
         shape = cls(**sizes | changes)
         if min(shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.intermediate_size) < 1:
             raise UserError(f"The sizes in head.shape must be at least 1, not {changes}.")
@@ -61,9 +63,9 @@ class Shape:
         """The rotary settings as transformers' configs hold them."""
         return {"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta}
 
-    def norm(self, copies: int = 1) -> nn.RMSNorm:
-        """A new norm over `copies` states side by side."""
-        return nn.RMSNorm(copies * self.hidden_size, self.norm_eps)
+    def norm(self) -> nn.RMSNorm:
+        """A new norm over a state."""
+        return nn.RMSNorm(self.hidden_size, self.norm_eps)
 
 
 class Rotary:
@@ -150,10 +152,17 @@ class DecoderLayer(nn.Module):
     """
 
     def __init__(
-        self, shape: Shape, index: int, input_norm: bool = True, head_norms: bool = False, inputs: int = 1
+        self,
+        shape: Shape,
+        index: int,
+        input_norm: bool = True,
+        head_norms: bool = False,
+        inputs: int = 1,
+        mask: SlotMask | None = None,
     ) -> None:
         super().__init__()
         self.index = index
+        self.mask = mask
         self.input_layernorm = shape.norm() if input_norm else nn.Identity()
         self.self_attn = Attention(shape, inputs * shape.hidden_size, head_norms)
         self.post_attention_layernorm = shape.norm()
@@ -166,7 +175,7 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor, cos_sin: CosSin, context: Context, own: Tensor | None = None
     ) -> Tensor:
-        mixed = context.attend(self.index, self.self_attn.queries(x, cos_sin), own)
+        mixed = context.attend(self.index, self.self_attn.queries(x, cos_sin), own, self.mask)
         state = residual + self.self_attn.o_proj(mixed)
         return state + self.mlp(self.post_attention_layernorm(state))
 

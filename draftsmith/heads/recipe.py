@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
+from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
-from draftsmith.heads.folder import head_class
+from draftsmith.heads.folder import head_class, layout_options
 from draftsmith.target.spec import TargetSpec
 
 
@@ -37,6 +38,11 @@ def resolve_options(
 ) -> dict[str, Any]:
     """`options` with each `auto` replaced by what the head chooses for this target and this much data."""
     head_type = head_class(options["_target_"])
+    if given := sorted(layout_options(head_type) & options.keys()):
+        raise UserError(
+            f"head.{given[0]} describes an imported head, and a new one cannot have it. "
+            "Leave it out, or start from such a head with train.init_from."
+        )
     resolved = dict(options)
     if options.get("vocab_size") == "auto":
         resolved["vocab_size"] = head_type.auto_vocab_size(target, supervised_tokens, frozen_output)

@@ -18,6 +18,12 @@ HEADS = {
     "eagle3-norms": ("eagle3.Eagle3", {"taps": [0, 1, 3], "norm_before_residual": True, "norm_before_fc": True}),
     "dflash": ("dflash.DFlash", {"num_layers": 2}),
     "dspark": ("dspark.DSpark", {"markov_rank": 8}),
+    # Layouts that only imported heads have.
+    "eagle3-narrow": ("eagle3.Eagle3", {"vocab_size": 200, "width": 32, "own_embedding": True}),
+    "eagle3-shared-output": ("eagle3.Eagle3", {"own_output": False}),
+    "dflash-sliding": ("dflash.DFlash", {"num_layers": 2, "sliding_window": 7, "sliding_layers": [0]}),
+    "dflash-causal": ("dflash.DFlash", {"sliding_window": 7, "sliding_layers": [0], "causal_layers": [0]}),
+    "dspark-reduced": ("dspark.DSpark", {"markov_rank": 8, "own_output": True, "draft_vocab_size": 200}),
 }
 # Sharp attention and a strong Markov head. Without them a block head drafts the same few tokens in any context.
 ENLARGED = ("q_norm.weight", "markov_w1.weight")

@@ -32,7 +32,7 @@ class KernelDrafter(HeadDrafter):
         self.layers = layers
         self.stack = stack
         # The kernel reads embeddings in float32 or bfloat16.
-        embedding = head.frozen.embedding
+        embedding = head.embedding_table
         if embedding.dtype != torch.float32:
             embedding = embedding.bfloat16()
         self.embedding = embedding.contiguous()

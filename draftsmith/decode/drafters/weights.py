@@ -31,6 +31,8 @@ class DrafterWeights:
         self.spec = spec
         if spec.head:
             warn_if_other_weights(spec.head, target.spec)
+            if spec.head.may_hold_copies:
+                spec.head.attach(target.frozen)  # which settles the options that a tuning is keyed on
 
     @functools.cached_property
     def head(self) -> HeadRuntime:

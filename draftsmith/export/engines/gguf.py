@@ -15,7 +15,7 @@ from draftsmith.export.engines.base import Engine, cast
 from draftsmith.export.engines.gguf_tokens import add_tokens
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Adapter, GgufLayout
-from draftsmith.heads.adapters.mappings import has_reduced_vocabulary
+from draftsmith.heads.adapters.mappings import EMBEDDING, has_reduced_vocabulary
 from draftsmith.heads.base import Head
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class LlamaCpp(Engine):
         layout = job.adapter.gguf()
         writer = _import_gguf().GGUFWriter(folder / FILE, layout.architecture)
         _add_metadata(writer, layout, job.head)
+        if layout.takes_target_positions and _has_mrope(job):
+            # All of the head's channels turn with the first axis, which is the place in the text.
+            writer.add_rope_dimension_sections([layout.shape.head_dim // 2, 0, 0, 0])
         add_tokens(writer, job.target.source.tokenizer, job.head.target.vocab_size)
         for name, tensor in layout.tensors.items():
             if layout.rotates_neighbours and name.endswith(llama_cpp.ROTATED):
@@ -82,6 +85,8 @@ class LlamaCpp(Engine):
             tensors[name] = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
             if layout.rotates_neighbours and name.endswith(llama_cpp.ROTATED):
                 tensors[name] = llama_cpp.neighbours_to_halves(tensors[name], layout.shape.head_dim)
+        if EMBEDDING in tensors:
+            tensors["own_embedding"] = tensors.pop(EMBEDDING)
         head.load_state_dict(tensors)
         return head
 
@@ -96,6 +101,8 @@ class LlamaCpp(Engine):
         words = ["llama-server", "-m", TARGET_FILE, "-md", str(self.head_path(export))]
         words += ["--spec-type", f"draft-{adapter.method}"]
         words += ["--spec-draft-n-max", str(adapter.draft_tokens)]
+        # With sampling inside the head's graph, requests that run at once overwrite each other's drafts.
+        words += ["--no-spec-draft-backend-sampling"]
         return shlex.join(words)
 
 
@@ -105,6 +112,11 @@ def _import_gguf() -> ModuleType:
     except ImportError as error:
         raise UserError("export.format=gguf needs the gguf package. Install draftsmith[gguf].") from error
     return gguf
+
+
+def _has_mrope(job: Job) -> bool:
+    text_config = job.target.source.config.get_text_config(decoder=True)
+    return "mrope_section" in (getattr(text_config, "rope_parameters", None) or {})
 
 
 def _add_metadata(writer: "GGUFWriter", layout: GgufLayout, head: Head) -> None:
@@ -128,7 +140,8 @@ def _add_metadata(writer: "GGUFWriter", layout: GgufLayout, head: Head) -> None:
         writer.add_uint32(f"{layout.architecture}.{key}", size)
     for key, flag in layout.flags.items():
         writer.add_bool(f"{layout.architecture}.{key}", flag)
-    writer.add_array(f"{layout.architecture}.target_layers", list(head.taps))
+    for key, array in {"target_layers": list(head.taps), **layout.arrays}.items():
+        writer.add_array(f"{layout.architecture}.{key}", array)
     writer.add_rope_freq_base(shape.rope_theta)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
 

@@ -18,7 +18,7 @@ IN_LAYERS = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-OUTSIDE_LAYERS = {"norm": "output_norm", "lm_head": "output"}
+OUTSIDE_LAYERS = {"norm": "output_norm", "lm_head": "output", "embed_tokens": "token_embd"}
 #: The endings of the tensors whose rows RoPE rotates.
 ROTATED = ("q_proj.weight", "k_proj.weight")
 

@@ -6,6 +6,8 @@ from draftsmith.export.engines.base import write_checkpoint
 from draftsmith.export.engines.vllm import Vllm
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Checkpoint
+from draftsmith.heads.adapters.mappings import EMBEDDING
+from draftsmith.heads.base import Head
 
 
 class Speculators(Vllm):
@@ -28,5 +30,12 @@ class Speculators(Vllm):
             **layout.config,
         }
         # Without an embedding in the file, speculators silently uses one that is not the target's.
-        tensors = layout.tensors | {"embed_tokens.weight": job.target.info.raw_embedding}
+        tensors = dict(layout.tensors)
+        if EMBEDDING not in tensors:
+            tensors[EMBEDDING] = job.target.info.raw_embedding
         write_checkpoint(Checkpoint(config, tensors), dtype, folder)
+
+    def read_back(self, job: Job, folder: Path) -> Head:
+        head = super().read_back(job, folder)
+        head.attach(job.read_matrices())  # which drops the copies of them that `write` added
+        return head

@@ -60,6 +60,9 @@ class GgufLayout:
     #: Metadata, by keys that follow the architecture's name.
     sizes: dict[str, int]
     flags: dict[str, bool] = field(default_factory=dict)
+    arrays: dict[str, list[bool]] = field(default_factory=dict)
+    #: Whether it is given the target's own positions, which have three axes in a target with M-RoPE.
+    takes_target_positions: bool = False
     mask_token_id: int | None = None
     #: The matrices whose input is the target's features, which need a wide range.
     read_features: tuple[str, ...] = ("fc.weight",)
@@ -71,7 +74,7 @@ class ForeignHead:
 
     folder: Path
     config: Config
-    #: Less any copies of the target's own.
+    #: Less its embedding, which is read alike for every kind of head.
     tensors: Tensors
     target: TargetSpec
 
@@ -97,6 +100,8 @@ class Adapter(Generic[HeadType]):
     unrolls: ClassVar[bool] = False
     #: Whether it needs more of the target than its final state, which engines expose only for some families.
     reads_inner_layers: ClassVar[bool] = True
+    #: Whether it reads the embeddings of tokens.
+    reads_embedding: ClassVar[bool] = True
     #: For each engine, the options that it ignores, or reads differently, when they are on.
     ignored_options: ClassVar[dict[str, tuple[str, ...]]] = {}
     #: For each engine, what a user must know before running its command.
@@ -114,7 +119,7 @@ class Adapter(Generic[HeadType]):
     def obstacles(self, engine: str) -> list[str]:
         """Why one of `engines` would not draft the tokens that draftsmith does. Each clause's "it" is the engine."""
         switched_on = [name for name in self.ignored_options.get(engine, ()) if self.head.builtin_options[name]]
-        return [f"it ignores head.{name}=true" for name in switched_on]
+        return [f"it ignores head.{name}=true" for name in switched_on] + self.own_embedding_obstacles(engine)
 
     def tap_obstacles(self, lowest: int) -> list[str]:
         """Engines join features in the order of their layers, and have no state that follows the final norm."""
@@ -131,6 +136,19 @@ class Adapter(Generic[HeadType]):
         except Exception as error:  # Validators raise their own kinds, around the one that says why.
             return [f"transformers cannot read a config with this head.shape ({first_line(error.__cause__ or error)})"]
         return []
+
+    def own_embedding_obstacles(self, engine: str) -> list[str]:
+        """SGLang keeps a head's embedding only if the target's does not fit, and transformers never does."""
+        if self.head.own_embedding is None or engine not in ("sglang", "transformers"):
+            return []
+        if self.head.own_embedding.shape[1] != self.head.target.hidden_size:
+            return []
+        return [self.dropped("embedding")]
+
+    def dropped(self, matrix: str) -> str:
+        """The obstacle of an engine that would not read one of the head's own matrices."""
+        clause = f"it would use the target's {matrix} in place of the head's own"
+        return f"{clause}, unless that proves a mere copy" if self.head.may_hold_copies else clause
 
     def embedding_obstacles(self) -> list[str]:
         """For a head that takes embeddings in without a norm, so that their size matters."""

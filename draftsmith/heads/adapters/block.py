@@ -11,6 +11,13 @@ from draftsmith.heads.adapters.base import (
     ReadMatrices,
     SpeculatorsLayout,
 )
+from draftsmith.heads.adapters.block_attention import (
+    attention_config,
+    attention_obstacles,
+    read_attention,
+    sliding_pattern,
+    uniform_causality,
+)
 from draftsmith.heads.adapters.mappings import (
     Config,
     TensorNames,
@@ -20,9 +27,12 @@ from draftsmith.heads.adapters.mappings import (
     is_speculators,
     layer_config,
     output_ids,
+    refuse_own_width,
     shape_from,
     taps_from,
     unsupported,
+    vocabulary_from,
+    vocabulary_tensors,
 )
 from draftsmith.heads.dflash import DFlash
 from draftsmith.heads.dspark import DSpark
@@ -56,7 +66,15 @@ class BlockAdapter(Adapter[BlockHead]):
             found += self.embedding_obstacles()
         if engine != "gguf":
             found += self.config_obstacles(self._layer_config())
-        return found
+        own_output = self.head.builtin_options["own_output"]
+        if own_output and engine in ("sglang", "transformers"):
+            found.append(self.dropped("output matrix"))
+        if engine == "gguf" and self.head.own_embedding is not None and not own_output:
+            found.append("it would use the head's own embedding as its output matrix too")
+        return found + attention_obstacles(self.head, engine)
+
+    def _tensors(self) -> Tensors:
+        return engine_tensors(self.head) | vocabulary_tensors(self.head)
 
     def _layer_config(self, model_type: str = "qwen3") -> Config:
         return layer_config(self.head.shape, len(self.head.layers), self.head.target, model_type)
@@ -75,12 +93,17 @@ class BlockAdapter(Adapter[BlockHead]):
             "num_target_layers": self.head.target.num_layers,
             "architectures": [self.flat_architecture],
             "dflash_config": self._block_config(),
+            **attention_config(self.head),
         }
-        return Checkpoint(config, engine_tensors(self.head))
+        if self.head.builtin_options["own_output"]:
+            config["draft_vocab_size"] = len(self.head.vocabulary)
+        return Checkpoint(config, self._tensors())
 
     def speculators(self, read_matrices: ReadMatrices) -> SpeculatorsLayout:
-        # A copy, as a tied target's embedding goes into the same file, and safetensors refuses shared memory.
-        output = read_matrices().unembedding.clone()
+        tensors = self._tensors()
+        if not self.head.builtin_options["own_output"]:
+            # A copy, as a tied target's embedding goes into the same file, and safetensors refuses shared memory.
+            tensors["lm_head.weight"] = read_matrices().unembedding.clone()
         return SpeculatorsLayout(
             architecture=self.speculators_architecture,
             layer_config=self._layer_config(),
@@ -90,11 +113,11 @@ class BlockAdapter(Adapter[BlockHead]):
                 "mask_token_id": self.head.mask_token_id,
                 **self._sampling_config(),
             },
-            tensors=engine_tensors(self.head) | {"lm_head.weight": output},
+            tensors=tensors,
         )
 
     def gguf(self) -> GgufLayout:
-        return GgufLayout(
+        layout = GgufLayout(
             architecture="dflash",
             shape=self.head.shape,
             num_layers=len(self.head.layers),
@@ -103,7 +126,15 @@ class BlockAdapter(Adapter[BlockHead]):
             rotates_neighbours=False,
             sizes={"block_size": self.head.block_size},
             mask_token_id=self.head.mask_token_id,
+            takes_target_positions=True,
         )
+        if window := self.head.builtin_options["sliding_window"]:
+            layout.sizes["attention.sliding_window"] = window
+            layout.arrays["attention.sliding_window_pattern"] = sliding_pattern(self.head)
+        causal = bool(uniform_causality(self.head))
+        if window or causal:
+            layout.flags["attention.causal"] = causal
+        return layout
 
     @classmethod
     def read(cls, foreign: ForeignHead) -> Imported:
@@ -111,30 +142,39 @@ class BlockAdapter(Adapter[BlockHead]):
         tensors = TRANSFORMERS_NAMES.to_ours(foreign.tensors)
         cls._refuse_other_variants(foreign, config)
 
-        # The target's output matrix is used in place of any copy, which must therefore be whole.
-        output = tensors.pop("lm_head.weight", None)
-        offsets = tensors.pop("d2t", None)
-        has_fewer_rows = output is not None and len(output) != foreign.target.vocab_size
-        if has_fewer_rows or (offsets is not None and offsets.any()):
-            raise unsupported("a reduced vocabulary in a block head")
-
-        if foreign.config.get("model_type") == TRANSFORMERS_MODEL_TYPE:
+        is_transformers = foreign.config.get("model_type") == TRANSFORMERS_MODEL_TYPE
+        if is_transformers:
             shape = shape_from(foreign.config, default_theta=TRANSFORMERS_ROPE_THETA)
         else:
             shape = shape_from(foreign.config)
+        taps = config.get("aux_hidden_state_layer_ids") or taps_from(config["target_layer_ids"])
+        refuse_own_width(config, tensors, foreign.target, inputs=len(taps))
+        num_layers = count_numbered(tensors, "layers.{}.")
         options = {
-            "taps": config.get("aux_hidden_state_layer_ids") or taps_from(config["target_layer_ids"]),
+            "taps": taps,
             "block_size": config["block_size"],
-            "num_layers": count_numbered(tensors, "layers.{}."),
+            "num_layers": num_layers,
             "mask_token_id": config["mask_token_id"],
             "shape": shape,
+            **read_attention(foreign.config, num_layers, config["block_size"], is_transformers),
         }
+
+        offsets = tensors.pop("d2t", None)
+        is_reduced = offsets is not None and len(offsets) < foreign.target.vocab_size
+        if is_reduced or "lm_head.weight" in tensors:
+            options["own_output"] = True
+        if offsets is not None:
+            tensors["vocabulary"] = vocabulary_from(offsets)
+        if is_reduced:
+            options["draft_vocab_size"] = len(tensors["lm_head.weight"])
         return Imported(options, tensors)
 
     @classmethod
     def _refuse_other_variants(cls, foreign: ForeignHead, config: Config) -> None:
-        if config.get("causal") or config.get("is_causal") or (foreign.folder / MASK_VECTOR_FILE).exists():
-            raise unsupported("a causal block or a learned mask vector")
+        if (foreign.folder / MASK_VECTOR_FILE).exists():
+            raise unsupported("a learned mask vector")
+        if config["mask_token_id"] >= foreign.target.vocab_size:
+            raise unsupported("a mask token beyond the target's vocabulary")
         # Where the key is absent, engines take it as false in the speculators layout, and else go by the method.
         assumed = cls.samples_from_anchor and not is_speculators(config)
         if config.get("sample_from_anchor", assumed) != cls.samples_from_anchor:
@@ -158,6 +198,7 @@ class DFlashAdapter(BlockAdapter[DFlash]):
             "architectures": ["MuseGlimmerAssistantModel"],
             "block_size": self.head.block_size,
             **self._block_config(),
+            **attention_config(self.head, is_transformers=True),
             # The class's defaults are tokens of its own model family.
             "bos_token_id": None,
             "eos_token_id": None,
@@ -201,7 +242,7 @@ class DSparkAdapter(BlockAdapter[DSpark]):
             "markov_head.markov_w2": "markov_w2",
             "confidence_head.proj": "conf_proj",
         }
-        layout.flags = {"sample_from_anchor": True, "has_confidence_head": bool(self.head.confidence_head)}
+        layout.flags |= {"sample_from_anchor": True, "has_confidence_head": bool(self.head.confidence_head)}
         return layout
 
     @classmethod

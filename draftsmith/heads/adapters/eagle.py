@@ -5,7 +5,15 @@ from typing import ClassVar
 import torch
 
 from draftsmith.heads.adapters.base import Adapter, Checkpoint, ForeignHead, Imported, ReadMatrices
-from draftsmith.heads.adapters.mappings import Config, Tensors, engine_tensors, layer_config, shape_from
+from draftsmith.heads.adapters.mappings import (
+    Config,
+    Tensors,
+    engine_tensors,
+    layer_config,
+    refuse_own_width,
+    refuse_sliding_attention,
+    shape_from,
+)
 from draftsmith.heads.adapters.padding import llama_shape, llama_tensors
 from draftsmith.heads.eagle import Eagle
 
@@ -48,6 +56,8 @@ class EagleAdapter(Adapter[Eagle]):
     @classmethod
     def read(cls, foreign: ForeignHead) -> Imported:
         tensors = dict(foreign.tensors)
+        refuse_sliding_attention(foreign.config)
+        refuse_own_width(foreign.config, tensors, foreign.target, inputs=2)
         if "fc.bias" in tensors and not tensors["fc.bias"].any():
             del tensors["fc.bias"]
         return Imported({"bias": "fc.bias" in tensors, "shape": shape_from(foreign.config)}, tensors)

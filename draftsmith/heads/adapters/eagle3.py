@@ -20,8 +20,10 @@ from draftsmith.heads.adapters.mappings import (
     is_speculators,
     layer_config,
     output_ids,
+    refuse_sliding_attention,
     shape_from,
     taps_from,
+    unsupported,
     vocabulary_from,
     vocabulary_tensors,
 )
@@ -29,6 +31,9 @@ from draftsmith.heads.adapters.padding import llama_shape, llama_tensors
 from draftsmith.heads.eagle3 import Eagle3
 
 SINGLE_LAYER_NAMES = TensorNames({"layers.0.": "midlayer."})
+OLDER_NORM_NAMES = TensorNames(
+    {"fc_norm.0.": "aux_norm_low.", "fc_norm.1.": "aux_norm_mid.", "fc_norm.2.": "aux_norm_high."}
+)
 # These options have the same names in every config.
 NORM_OPTIONS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 # At the top level of a config this key holds taps. Inside `eagle_config`, which SGLang reads, it holds output ids.
@@ -60,6 +65,9 @@ class Eagle3Adapter(Adapter[Eagle3]):
     def _layer_config(self) -> Config:
         return layer_config(llama_shape(self.head.shape), len(self.head.layers), self.head.target, "llama")
 
+    def _width_config(self) -> Config:
+        return {"target_hidden_size": self.head.target.hidden_size} if self.head.builtin_options["width"] else {}
+
     def _tensors(self) -> Tensors:
         return llama_tensors(engine_tensors(self.head), self.head.shape) | vocabulary_tensors(self.head)
 
@@ -71,7 +79,9 @@ class Eagle3Adapter(Adapter[Eagle3]):
         config = {
             **self._layer_config(),
             "architectures": ["LlamaForCausalLMEagle3"],
-            "draft_vocab_size": len(head.vocabulary),
+            # SGLang borrows the target's output matrix only if this is null.
+            "draft_vocab_size": len(head.vocabulary) if head.builtin_options["own_output"] else None,
+            **self._width_config(),
             "num_aux_hidden_states": len(head.taps),
             # Options that are off are left out: SpecForge reads norm_output=false as "no final norm at all".
             **{name: True for name, is_on in self._norm_options().items() if is_on},
@@ -84,11 +94,14 @@ class Eagle3Adapter(Adapter[Eagle3]):
         return Checkpoint(config, tensors)
 
     def speculators(self, read_matrices: ReadMatrices) -> SpeculatorsLayout:
+        tensors = self._tensors()
+        if not self.head.builtin_options["own_output"]:
+            tensors["lm_head.weight"] = read_matrices().unembedding.clone()  # it may be tied to the embedding
         return SpeculatorsLayout(
             architecture="Eagle3DraftModel",
             layer_config=self._layer_config(),
-            config={TAPS_KEY: list(self.head.taps), **self._norm_options()},
-            tensors=self._tensors(),
+            config={TAPS_KEY: list(self.head.taps), **self._norm_options(), **self._width_config()},
+            tensors=tensors,
         )
 
     def gguf(self) -> GgufLayout:
@@ -112,20 +125,44 @@ class Eagle3Adapter(Adapter[Eagle3]):
     def read(cls, foreign: ForeignHead) -> Imported:
         config = foreign.config
         nested = config.get("eagle_config") or {}
-        tensors = SINGLE_LAYER_NAMES.to_ours(foreign.tensors)
+        if not nested.get("use_aux_hidden_state", True):
+            raise unsupported("use_aux_hidden_state=false, the target's final state in place of fused features")
+        refuse_sliding_attention(config)
+        tensors = OLDER_NORM_NAMES.to_ours(SINGLE_LAYER_NAMES.to_ours(foreign.tensors))
         if "d2t" in tensors:
             tensors["vocabulary"] = vocabulary_from(tensors.pop("d2t"))
 
-        target_layers = foreign.target.num_layers
-        engines_default_taps = [2, target_layers // 2, target_layers - 3]
         norms = {name: bool(config.get(name, nested.get(name, False))) for name in NORM_OPTIONS}
         if is_speculators(config):
             norms["norm_before_residual"] = config.get("norm_before_residual", True)
+        if config.get("use_aux_norm"):
+            norms["fc_norm"] = True
+        target = foreign.target
+        taps = _read_taps(config, target.num_layers)
         options = {
-            "taps": config.get(TAPS_KEY) or taps_from(nested.get(TAPS_KEY) or []) or engines_default_taps,
+            "taps": taps,
             "num_layers": count_numbered(tensors, "layers.{}."),
             "shape": shape_from(config),
-            "vocab_size": len(tensors["lm_head.weight"]),
             **norms,
         }
+
+        width, feature_width = tensors["fc.weight"].shape
+        # With features of another width too, the head is for another model, which the tensors' shapes will show.
+        if width != target.hidden_size and feature_width == len(taps) * target.hidden_size:
+            options["width"] = width
+        can_borrow_output = "width" not in options and config.get("draft_vocab_size") in (None, target.vocab_size)
+        if "lm_head.weight" not in tensors and can_borrow_output:
+            options["own_output"] = False
+        else:
+            options["vocab_size"] = len(tensors["lm_head.weight"])
         return Imported(options, tensors)
+
+
+def _read_taps(config: Config, target_layers: int) -> list[int]:
+    if taps := config.get(TAPS_KEY):
+        return list(taps)
+    nested_ids = (config.get("eagle_config") or {}).get(TAPS_KEY)
+    if not nested_ids:
+        return [2, target_layers // 2, target_layers - 3]  # every engine's default
+    # No layer has the number `target_layers`, so ids that reach it are taps already. SGLang reads them so too.
+    return list(nested_ids) if max(nested_ids) == target_layers else taps_from(nested_ids)

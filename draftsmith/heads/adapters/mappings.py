@@ -18,6 +18,18 @@ Tensors = dict[str, Tensor]
 # What transformers' Llama config assumes where it is silent.
 LLAMA_ROPE_THETA = 10_000
 LLAMA_NORM_EPS = 1e-6
+#: Every format's name for a head's embedding.
+EMBEDDING = "embed_tokens.weight"
+# Rotary kinds whose frequencies do not change with the length of the text.
+FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+# Keys that change what the layers compute without adding a tensor, each with the value that changes nothing.
+NEUTRAL_VALUES = {
+    "hidden_act": "silu",
+    "rope_is_neox_style": True,
+    "partial_rotary_factor": 1,
+    "attention_value_scale": 1,
+    "input_embedding_scale": 1,
+}
 
 
 def unsupported(what: str) -> UserError:
@@ -63,6 +75,8 @@ def engine_tensors(head: Head) -> Tensors:
     """The head's weights with the input scale folded into `fc`, and with no list of its vocabulary."""
     tensors = dict(head.state_dict())
     del tensors["vocabulary"]
+    if "own_embedding" in tensors:
+        tensors[EMBEDDING] = tensors.pop("own_embedding")
     if "input_scale" in tensors:
         tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("input_scale")
     return tensors
@@ -129,17 +143,40 @@ def is_speculators(config: Config) -> bool:
     return "transformer_layer_config" in config
 
 
+def layers_of(config: Config) -> Config:
+    """The part of a checkpoint's config that describes its layers."""
+    return config["transformer_layer_config"] if is_speculators(config) else config
+
+
+def refuse_sliding_attention(config: Config) -> None:
+    if "sliding_attention" in (layers_of(config).get("layer_types") or []):
+        raise unsupported("sliding attention outside a block head")
+
+
+def refuse_own_width(config: Config, tensors: Tensors, target: TargetSpec, inputs: int) -> None:
+    """`fc` reads `inputs` states. If those are not of the target's width either, the head is for another model."""
+    width, read = tensors["fc.weight"].shape
+    named_width = config.get("target_hidden_size")
+    is_for_target = read == inputs * target.hidden_size or named_width == target.hidden_size
+    if is_for_target and width != target.hidden_size:
+        raise unsupported(f"a width of {width} beside its target's {target.hidden_size}, in this kind of head")
+
+
 def shape_from(config: Config, default_theta: float = LLAMA_ROPE_THETA) -> dict[str, Any]:
     """The `shape` option for a checkpoint's config."""
-    layer = config["transformer_layer_config"] if is_speculators(config) else config
+    layer = layers_of(config)
     rope = dict(layer.get("rope_parameters") or layer.get("rope_scaling") or {})
     theta = rope.pop("rope_theta", layer.get("rope_theta", default_theta))
     older_rope_type = rope.pop("type", None)
     rope.setdefault("rope_type", older_rope_type or "default")
-    if rope["rope_type"] in ("dynamic", "longrope") or layer.get("hidden_act", "silu") != "silu":
-        raise unsupported("an unusual activation or rotary scaling")
-    if "sliding_attention" in (layer.get("layer_types") or []):
-        raise unsupported("sliding attention")
+    if rope["rope_type"] == "mrope":
+        rope["rope_type"] = "default"  # M-RoPE's three axes all hold the same position for a token of text
+    if rope["rope_type"] not in FIXED_ROPE_TYPES:
+        raise unsupported(f"{rope['rope_type']} rotary scaling")
+    stated = layer | rope | (config.get("dflash_config") or {})
+    for key, neutral in NEUTRAL_VALUES.items():
+        if stated.get(key) not in (None, neutral):
+            raise unsupported(f"{key}={stated[key]}")
     heads = layer["num_attention_heads"]
     return {
         "num_heads": heads,

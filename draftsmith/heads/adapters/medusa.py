@@ -27,6 +27,7 @@ class MedusaAdapter(Adapter[Medusa]):
     method = "medusa"
     engines = ("vllm",)
     reads_inner_layers = False
+    reads_embedding = False
     caveats: ClassVar[dict[str, str]] = {"vllm": "needs vLLM 0.32 or older"}
 
     def vllm(self, read_matrices: ReadMatrices) -> Checkpoint:

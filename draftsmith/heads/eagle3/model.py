@@ -68,6 +68,10 @@ class Eagle3(Head):
         fc_norm: bool = False,
         norm_output: bool = False,
         shape: dict[str, Any] | None = None,
+        *,
+        own_embedding: bool = False,
+        own_output: bool = True,
+        width: int | None = None,
     ) -> None:
         super().__init__(target, taps or target.default_taps, depth, vocab_size)
         require_count("head.steps", steps, MAX_DEPTH)
@@ -83,19 +87,28 @@ class Eagle3(Head):
             "fc_norm": fc_norm,
             "norm_output": norm_output,
             "shape": shape,
+            "own_embedding": own_embedding,
+            "own_output": own_output,
+            "width": width,
         }
         self.trained_depth = steps
         self.norm_output = norm_output
-        self.shape = Shape.like(target, shape)
+        self.shape = Shape.like(target, shape, width)
         self.rotary = Rotary(self.shape, target.context)
         feature_width = len(self.taps) * target.hidden_size
-        self.input_norm = self.shape.norm(len(self.taps)) if norm_before_fc else nn.Identity()
-        self.fc_norm = nn.ModuleList([self.shape.norm() for _ in self.taps] if fc_norm else [])
-        self.fc = nn.Linear(feature_width, target.hidden_size, bias=False)
+        self.input_norm = nn.RMSNorm(feature_width, self.shape.norm_eps) if norm_before_fc else nn.Identity()
+        tap_norms = [nn.RMSNorm(target.hidden_size, self.shape.norm_eps) for _ in self.taps]
+        self.fc_norm = nn.ModuleList(tap_norms if fc_norm else [])
+        self.fc = nn.Linear(feature_width, self.shape.hidden_size, bias=False)
         later_layers = [DecoderLayer(self.shape, index) for index in range(1, num_layers)]
         self.layers = layer_list([FirstLayer(self.shape, norm_before_residual), *later_layers])
         self.norm = self.shape.norm()
-        self.lm_head = self.new_output()
+        if width:
+            self.lm_head = nn.Linear(width, len(self.vocabulary), bias=False)
+        elif own_output:
+            self.lm_head = self.new_output()
+        if own_embedding:
+            self._make_own_embedding(self.shape.hidden_size)
         self.register_buffer("input_scale", torch.ones(feature_width))
 
     @classmethod
@@ -151,6 +164,9 @@ class Eagle3(Head):
         fed_back = normed if self.norm_output else state
         return normed[:, 0], (fed_back, *own)
 
+    def readout(self, depth: int) -> list[Any]:
+        return [self.lm_head if self.builtin_options["own_output"] else self.target_output]
+
     def kernel_layers(self) -> KernelLayers | None:
         # The kernel's residual is always the state before its norm.
         if self.builtin_options["norm_before_residual"] or departure_from(Eagle3, self):
@@ -169,6 +185,6 @@ class Eagle3(Head):
             ),
             rotary=self.rotary.tables,
             fuse=self.fuse,
-            output=lambda: self.lm_head,
+            output=lambda: self.readout(0)[0],
             feeds_back_normed=self.norm_output,
         )

@@ -1,0 +1,339 @@
+"""The layouts that published heads come in, each against a reference that shares no code with draftsmith."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from test_heads import document_of, training_logits
+from tiny import make_target, reference
+from transformers import AutoConfig, AutoModel
+from transformers.cache_utils import DFlashCache
+
+import draftsmith
+from draftsmith.decode.drafters.head_beam import BeamDrafter
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.tree import Node, TreeLimits
+from draftsmith.export.config import FORMATS
+from draftsmith.heads.folder import load_head
+from draftsmith.kernel import binding
+
+WIDTH, VOCABULARY, HEAD_DIM, BLOCK, MASK_TOKEN = 32, 259, 32, 4, 258
+TAPS = [1, 2, 3]
+KEPT = torch.arange(3, 203)  # the tokens of a reduced vocabulary
+LAYER_CONFIG = {
+    "hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "head_dim": HEAD_DIM, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "vocab_size": VOCABULARY,
+}  # fmt: skip
+EMBEDDING = "embed_tokens.weight"
+
+
+def random_tensors(shapes):
+    rng = torch.Generator().manual_seed(0)
+    return {
+        f"{name}.weight": (len(shape) == 1) + 0.2 * torch.randn(shape, generator=rng) for name, shape in shapes.items()
+    }
+
+
+def layer_shapes(prefix, width, inputs):
+    shapes = {"self_attn.q_proj": (64, inputs), "self_attn.k_proj": (32, inputs), "self_attn.v_proj": (32, inputs)}
+    shapes |= {"self_attn.o_proj": (width, 64), "input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    shapes |= {"mlp.gate_proj": (64, width), "mlp.up_proj": (64, width), "mlp.down_proj": (width, 64)}
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def eagle3(width=WIDTH, embedding=False, output=True, **config):
+    shapes = layer_shapes("midlayer.", width, 2 * width)
+    shapes |= {"fc": (width, 3 * WIDTH), "midlayer.hidden_norm": (width,), "norm": (width,)}
+    if embedding:
+        shapes["embed_tokens"] = (VOCABULARY, width)
+    if output:
+        shapes["lm_head"] = (VOCABULARY, width)
+    config = LAYER_CONFIG | {"hidden_size": width, "eagle_aux_hidden_state_layer_ids": TAPS} | config
+    return config, random_tensors(shapes)
+
+
+def block(embedding=False, reduced=False, markov=False, **config):
+    shapes = {"fc": (WIDTH, 3 * WIDTH), "hidden_norm": (WIDTH,), "norm": (WIDTH,)}
+    for prefix in ("layers.0.", "layers.1."):
+        shapes |= layer_shapes(prefix, WIDTH, WIDTH)
+        shapes |= {f"{prefix}self_attn.q_norm": (HEAD_DIM,), f"{prefix}self_attn.k_norm": (HEAD_DIM,)}
+    if embedding:
+        shapes["embed_tokens"] = (VOCABULARY, WIDTH)
+    if reduced:
+        shapes["lm_head"] = (len(KEPT), WIDTH)
+    if markov:
+        shapes |= {"markov_head.markov_w1": (VOCABULARY, 8), "markov_head.markov_w2": (len(KEPT), 8)}
+    tensors = random_tensors(shapes)
+    if reduced:
+        tensors["d2t"] = KEPT - torch.arange(len(KEPT))
+    nested = {"mask_token_id": MASK_TOKEN, "target_layer_ids": [0, 1, 2]} | config.pop("dflash_config", {})
+    return LAYER_CONFIG | {"block_size": BLOCK, "dflash_config": nested} | config, tensors
+
+
+def publish(folder, config, tensors):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def imported(folder, target):
+    head = load_head(folder, target.spec)
+    head.attach(target.frozen)
+    return head
+
+
+# The references follow what engines document, with whole sequences and explicit masks.
+
+
+def norm(x, weight):
+    return weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def rotate(x, positions):
+    angles = positions[:, None] * 1e4 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1)
+
+
+def layer(tensors, prefix, residual, query_inputs, key_inputs, visible):
+    """The queries stand at the last positions of the keys."""
+
+    def weight(name):
+        return tensors[f"{prefix}{name}.weight"]
+
+    positions = torch.arange(len(key_inputs))
+    queries = (query_inputs @ weight("self_attn.q_proj").T).view(-1, 2, HEAD_DIM).transpose(0, 1)
+    keys = key_inputs @ weight("self_attn.k_proj").T
+    if f"{prefix}self_attn.q_norm.weight" in tensors:
+        queries, keys = norm(queries, weight("self_attn.q_norm")), norm(keys, weight("self_attn.k_norm"))
+    scores = rotate(queries, positions[-len(query_inputs) :]) @ rotate(keys, positions).T / HEAD_DIM**0.5
+    mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ (key_inputs @ weight("self_attn.v_proj").T)
+    state = residual + mixed.transpose(0, 1).flatten(1) @ weight("self_attn.o_proj").T
+    x = norm(state, weight("post_attention_layernorm"))
+    return state + (F.silu(x @ weight("mlp.gate_proj").T) * (x @ weight("mlp.up_proj").T)) @ weight("mlp.down_proj").T
+
+
+def eagle3_logits(tensors, frozen, features, tokens, depth):
+    embedding = tensors.get(EMBEDDING, frozen.embedding)
+    states = features @ tensors["fc.weight"].T
+    for _ in range(depth):
+        embedded = norm(embedding[tokens[1 : len(states) + 1]], tensors["midlayer.input_layernorm.weight"])
+        x = torch.cat([embedded, norm(states, tensors["midlayer.hidden_norm.weight"])], dim=-1)
+        newest = layer(tensors, "midlayer.", states, x, x, torch.ones(len(x), len(x)).tril().bool())[-1:]
+        states = torch.cat([states, newest])
+        yield norm(newest[0], tensors["norm.weight"]) @ tensors.get("lm_head.weight", frozen.unembedding).T
+
+
+def block_logits(tensors, frozen, features, tokens, masks):
+    """`masks` has a window and whether it is causal for each layer."""
+    anchor = len(features)
+    context = norm(features @ tensors["fc.weight"].T, tensors["hidden_norm.weight"])
+    state = tensors.get(EMBEDDING, frozen.embedding)[[tokens[anchor], *[MASK_TOKEN] * (BLOCK - 1)]]
+    distances = torch.arange(anchor, anchor + BLOCK)[:, None] - torch.arange(anchor + BLOCK)
+    for index, (window, causal) in enumerate(masks):
+        visible = (distances < (window or torch.inf)) & (distances >= (0 if causal else -torch.inf))
+        x = norm(state, tensors[f"layers.{index}.input_layernorm.weight"])
+        state = layer(tensors, f"layers.{index}.", state, x, torch.cat([context, x]), visible)
+    logits = norm(state, tensors["norm.weight"]) @ tensors.get("lm_head.weight", frozen.unembedding).T
+    if "markov_head.markov_w1.weight" not in tensors:
+        return logits[1:]
+    codes = tensors["markov_head.markov_w1.weight"][tokens[anchor : anchor + BLOCK]]
+    return logits + codes @ tensors["markov_head.markov_w2.weight"].T
+
+
+FULL = (None, False)
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+#: Each checkpoint, a block head's masks, and the formats that would not run it as it is.
+LAYOUTS = {
+    "own embedding": (eagle3(embedding=True), None, {"sglang", "transformers"}),
+    "shared output": (eagle3(output=False), None, {"transformers"}),
+    "narrow": (eagle3(width=16, embedding=True, target_hidden_size=WIDTH), None, {"transformers"}),
+    "wide": (eagle3(width=64, embedding=True, target_hidden_size=WIDTH), None, {"transformers"}),
+    "mrope": (eagle3(rope_scaling={"type": "mrope", "mrope_section": [4, 6, 6]}), None, {"transformers"}),
+    "block, own embedding": (block(embedding=True), [FULL, FULL], {"sglang", "transformers", "gguf"}),
+    "block, reduced": (block(reduced=True, embedding=True), [FULL, FULL], {"sglang", "transformers"}),
+    "markov, reduced": (block(reduced=True, markov=True), [FULL, FULL], {"sglang", "transformers"}),
+    "sliding": (block(**MIXED), [(6, True), FULL], {"sglang", "speculators", "transformers", "gguf"}),
+    "sliding two-way": (block(**MIXED, is_causal=False), [(6, False), FULL], {"sglang", "speculators"}),
+    "use_swa": (
+        block(dflash_config={"use_swa": True, "swa_window_size": 5}),
+        [(5, False), (5, False)],
+        {"sglang", "speculators"},
+    ),
+    "causal": (
+        block(dflash_config={"causal": True}),
+        [(None, True), (None, True)],
+        {"sglang", "speculators", "transformers"},
+    ),
+}
+every_layout = pytest.mark.parametrize("name", LAYOUTS)
+ROW = 11
+
+
+def reference_logits(name, target, document):
+    """For each depth of the draft that starts at `ROW` and follows the document."""
+    (_, tensors), masks, _ = LAYOUTS[name]
+    features = document.signals.features[: ROW + 1, TAPS].flatten(1).float()
+    if masks:
+        return list(block_logits(tensors, target.frozen, features, document.tokens, masks))
+    return list(eagle3_logits(tensors, target.frozen, features, document.tokens, depth=3))
+
+
+@every_layout
+def test_training_computes_the_published_head(name, target, tmp_path):
+    document = document_of(target, 24)
+    ours = training_logits(imported(publish(tmp_path, *LAYOUTS[name][0]), target), [document])
+    for depth, expected in enumerate(reference_logits(name, target, document)):
+        torch.testing.assert_close(ours[ROW, depth], expected, atol=5e-4, rtol=1e-3)
+
+
+@every_layout
+@pytest.mark.parametrize("way", ["kernel", "torch", "beam"])
+@torch.no_grad()
+def test_every_drafter_computes_the_published_head(name, way, target, tmp_path, monkeypatch):
+    if way != "kernel":
+        monkeypatch.setattr(binding, "library", lambda: None)
+    document = document_of(target, 24)
+    head = load_head(publish(tmp_path, *LAYOUTS[name][0]), target.spec)
+    runtime = HeadRuntime(head, target.frozen, exact=True)
+    drafter = BeamDrafter(runtime.head, TreeLimits(size=8, branches=4, depth=3)) if way == "beam" else runtime.drafter()
+    drafter.observe(document.tokens[: ROW + 2], document.signals.features[: ROW + 1, TAPS])
+    tokens = KEPT if "reduced" in name else torch.arange(VOCABULARY)
+
+    node = Node(document.tokens[ROW + 1])
+    # The beam keeps to its own guesses, so only its root is on the document's path.
+    for depth, expected in enumerate(reference_logits(name, target, document)[: 1 if way == "beam" else 3]):
+        guessed, probabilities = zip(*drafter.expand([node], 4)[0], strict=True)
+        best = expected.softmax(0).topk(4)
+        assert list(guessed) == tokens[best.indices].tolist()
+        torch.testing.assert_close(torch.tensor(probabilities), best.values, atol=1e-4, rtol=2e-3)
+        node = Node(document.tokens[ROW + depth + 2], node, ranks=(0,) * (depth + 1))
+
+
+@every_layout
+def test_it_is_exported_as_it_is_or_refused(name, target, model_dir, tmp_path):
+    checkpoint, _, refusing = LAYOUTS[name]
+    settings = {"drafter.head": publish(tmp_path / "published", *checkpoint), "export.dtype": "float32"}
+    run = draftsmith.Run(tmp_path, model_dir, settings=settings)
+    document = document_of(target, 24)
+    for engine in FORMATS:
+        if engine in refusing:
+            with pytest.raises(draftsmith.UserError, match="would not run this head as trained"):
+                run.export(engine)
+            continue
+        folder = run.export(engine).folder
+        if engine != "gguf":  # test_gguf.py holds those against llama.cpp
+            ours = training_logits(imported(folder, target), [document])
+            torch.testing.assert_close(ours[ROW, 1], reference_logits(name, target, document)[1], atol=5e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["narrow", "shared output", "markov, reduced", "sliding"])
+def test_training_from_it_keeps_its_layout(name, on_store, target, model_dir, tmp_path, cli):
+    config, tensors = LAYOUTS[name][0]
+    published = publish(tmp_path / "published", config, tensors)
+    cli("train", *on_store, f"train.init_from={published}", f"output_dir={tmp_path / 'run'}", "train.max_steps=2")
+    head = load_head(tmp_path / "run")
+    assert head.options == imported(published, target).options
+    assert not torch.equal(head.fc.weight, tensors["fc.weight"])
+    if EMBEDDING in tensors:
+        assert torch.equal(head.own_embedding, tensors[EMBEDDING])
+    decoder = draftsmith.load(target.model, tmp_path / "run", nodes=8, tokenizer=target.chat.tokenizer)
+    assert decoder.generate([5, 6, 7], 16).tokens == reference(target.model, [5, 6, 7], 16)
+
+
+def test_mere_copies_of_the_targets_matrices_are_not_stored(on_store, target, tmp_path, cli):
+    config, tensors = block()
+    copies = {EMBEDDING: target.frozen.embedding.bfloat16(), "lm_head.weight": target.frozen.unembedding.half()}
+    words = [*on_store, f"train.init_from={publish(tmp_path / 'copies', config, tensors | copies)}"]
+    for steps in (1, 2):  # the second run resumes
+        cli("train", *words, f"output_dir={tmp_path / 'run'}", f"train.max_steps={steps}")
+    stored = load_file(tmp_path / "run/head/model.safetensors")
+    assert not any(tensor.shape == (VOCABULARY, WIDTH) for tensor in stored.values())
+    assert load_head(tmp_path / "run").options == imported(publish(tmp_path / "bare", config, tensors), target).options
+
+
+def test_one_trained_row_makes_an_embedding_the_heads_own(target, tmp_path):
+    config, tensors = block()
+    embedding = target.frozen.embedding.clone()
+    embedding[MASK_TOKEN] += 0.01
+    assert torch.equal(
+        imported(publish(tmp_path, config, tensors | {EMBEDDING: embedding}), target).own_embedding, embedding
+    )
+
+
+def test_a_copy_of_gemmas_unscaled_embedding_is_a_copy(tmp_path):
+    gemma = make_target("gemma3_text")
+    config, tensors = eagle3()
+    assert imported(publish(tmp_path, config, tensors | {EMBEDDING: gemma.raw_embedding}), gemma).own_embedding is None
+
+
+def test_an_eagle_head_reads_its_own_embedding(target, tmp_path):
+    shapes = layer_shapes("layers.0.", WIDTH, WIDTH) | {"fc": (WIDTH, 2 * WIDTH), "embed_tokens": (VOCABULARY, WIDTH)}
+    del shapes["layers.0.input_layernorm"]
+    tensors = random_tensors(shapes)
+    document = document_of(target, 24)
+    final = document.signals.features[: ROW + 1, -1].float()
+    x = torch.cat([tensors[EMBEDDING][document.tokens[1 : ROW + 2]], final], dim=-1) @ tensors["fc.weight"].T
+    state = layer(tensors, "layers.0.", x, x, x, torch.ones(ROW + 1, ROW + 1).tril().bool())[-1]
+    ours = training_logits(imported(publish(tmp_path, LAYER_CONFIG, tensors), target), [document])
+    torch.testing.assert_close(ours[ROW, 0], state @ target.frozen.unembedding.T, atol=5e-4, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_sliding_layers_are_those_of_transformers(target, tmp_path):
+    sizes = {key: value for key, value in LAYER_CONFIG.items() if key != "rope_theta"}
+    no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    own = {"num_hidden_layers": 2, "target_layer_ids": [0, 1, 2], "block_size": BLOCK, "mask_token_id": MASK_TOKEN}
+    config = AutoConfig.for_model("muse_glimmer_assistant", **sizes, **no_tokens, **own, **MIXED, initializer_range=0.2)
+    assistant = AutoModel.from_config(config).eval()
+    for parameter in assistant.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    assistant.save_pretrained(tmp_path)
+
+    document = document_of(target, 24)
+    embedded = target.frozen.embedding[[document.tokens[ROW + 1], *[MASK_TOKEN] * (BLOCK - 1)]]
+    features = document.signals.features[: ROW + 1, TAPS].flatten(1).float()
+    cache = DFlashCache(config=config)
+    cache.set_previous_accepted_tokens(ROW + 1)
+    states = assistant(embedded[None], features[None], cache=cache).last_hidden_state[0, 1:]
+    ours = training_logits(imported(tmp_path, target), [document])
+    for depth, state in enumerate(states):
+        torch.testing.assert_close(ours[ROW, depth], state @ target.frozen.unembedding.T, atol=5e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("ids", "taps"), [([0, 1, 2], (1, 2, 3)), ([2, 3, 4], (2, 3, 4))])
+def test_nested_layer_ids_that_reach_the_last_state_are_taps_already(ids, taps, target, tmp_path, caplog):
+    checkpoint = eagle3(eagle_aux_hidden_state_layer_ids=None, eagle_config={"eagle_aux_hidden_state_layer_ids": ids})
+    assert imported(publish(tmp_path, *checkpoint), target).taps == taps
+    assert ("before the final norm" in caplog.text) == (4 in taps)
+
+
+def with_tensors(checkpoint, **shapes):
+    config, tensors = checkpoint
+    return config, tensors | random_tensors(shapes)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "what"),
+    [
+        (eagle3(eagle_config={"use_aux_hidden_state": False}), "use_aux_hidden_state=false"),
+        (eagle3(rope_scaling={"type": "spiral"}), "spiral rotary scaling"),
+        (eagle3(layer_types=["sliding_attention"]), "sliding attention outside a block head"),
+        (eagle3(quantization_config={"quant_method": "fp8"}), "quantised weights"),
+        (with_tensors(eagle3(), gate=(4, 4)), "a layout with gate.weight"),
+        (with_tensors(block(), fc=(16, 3 * WIDTH)), "a width of 16"),
+        (block(rope_is_neox_style=False), "rope_is_neox_style=False"),
+        (block(**MIXED | {"sliding_window": 2}), "a sliding window of 2"),
+    ],
+)
+def test_an_unsupported_layout_is_not_called_damaged(checkpoint, what, target, tmp_path):
+    with pytest.raises(draftsmith.UserError, match=f"uses {what}.*which draftsmith does not run"):
+        load_head(publish(tmp_path, *checkpoint), target.spec)
+
+
+def test_a_new_head_cannot_have_an_imported_layout(on_store, tmp_path, cli):
+    said = cli("train", *on_store, f"output_dir={tmp_path}", "head.own_embedding=true", status=2)
+    assert "head.own_embedding describes an imported head" in said.err
