@@ -8,7 +8,7 @@ from draftsmith.eval.engines.entries import Entry
 CHAIN = [{"drafted": 2, "acceptance_length": 2.0}, {"drafted": 4, "acceptance_length": 2.5}]
 
 
-def entry(speedup, name="head", drafted=2, concurrency=1, margin=0.05, acceptance_length=2.0, prompts=8):
+def entry(speedup, name="head", drafted=2, concurrency=1, margin=0.05, acceptance_length=2.0, prompts=10):
     return Entry(
         name=name,
         drafted=drafted,

@@ -102,7 +102,9 @@ def evaluate(settings: Settings) -> int:
 
 def export(settings: Settings) -> int:
     exported = Run._of(_workspace(settings)).export()
-    _say(f"Exported to {exported.folder}, reloaded, and found equal to its source. Serve it with:\n")
+    _say(f"Exported to {exported.folder}, reloaded, and found equal to its source.\n")
+    _say(f"{exported.advice}\n")
+    _say("To serve it all the same:\n" if exported.use_head is False else "Serve it with:\n")
     _say(exported.command)
     return 0
 

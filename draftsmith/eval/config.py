@@ -1,7 +1,7 @@
 """The `eval.*` settings."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from draftsmith.decode.config import check_nodes
@@ -10,6 +10,17 @@ from draftsmith.errors import UserError, require_at_least, require_choice
 
 BASELINES = ("generate", "prompt_lookup", "assistant")
 DRAFTERS = ("head", "model", "lookup")
+#: The settings of the measurement in a serving engine. All the others need the first.
+ENGINE_SETTINGS = (
+    "engine",
+    "engine_command",
+    "engine_url",
+    "plain_url",
+    "drafted",
+    "concurrency",
+    "levers",
+    "side_by_side",
+)
 
 
 @dataclass
@@ -49,14 +60,36 @@ class EvalConfig:
     `drafter.model`."""
     answers: bool = False
     """Also write Spec-Bench answer files, under `answers/`."""
+    engine: str | None = None
+    """Also measure the head in a serving engine: `llama.cpp`, `vllm` or `sglang`. It gets the same prompts, and
+    decodes greedily. The verdict is then about that engine."""
+    engine_command: str | None = None
+    """The command that serves the target plainly, such as `llama-server -m model.gguf -t 2`. It is run without a
+    shell, with the address and the draft flags added."""
+    engine_url: str | None = None
+    """In place of `eval.engine_command`: a running server that drafts with this head."""
+    plain_url: str | None = None
+    """With `eval.engine_url`: a running server of the same model that does not draft."""
+    drafted: Any = None
+    """Drafted tokens a round in the engine: a number, or a list of them to compare. Without it, 2 and 4 are tried,
+    and the whole block of a head that drafts one."""
+    concurrency: Any = None
+    """Requests that the engine gets at once: a number, or a list of them to compare. Without it, 1 and 4."""
+    levers: bool = True
+    """Also try the engine's other ways to draft, such as its n-grams and a least draft probability."""
+    side_by_side: bool = False
+    """Keep the plain server loaded beside each drafting one, and alternate at every request. That takes fewer starts
+    and withstands a noisy machine better, but the model must fit in memory twice."""
     min_speedup: float | None = None
-    """Exit with 1 if a drafter's speed-up over plain decoding is below this."""
+    """Exit with 1 if a drafter's speed-up over plain decoding is below this. With `eval.engine`, it is the head's
+    speed-up in that engine that counts, at the lowest `eval.concurrency`."""
     min_acceptance: float | None = None
     """Exit with 1 if a drafter's acceptance length is below this."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"eval.limit": self.limit, "eval.stride": self.stride, "eval.turns": self.turns})
         self._check_sampling()
+        self._check_engine()
         for nodes in self.nodes:
             check_nodes("eval.nodes", nodes)
         for baseline in self.baselines:
@@ -78,10 +111,33 @@ class EvalConfig:
         """The drafters' names in each item of `drafters`."""
         return [mix.split("+") for mix in self.drafters]
 
+    @property
+    def draft_lengths(self) -> list[int]:
+        return _as_list(self.drafted)
+
+    @property
+    def loads(self) -> list[int]:
+        return _as_list(self.concurrency)
+
+    def without_engine(self) -> "EvalConfig":
+        return replace(self, **{name: getattr(EvalConfig, name) for name in ENGINE_SETTINGS})
+
     def sampling(self, temperature: float, seed: int | None = None) -> SamplingParams:
         return SamplingParams(
             max_new_tokens=self.max_new_tokens, temperature=temperature, top_k=self.top_k, top_p=self.top_p, seed=seed
         )
+
+    def _check_engine(self) -> None:
+        """How the keys go together. Their values are checked by the plan of the measurement."""
+        if self.engine is None:
+            for name in ENGINE_SETTINGS:
+                if getattr(self, name) != getattr(EvalConfig, name):
+                    raise UserError(f"eval.{name} needs eval.engine. Set that to llama.cpp, vllm or sglang.")
+        elif 0 not in self.temperatures:
+            raise UserError(
+                f"Engines are measured only in greedy decoding, and eval.temperature is {self.temperature}. "
+                "Add 0, as in eval.temperature=[0,0.7], or leave eval.engine out."
+            )
 
     def _check_sampling(self) -> None:
         """Refuse now what decoding would refuse only after training."""
@@ -94,3 +150,9 @@ class EvalConfig:
             except UserError as error:
                 # Each of these messages starts with the name of its field.
                 raise UserError(f"eval.{error}") from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

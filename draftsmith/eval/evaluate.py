@@ -1,5 +1,6 @@
 """Run an evaluation, from the questions to the files."""
 
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval.chain import chain_entries, replay_chains
-from draftsmith.eval.config import EvalConfig
+from draftsmith.eval.config import ENGINE_SETTINGS, EvalConfig
 from draftsmith.eval.contenders import Contender, Lineup, build_lineup
+from draftsmith.eval.engines.redaction import redact, redact_words
 from draftsmith.eval.examples import choose_examples
 from draftsmith.eval.metrics import Comparison
 from draftsmith.eval.outputs import check_outputs, write_outputs
@@ -21,7 +23,8 @@ from draftsmith.files import digest
 from draftsmith.layout import RunFolder
 
 # Settings that change no recorded answer, so an interrupted evaluation resumes under other values of them.
-UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance"}
+UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance", *ENGINE_SETTINGS}
+GREEDY_ENGINES = "The engine is measured only in greedy decoding. At the other temperatures it usually accepts less."
 
 
 @dataclass
@@ -38,7 +41,29 @@ class Evaluation:
     """All settings of the run, to be recorded in the results."""
 
 
+@dataclass
+class OwnMeasurement:
+    """What draftsmith's own decoder measured. It holds nothing of the target."""
+
+    results: Results
+    prompts: list[list[int]]
+    """The tokens of every turn's prompt."""
+    journals: list[Path]
+
+    def finish(self) -> None:
+        """Until this is called, the same evaluation takes these answers and does not decode again."""
+        for journal in self.journals:
+            journal.unlink(missing_ok=True)
+
+
 def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
+    """A whole evaluation that has no serving engine in it."""
+    measurement = measure_own_decoder(weights, evaluation)
+    measurement.finish()
+    return measurement.results
+
+
+def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnMeasurement:
     """Decode the questions with every contender, and write the results, the rounds and the report."""
     config = evaluation.config
     folder = evaluation.folder
@@ -48,6 +73,8 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
     # Whatever can fail comes before the decoding.
     environment = describe_environment(target, head_folder)
     warnings = leak_warnings(head_folder, evaluation.questions, target.chat) if head_folder else []
+    if config.engine and any(config.temperatures):
+        warnings.append(GREEDY_ENGINES)
     training = training_curve(head_folder) if head_folder else []
     lineup = build_lineup(weights, evaluation.tree, config)
     answer_labels = [contender.label for contender in lineup.contenders] if config.answers else []
@@ -66,7 +93,7 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
         chain = chain_entries(turns, weights.spec.head.depth)
 
     most_accepted = max(entries, key=lambda entry: entry.acceptance_length)
-    settings = evaluation.settings | {"eval": asdict(config), "tree": asdict(evaluation.tree)}
+    settings = evaluation.settings | {"eval": _without_secrets(config), "tree": asdict(evaluation.tree)}
     results = Results(
         format_version=FORMAT_VERSION,
         environment=environment,
@@ -81,9 +108,18 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
     )
     write_outputs(folder, results, turns, answer_labels, target.chat)
     # The replays go first: they hold only for the answers in the other journal.
-    chain_journal.unlink(missing_ok=True)
-    question_journal.unlink()
-    return results
+    journals = [chain_journal, question_journal]
+    return OwnMeasurement(results, [turn["prompt_ids"] for turn in turns], journals)
+
+
+def _without_secrets(config: EvalConfig) -> dict[str, Any]:
+    settings = asdict(config)
+    if config.engine_command:
+        settings["engine_command"] = shlex.join(redact_words(shlex.split(config.engine_command)))
+    for name in ("engine_url", "plain_url"):
+        if settings[name]:
+            settings[name] = redact(settings[name])
+    return settings
 
 
 def _journal_key(weights: DrafterWeights, evaluation: Evaluation, environment: Environment, lineup: Lineup) -> str:

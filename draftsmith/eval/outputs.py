@@ -46,6 +46,12 @@ def write_outputs(folder: RunFolder, results: Results, turns: list[Turn], answer
     write_report({"": results}, folder.report)
 
 
+def rewrite_results(folder: RunFolder, results: Results) -> None:
+    """Bring the results and the report of the newest evaluation up to date."""
+    write_json(folder.results, results.content)
+    write_report({"": results}, folder.report)
+
+
 def keep_earlier_evaluation(folder: RunFolder) -> None:
     """Move our files to the next numbered folder. After a kill, each is whole somewhere, and the next call goes on."""
     staging = folder.earlier_evals / STAGING_NAME

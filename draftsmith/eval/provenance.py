@@ -18,6 +18,7 @@ from draftsmith.target.chat import Chat
 from draftsmith.target.target import Target
 
 CURVE_POINTS = 200  # a longer training log is thinned to about this
+VALIDATION_KEYS = ("acceptance_length", "chain_acceptance_length")
 
 
 def describe_environment(target: Target, head_folder: Path | None) -> Environment:
@@ -45,12 +46,9 @@ def training_curve(head_folder: Path) -> list[TrainingPoint]:
     stride = max(1, len(steps) // CURVE_POINTS)
     curve = []
     for index, line in enumerate(steps):
-        if "acceptance_length" in line:
-            curve.append(
-                TrainingPoint(step=line["step"], loss=line["loss"], acceptance_length=line["acceptance_length"])
-            )
-        elif index % stride == 0:
-            curve.append(TrainingPoint(step=line["step"], loss=line["loss"]))
+        validation = {key: line[key] for key in VALIDATION_KEYS if key in line}
+        if validation or index % stride == 0:
+            curve.append(TrainingPoint(step=line["step"], loss=line["loss"], **validation))
     return curve
 
 

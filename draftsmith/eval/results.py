@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 # The names of two baselines at temperature 0.
 PLAIN = "plain"
 GENERATE = "transformers generate"
+#: Stands in stored draft flags for the path of an export.
+HEAD_PLACEHOLDER = "EXPORTED_HEAD"
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 """The low and high end of a 95% bootstrap interval over prompts."""
@@ -44,6 +46,7 @@ class EvalSettings(Record):
     max_new_tokens: int
     min_speedup: float | None
     min_acceptance: float | None
+    engine: str | None = None
 
 
 class TreeSettings(Record):
@@ -149,6 +152,51 @@ class ChainEntry(Record):
     """In merged results, the name of its run."""
 
 
+class EngineEntry(Record):
+    """One setting of a serving engine at one load, against that engine's plain decoding of the same requests."""
+
+    name: str
+    drafted: int
+    concurrency: int
+    acceptance_length: float
+    speedup: float
+    speedup_interval: Interval
+    uses_head: bool
+    command: str | None
+    """Serves this setting. None for a server that was already running."""
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    prompts: int
+    requests: int
+    identical_outputs: int
+    run: str | None = None
+    """In merged results, the name of its run."""
+
+
+class EngineAdvice(Record):
+    """What follows from an engine's entries. Its figures and flags are of the best setting that uses the head."""
+
+    engine: str
+    """The value of `eval.engine`."""
+    title: str
+    """The engine's name, and its version if it tells."""
+    use_head: bool
+    speedup: float
+    """At the lightest load."""
+    stops_paying_at: int | None
+    """The lightest load at which the advised command has no clear gain."""
+    text: str
+    summary: str
+    """`text` without its commands, and so without local paths."""
+    plain_command: str | None
+    """None for servers that were already running."""
+    draft_flags: list[str]
+    """What to add to `plain_command`, with `HEAD_PLACEHOLDER` for the export."""
+    export_dtype: str | None
+    run: str | None = None
+    """In merged results, the name of its run."""
+
+
 class Sample(Record):
     """An answer as `[text, source]` pieces, where the source is a drafter's name or `target`."""
 
@@ -189,6 +237,9 @@ class TrainingPoint(Record):
     step: int
     loss: float
     acceptance_length: float | None = None
+    """On held-out text, in trees."""
+    chain_acceptance_length: float | None = None
+    """The same in chains, as engines draft."""
 
 
 class Results(Record):
@@ -204,6 +255,10 @@ class Results(Record):
     baselines: list[Entry]
     chain: list[ChainEntry] = []
     """An entry for each draft length. Empty if there is no head, or if the file does not have it."""
+    engine: list[EngineEntry] = []
+    """With `eval.engine`, an entry for each setting and load."""
+    engine_advice: list[EngineAdvice] = []
+    """One for an evaluation with `engine`. Merged results have one for each such run."""
     warnings: list[str]
     examples: Examples
     training: list[TrainingPoint]

@@ -16,8 +16,29 @@ OTHER_ENGINES = (
 
 
 def verdict(results: "Results") -> str:
+    """An engine's advice comes first, a line for each point, as that engine is what the user will serve with."""
+    lines = []
+    for advice in results.engine_advice:
+        lines.append(f"{advice.run}: {advice.text}" if advice.run else advice.text)
+    if unfinished := _unfinished_engine(results):
+        lines.append(f"Speed in {unfinished} is unknown: its measurement did not finish.")
+    own = _own_verdict(results)
+    if lines:
+        return "\n".join([*lines, f"The rest holds only for {OWN_DECODER}. {own}"])
+    return f"{own} {OTHER_ENGINES}" if _measured_drafting(results) else own
+
+
+def _unfinished_engine(results: "Results") -> str | None:
+    return None if results.engine_advice else results.config.eval.engine
+
+
+def _measured_drafting(results: "Results") -> bool:
+    return not results.best.is_plain and results.best.speedup is not None
+
+
+def _own_verdict(results: "Results") -> str:
     best = results.best
-    if best.is_plain or best.speedup is None:
+    if not _measured_drafting(results):
         nothing = (
             "No drafting was measured, so there is nothing to decide: name a drafter and allow several new tokens."
         )
@@ -29,22 +50,35 @@ def verdict(results: "Results") -> str:
     sentences = [f"{_advice(results)}: {measured}", _output_fault(results)]
     if best.prompts < MIN_PROMPTS:
         sentences.append(f"A verdict needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}.")
-    sentences.append(OTHER_ENGINES)
     return " ".join(sentence for sentence in sentences if sentence)
 
 
 def shortfalls(results: "Results") -> list[str]:
     settings = results.config.eval
-    found = []
+    found = _engine_shortfalls(results)
+    own_min_speedup = None if settings.engine else settings.min_speedup
     for entry in results.results:
         checks = [
-            ("speedup", entry.speedup or 0.0, "eval.min_speedup", settings.min_speedup),
+            ("speedup", entry.speedup or 0.0, "eval.min_speedup", own_min_speedup),
             ("acceptance_length", entry.acceptance_length, "eval.min_acceptance", settings.min_acceptance),
         ]
         for metric, value, key, least in checks:
             if least is not None and value < least:
                 found.append(f"{entry.name} has {metric} {value:.2f}, below {key}={least}.")
     return found
+
+
+def _engine_shortfalls(results: "Results") -> list[str]:
+    least = results.config.eval.min_speedup
+    if least is None:
+        return []
+    if unfinished := _unfinished_engine(results):
+        return [f"The head has no speedup in {unfinished} to hold against eval.min_speedup={least}."]
+    return [
+        f"The head has speedup {advice.speedup:.2f} in {advice.title}, below eval.min_speedup={least}."
+        for advice in results.engine_advice
+        if advice.speedup < least
+    ]
 
 
 def _advice(results: "Results") -> str:

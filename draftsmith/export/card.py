@@ -2,21 +2,27 @@
 
 import json
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from draftsmith.errors import UserError
 from draftsmith.export.job import Job
 from draftsmith.export.target import MERGED_PLACEHOLDER, ExportTarget
 from draftsmith.files import read_json
 from draftsmith.heads.folder import weights_digest
 from draftsmith.layout import RunFolder
 from draftsmith.target.spec import UNNAMED
+from draftsmith.terminal import log
 
 CARD_FILE = "README.md"
 TAG = "draftsmith"
+#: The `eval.engine` that measures each `export.format`.
+MEASURED_IN = {"gguf": "llama.cpp", "vllm": "vllm", "speculators": "vllm", "sglang": "sglang"}
 # The characters that can start markup in the middle of a line. An underscore inside a word cannot.
 MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -68,25 +74,85 @@ def model_card(job: Job, engine: str, source: Path, command: str) -> str:
 
     sections = [
         f"---\n{header.to_yaml()}\n---\n# {method} draft head for {target}",
-        f"It makes {target} generate faster with the same output. It is in the `{engine}` format.",
+        f"It drafts tokens for {target} to verify, which keeps the output. It is in the `{engine}` format.",
+        f"## Speed in {MEASURED_IN.get(engine, engine)}",
+        *_engine_speed(source, engine),
         "## Serve",
         _code_block(command),
-        "## Figures",
+        "## Figures in draftsmith's own decoder",
         *_figures(source, job.adapter.draft_tokens),
     ]
     if "acceptance_length" in training:
-        sections.append(f"Held-out acceptance length, head alone, 16 nodes: {training['acceptance_length']:.2f}.")
+        held_out = training["acceptance_length"]
+        sections.append(f"Held-out acceptance length, head alone, in draftsmith's trees of 16 nodes: {held_out:.2f}.")
     sections += ["## Recipe", _code_block(json.dumps(_recipe(job, training), indent=1), "json")]
     return "\n\n".join(sections) + "\n"
 
 
+def engine_evaluation(source: Path, export_format: str, *runs: RunFolder) -> dict[str, Any] | None:
+    """The newest results.json that measured the weights in `source` in the engine of this format."""
+    for results in _evaluations_of(source, *runs):
+        engines = [advice["engine"] for advice in results.get("engine_advice", [])]
+        if engines == [MEASURED_IN.get(export_format)]:
+            return results
+    return None
+
+
+def _evaluations_of(source: Path, *runs: RunFolder) -> Iterator[dict[str, Any]]:
+    """The results for the weights in `source`, the newest first: those in `runs`, then those in the head's own run."""
+    weights = weights_digest(source)
+    paths = []
+    for run in [*runs, RunFolder.around(source)]:
+        earlier = sorted(run.earlier_evals.glob("*"), key=lambda path: (len(path.name), path.name), reverse=True)
+        paths += [run.results, *(RunFolder(folder).results for folder in earlier)]
+    for path in filter(Path.exists, dict.fromkeys(paths)):
+        try:
+            results = read_json(path)
+        except UserError:
+            log.warning("%s cannot be read as an evaluation, so no figures are taken from it.", path)
+            continue
+        environment = results.get("environment")
+        if isinstance(environment, dict) and environment.get("head") == weights:
+            yield results
+
+
+def where_measured(results: dict[str, Any]) -> str:
+    """A sentence on what an engine's figures hold for, without paths."""
+    (advice,) = results["engine_advice"]
+    if advice["plain_command"] is None:
+        return "That was measured on two running servers, of which one was taken to serve this head."
+    files = [Path(word).name for word in shlex.split(advice["plain_command"]) if word.endswith(".gguf")]
+    serving = f", serving {files[0]}" if files else ""
+    return (
+        f"That was measured on a machine with {results['environment']['hardware']}{serving}, "
+        f"and with export.dtype={advice['export_dtype']}. Other hardware or precisions can reverse it."
+    )
+
+
+def _engine_speed(source: Path, export_format: str) -> list[str]:
+    engine = MEASURED_IN.get(export_format)
+    results = engine_evaluation(source, export_format)
+    if results is None:
+        unknown = f"Speed in {engine or export_format} is unknown, and a head can slow an engine down."
+        if engine is None:
+            return [f"{unknown} Time it with and without the head."]
+        command = f"draftsmith eval target.name=TARGET drafter.head=HEAD eval.engine={engine} 'eval.engine_command=...'"
+        return [f"{unknown} This measures it, given the command that serves the target plainly:", f"`{command}`"]
+
+    (advice,) = results["engine_advice"]
+    paragraphs = [_as_text(advice["summary"]), _as_text(where_measured(results))]
+    if advice["use_head"]:
+        paragraphs.append("For that speed, serve this export with these draft flags in place of those below:")
+        paragraphs.append(_code_block(printable(shlex.join(advice["draft_flags"]))))
+    return paragraphs
+
+
 def _figures(source: Path, draft_tokens: int) -> list[str]:
-    """The figures of the evaluation beside the head, if that was of these very weights."""
-    path = RunFolder.around(source).results
-    results = read_json(path) if path.exists() else {}
-    environment = results.get("environment", {})
-    if environment.get("head") != weights_digest(source):
+    """The figures of the newest evaluation of these very weights."""
+    results = next(_evaluations_of(source), None)
+    if results is None:
         return ["This head has not been evaluated. `draftsmith eval` measures it."]
+    environment = results["environment"]
 
     table = ["| Drafter | Acceptance length | Speed-up over plain decoding | Prompts |", "|---|---|---|---|"]
     for entry in results["results"]:

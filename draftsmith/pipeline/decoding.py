@@ -11,12 +11,17 @@ from draftsmith.decode.engine import Engine
 from draftsmith.errors import UserError
 from draftsmith.eval import tuner
 from draftsmith.eval.contenders import check_lineup
-from draftsmith.eval.evaluate import Evaluation
+from draftsmith.eval.engines.plan import Plan
+from draftsmith.eval.evaluate import GREEDY_ENGINES, Evaluation, measure_own_decoder
 from draftsmith.eval.evaluate import evaluate as run_evaluation
+from draftsmith.eval.outputs import rewrite_results
 from draftsmith.eval.questions import Question, read_questions
-from draftsmith.eval.results import Results
+from draftsmith.eval.results import Record, Results
 from draftsmith.files import exclusive
+from draftsmith.heads.folder import load_head
+from draftsmith.pipeline import engines
 from draftsmith.pipeline.ownership import refuse_foreign
+from draftsmith.pipeline.training import sketch_head
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.terminal import log
 from draftsmith.train.tracking import start_wandb
@@ -65,6 +70,8 @@ def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: It
     questions = read_questions(config.eval, workspace.source.chat, workspace.source.spec, prompts)
     check_lineup(config.eval, drafter_names)
     refuse_foreign(folder, folder.results, folder.rounds, folder.report)
+    if config.eval.engine and any(config.eval.temperatures):
+        log.warning(GREEDY_ENGINES)
     return questions
 
 
@@ -81,26 +88,54 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
     RULES[config.tree.rule].check_drafters(names)
     check_evaluation(workspace, names, prompts=None)
     refuse_foreign(workspace.folder, workspace.folder.tuning)
+    if config.eval.engine:
+        own = workspace.own_head()
+        head = load_head(own, source.spec) if own else sketch_head(workspace, source.spec)
+        engines.plan_measurement(config, head)
 
 
 def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Results:
     config = workspace.settings.config
     drafters = open_drafters(workspace)
     questions = check_evaluation(workspace, drafters.names, prompts)
+    plan = engines.plan_measurement(config, drafters.head)
     head = drafters.head_folder
     drafter = replace(config.drafter, head=str(head) if head else None)
     in_force = replace(config, target=workspace.source.settings, drafter=drafter)
     evaluation = Evaluation(config.eval, config.tree, questions, workspace.folder, head, config.seed, asdict(in_force))
     with exclusive(workspace.folder.root):
-        results = run_evaluation(DrafterWeights(workspace.target, drafters), evaluation)
+        if plan is None:
+            results = run_evaluation(DrafterWeights(workspace.target, drafters), evaluation)
+        else:
+            results = _evaluate_with_engine(workspace, plan, drafters, evaluation)
     if config.track.wandb:
         _send_to_wandb(workspace, results)
     return results
 
 
+def _evaluate_with_engine(workspace: Workspace, plan: Plan, drafters: DrafterSpec, evaluation: Evaluation) -> Results:
+    """Our own results are written first, so that they outlast an engine that fails."""
+    assert drafters.head and drafters.head_folder
+    served = engines.export_for(workspace, plan, drafters.head, drafters.head_folder)
+    own = measure_own_decoder(DrafterWeights(workspace.target, drafters), evaluation)
+    # The head has borrowed the target's matrices, and lies on its device.
+    drafters.head = None
+    results = engines.measure_in_engine(workspace, plan, served, own.prompts, own.results)
+    rewrite_results(workspace.folder, results)
+    own.finish()
+    return results
+
+
 def _send_to_wandb(workspace: Workspace, results: Results) -> None:
     tracker = start_wandb(workspace.settings.config.track, workspace.folder.root, {})
-    for entry in results.content["results"]:
-        figures = {key: value for key, value in entry.items() if isinstance(value, int | float)}
-        tracker.run.summary.update({f"eval/{entry['name']}/{key}": value for key, value in figures.items()})
+    records: dict[str, Record] = {entry.name: entry for entry in results.results}
+    records |= {f"chain/{entry.drafted} drafted": entry for entry in results.chain}
+    for advice in results.engine_advice:
+        records[advice.engine] = advice
+        for entry in results.engine:
+            records[f"{advice.engine}/{entry.name}, {entry.drafted} drafted, {entry.concurrency} at once"] = entry
+    for name, record in records.items():
+        content = record.model_dump(exclude_unset=True)
+        figures = {key: value for key, value in content.items() if isinstance(value, int | float)}
+        tracker.run.summary.update({f"eval/{name}/{key}": value for key, value in figures.items()})
     tracker.finish()

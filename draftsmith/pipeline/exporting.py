@@ -1,16 +1,25 @@
 """The stage that writes a head in a serving engine's format."""
 
+import itertools
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from draftsmith.conf.schema import within
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
+from draftsmith.eval.engines.plan import is_draft_flag, with_head_path
+from draftsmith.eval.engines.redaction import HIDDEN
+from draftsmith.eval.results import HEAD_PLACEHOLDER, EngineAdvice
 from draftsmith.export import exporter
+from draftsmith.export.card import MEASURED_IN, engine_evaluation, where_measured
 from draftsmith.export.config import ExportConfig
+from draftsmith.export.engines import ENGINES
 from draftsmith.export.target import ExportTarget
 from draftsmith.files import read_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head
+from draftsmith.pipeline.saved import anchored_settings
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.source import read_config
 from draftsmith.target.spec import TargetSpec
@@ -21,14 +30,62 @@ class Export:
     """An exported head."""
 
     folder: Path
-    #: What serves it.
+    #: What serves it: the fastest command that `eval.engine` measured with it, if it did.
     command: str
+    #: What is known of its speed in that engine.
+    advice: str = ""
+    #: Whether it was measured to pay there. None if it was not measured.
+    use_head: bool | None = None
 
 
 def export(workspace: Workspace, config: ExportConfig) -> Export:
     head, head_folder, target = _open(workspace)
     folder = _destination(workspace, config)
-    return Export(folder, exporter.export(head, head_folder, target, config, folder))
+    command = exporter.export(head, head_folder, target, config, folder)
+    export_format = str(config.format)
+    results = engine_evaluation(head_folder, export_format, workspace.folder)
+    if results is None:
+        return Export(folder, command, _how_to_measure(workspace, export_format, command))
+
+    advice = EngineAdvice.model_validate(results["engine_advice"][0])
+    lines = [advice.summary, where_measured(results)]
+    if advice.export_dtype not in (None, config.dtype):
+        lines.append(f"This export has export.dtype={config.dtype}, so its speed may differ.")
+    head_path = ENGINES[export_format].head_path(folder.resolve())
+    return Export(folder, _measured_command(advice, head_path, command), "\n".join(lines), advice.use_head)
+
+
+def _measured_command(advice: EngineAdvice, head_path: Path, usual_command: str) -> str:
+    """The best setting that uses the head, with the export at `head_path`."""
+    flags = with_head_path(advice.draft_flags, Path(HEAD_PLACEHOLDER), head_path)
+    notes = [] if advice.use_head else [f"As measured, do not use this head in {advice.engine} here"]
+    if advice.plain_command is None:
+        # How the running servers were started is not known.
+        usual_words, _, usual_note = usual_command.partition("  # ")
+        plain_command = usual_words.partition(f" {flags[0]} ")[0]
+        notes.append(usual_note)
+    else:
+        plain_command = advice.plain_command
+        if HIDDEN in plain_command:
+            notes.append(f"{HIDDEN} stands for a secret that was not stored")
+    command = f"{plain_command} {shlex.join(flags)}"
+    comment = ". ".join(filter(None, notes))
+    return f"{command}  # {comment}" if comment else command
+
+
+def _how_to_measure(workspace: Workspace, export_format: str, usual_command: str) -> str:
+    engine = MEASURED_IN.get(export_format)
+    unknown = f"Speed in {engine or export_format} is unknown, and a head can slow an engine down."
+    if engine is None:
+        return f"{unknown} Time it with and without the head."
+    # The draft flags end the usual command.
+    usual_words = shlex.split(usual_command, comments=True)
+    plain_words = itertools.takewhile(lambda word: not is_draft_flag(engine, word), usual_words)
+    words = ["draftsmith", "eval", f"output_dir={workspace.folder.root.resolve()}"]
+    given = within(workspace.settings.given, "drafter.head", "target.name", "target.adapter", "export.dtype")
+    words += [f"{key}={value}" for key, value in anchored_settings(given).items() if value]
+    words += [f"eval.engine={engine}", f"eval.engine_command={shlex.join(plain_words)}"]
+    return f"{unknown} Measure it, with your own serve command and prompts (eval.path):\n\n{shlex.join(words)}"
 
 
 def write_for_engine(workspace: Workspace, engine: str, dtype: str, folder: Path) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 from draftsmith.conf import values
 from draftsmith.conf.loader import Settings, load_settings
 from draftsmith.conf.schema import Config, flatten, is_under, within, without
+from draftsmith.eval.config import ENGINE_SETTINGS
 from draftsmith.files import file_digest, read_json, write_json, write_text
 from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute, anchored, on_disk, relocated
@@ -34,6 +35,7 @@ NEVER_SAVED = (
     "track.wandb",
     "target.trust_remote_code",
     "data.server.api_key_env",
+    *(f"eval.{name}" for name in ENGINE_SETTINGS),
 )
 #: Giving one of the first keys also sets aside the saved values of the second, which went with the old choice.
 SET_ASIDE = (
@@ -94,6 +96,8 @@ def write_config_yaml(folder: RunFolder, config: Config) -> None:
         *sections, name = key.split(".")
         setattr(functools.reduce(getattr, sections, portable), name, path)
     portable.prompt = None
+    # A serve command or an address may hold a secret.
+    portable.eval = portable.eval.without_engine()
     write_text(folder.config, values.to_yaml(portable))
     _update_record(folder, config_digest=file_digest(folder.config))
 

@@ -26,6 +26,7 @@ parser.add_argument("journal", type=Path, help="gets a line of JSON for each sta
 parser.add_argument("--host", required=True)
 parser.add_argument("--port", type=int, required=True)
 parser.add_argument("--metrics", action="store_true")
+parser.add_argument("--hf-token")
 parser.add_argument("--fault", choices=FAULTS)
 parser.add_argument("--plain-seconds", type=float, default=0.0)
 parser.add_argument("--head-seconds", type=float, default=0.0)
@@ -60,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             self.reply({}, status=503 if options.fault == "never-ready" else 200)
+        elif self.path in recording.get("pages", {}):
+            self.reply(recording["pages"][self.path])
         elif self.path == "/metrics" and "metrics_off" in recording and not options.metrics:
             self.reply(recording["metrics_off"], status=501)
         elif self.path == "/metrics":

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from draftsmith.eval.engines.base import HEAD
 from draftsmith.eval.engines.entries import Entry
+from draftsmith.eval.verdict import MIN_PROMPTS
 
 ACCEPTANCE_TOLERANCE = 0.05  # rounding and an answer's last round explain a gap up to this share
-FEW_PROMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,15 @@ class Advice:
     use_head: bool
     best: Entry | None
     """The fastest setting that clearly beats plain decoding, with or without the head. None: serve plainly."""
-    head_speedup: float
-    """Of the best setting that uses the head, be it a gain or a loss."""
+    best_with_head: Entry
+    """The best setting that uses the head, be it a gain or a loss."""
     stops_paying_at: int | None
     """The lightest load at which `best` has no clear gain. None if it had one at every load."""
     text: str
+
+    @property
+    def head_speedup(self) -> float:
+        return self.best_with_head.speedup
 
 
 def advise(engine: str, entries: Sequence[Entry]) -> Advice:
@@ -51,9 +55,10 @@ def advise(engine: str, entries: Sequence[Entry]) -> Advice:
         stops_paying_at, sentence = _under_load(best, entries)
         lines.append(sentence)
     lines += _gains_at_other_loads(best, entries, lightest)
-    if best_with_head.prompts < FEW_PROMPTS:
-        lines.append(f"This rests on too few prompts: {best_with_head.prompts}. Use at least {FEW_PROMPTS}.")
-    return Advice(use_head, best, best_with_head.speedup, stops_paying_at, "\n".join(lines))
+    if best_with_head.prompts < MIN_PROMPTS:
+        caution = f"This advice rests on too few prompts: {best_with_head.prompts}. Use at least {MIN_PROMPTS}."
+        lines.insert(0, caution)
+    return Advice(use_head, best, best_with_head, stops_paying_at, "\n".join(lines))
 
 
 def acceptance_warnings(engine: str, entries: Sequence[Entry], chain: Sequence[Mapping[str, float]]) -> list[str]:

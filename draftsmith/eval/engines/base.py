@@ -67,6 +67,9 @@ class Engine(Protocol):
     name: str
     health_path: str
     """Answers 200 once the server takes requests."""
+    version_path: str
+    version_field: str
+    """Where the server tells its version: a page of JSON, and the key in it."""
     draft_flags: tuple[str, ...]
     """Patterns, as `fnmatch` reads them, for every flag that turns drafting on or tunes it."""
     counter_flags: tuple[str, ...]

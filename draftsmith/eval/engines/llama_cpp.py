@@ -20,6 +20,8 @@ class LlamaCpp:
 
     name = "llama.cpp"
     health_path = "/health"
+    version_path = "/props"
+    version_field = "build_info"
     draft_flags: tuple[str, ...] = ("--spec-*", "--*draft*", "-md", "-hfd", "-hfrd")
     counter_flags: tuple[str, ...] = ("--metrics",)
 

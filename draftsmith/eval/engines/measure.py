@@ -16,6 +16,7 @@ from draftsmith.eval.engines.client import Client, ServerError
 from draftsmith.eval.engines.entries import Entry, make_entry
 from draftsmith.eval.engines.plan import ENGINES, LEAST_NEW_TOKENS, Plan
 from draftsmith.eval.engines.process import ServerProcess
+from draftsmith.eval.engines.redaction import redact_words
 from draftsmith.eval.engines.server import PROBE_TEXT, Prompt, Server, Wave
 from draftsmith.terminal import log, progress
 
@@ -37,6 +38,7 @@ class Measurement:
 
     engine: str
     """The engine's name, as people write it."""
+    version: str | None = None
     entries: list[Entry] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why a lever has no entries, by its name."""
@@ -53,7 +55,7 @@ def measure(
     """Measure each setting at each load, on prompts in the target's tokens. Running servers need no `head`.
 
     A failure of the plain server or of the head alone raises `ServerError`. A lever that fails is skipped with a
-    warning. The time taken grows with the prompts: eight are enough to tell a gain from a loss.
+    warning. The time taken grows with the prompts.
     """
     if not prompts:
         raise UserError("There are no prompts to send to the engine. Check eval.path and eval.limit.")
@@ -177,7 +179,7 @@ class _Benchmark:
         return wave
 
     def _record(self, setting: Setting, plain: _Timings, drafting: _Timings) -> None:
-        command = shlex.join([*self.plan.words, *setting.flags]) if self.plan.command else None
+        command = shlex.join([*redact_words(self.plan.words), *setting.flags]) if self.plan.command else None
         for load in self.plan.loads:
             entry = make_entry(setting, command, len(self.prompts), plain.by_load[load], drafting.by_load[load])
             self.measurement.entries.append(entry)
@@ -206,6 +208,8 @@ class _Benchmark:
 
     def _check_and_warm_up(self, server: Server, setting: Setting) -> None:
         server.check_vocabulary(self.probe)
+        if setting.name == HEAD:
+            self.measurement.version = server.version()
         new_tokens = min(WARM_UP_TOKENS, self.plan.max_new_tokens)
         # Each load has batch shapes of its own, which engines compile or allocate for at first sight.
         waves = [server.send(make_waves(self.prompts, load)[0], new_tokens) for load in self.plan.loads]

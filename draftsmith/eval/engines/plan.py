@@ -1,6 +1,8 @@
 """What to measure, and in which engine. A plan checks itself, so build it before any slow work."""
 
 import dataclasses
+import json
+import os
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -67,12 +69,12 @@ class Plan:
 
     @property
     def words(self) -> list[str]:
-        """The command's words, with a leading `~/` expanded."""
+        """The command's words, with paths that hold from any folder."""
         try:
             words = shlex.split(self.command or "")
         except ValueError as error:
             raise UserError(f"eval.engine_command cannot be split into words: {error}.") from error
-        return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in words]
+        return [_with_full_path(word) for word in words]
 
     @property
     def loads(self) -> list[int]:
@@ -111,7 +113,7 @@ class Plan:
             raise UserError(f"No shell runs eval.engine_command, so it cannot have `{word}`. Give the bare command.")
         written = word.partition("=")[0]
         flag = written.replace("_", "-")  # the engines take either spelling
-        if any(fnmatchcase(flag, pattern) for pattern in ENGINES[self.engine].draft_flags):
+        if is_draft_flag(self.engine, flag):
             raise UserError(
                 f"eval.engine_command must serve the target plainly, but has {written}. "
                 "Remove the draft flags: they are added for each setting, and eval.drafted sets the lengths."
@@ -136,6 +138,29 @@ class Plan:
                 "A running server keeps the draft length that it was started with. "
                 "Remove eval.drafted, or use eval.engine_command to try several lengths."
             )
+
+
+def is_draft_flag(engine: str, flag: str) -> bool:
+    return any(fnmatchcase(flag, pattern) for pattern in ENGINES[engine].draft_flags)
+
+
+def with_head_path(flags: Sequence[str], old: Path, new: Path) -> list[str]:
+    """Draft flags that name another export. The path is a word of its own, or a string in JSON."""
+    old_string = json.dumps(str(old))
+    new_string = json.dumps(str(new))
+    return [str(new) if flag == str(old) else flag.replace(old_string, new_string) for flag in flags]
+
+
+def _with_full_path(word: str) -> str:
+    """A bare word may be a subcommand or a program on PATH, so it counts as a path only if it is a model's folder."""
+    if word.startswith("~/"):
+        return str(Path(word).expanduser())
+    path = Path(word)
+    # Unlike `Path.exists`, this takes a word that is too long for a file's name.
+    if not word or not os.path.lexists(word):
+        return word
+    is_path = "/" in word or "." in word or (path / "config.json").exists()
+    return str(path.absolute()) if is_path else word
 
 
 def _absolute(head: ExportedHead) -> ExportedHead:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from draftsmith.eval.engines import supervisor
 from draftsmith.eval.engines.client import ServerError
+from draftsmith.eval.engines.redaction import redact_words
 from draftsmith.terminal import log, printable
 
 HOST = "127.0.0.1"
@@ -78,7 +79,8 @@ class ServerProcess:
         """The command and the end of its log, to follow an error's message."""
         lines = self.log_path.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         tail = "\n".join(f"  {printable(line[:LOG_LINE_CHARACTERS])}" for line in lines)
-        return f"The command was: {shlex.join(self.command)}\nThe end of its log, {self.log_path}:\n{tail}"
+        command = shlex.join(redact_words(self.command))
+        return f"The command was: {command}\nThe end of its log, {self.log_path}:\n{tail}"
 
     def _signal(self, number: int) -> None:
         if self._group is not None and self._supervisor.poll() is None:

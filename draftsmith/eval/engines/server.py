@@ -1,6 +1,8 @@
 """One server under measurement: check it, and time waves of requests."""
 
+import json
 import queue
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +17,7 @@ Prompt = Sequence[int]
 
 # Letters, digits and signs from all over a vocabulary, in words that every tokenizer gives back unchanged.
 PROBE_TEXT = "The lighthouse keeper counted 1,907 steps (twice); def area(radius): return 3.14 * radius ** 2"
+VERSION = re.compile(r"[\w.+-]{1,40}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,14 @@ class Server:
         except ServerError as error:
             raise ServerError(f"{error}\n{self.process.describe()}") from error
         self.process.pause()
+
+    def version(self) -> str | None:
+        """None if the server does not tell."""
+        try:
+            told = str(json.loads(self.client.get_text(self.engine.version_path))[self.engine.version_field])
+        except (ServerError, ValueError, LookupError, TypeError):
+            return None
+        return told if VERSION.fullmatch(told) else None
 
     def check_vocabulary(self, probe: Prompt) -> None:
         """`probe` is `PROBE_TEXT` in the target's tokens."""

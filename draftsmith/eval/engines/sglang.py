@@ -12,6 +12,8 @@ class Sglang:
 
     name = "SGLang"
     health_path = "/health"
+    version_path = "/server_info"
+    version_field = "version"
     draft_flags: tuple[str, ...] = ("--speculative-*",)
     counter_flags: tuple[str, ...] = ()
 

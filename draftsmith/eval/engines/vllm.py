@@ -17,6 +17,8 @@ class Vllm:
 
     name = "vLLM"
     health_path = "/health"
+    version_path = "/version"
+    version_field = "version"
     draft_flags: tuple[str, ...] = ("--speculative-*", "--spec-*", "-sc", "-sc.*")
     counter_flags: tuple[str, ...] = ()
 

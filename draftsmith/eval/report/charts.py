@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from draftsmith.eval.results import Entry, TrainingPoint
+from draftsmith.eval.results import EngineEntry, Entry, TrainingPoint
 
 STYLE: Any = {
     # Names come from users' files, so they are never read as formulas.
@@ -29,6 +29,7 @@ MAX_TASKS = 24
 MAX_TASK_CHARACTERS = 24
 MAX_DEPTH = 10
 BAR_GROUP_HEIGHT = 0.8  # the share of a task's row that its bars take
+LINE_SPACING = 0.03  # between the settings at one load, as a share of the way to the next load
 HEADROOM = 1.1  # how far an axis reaches beyond its data
 
 
@@ -53,6 +54,29 @@ def speedup_by_task(entries: list[Entry]) -> str:
 
     task_height = 0.2 + 0.1 * len(entries)
     return _render(draw, max(HEIGHT, 1 + task_height * len(tasks)))
+
+
+def speedup_by_load(entries: list[EngineEntry], engine: str) -> str:
+    """A line for each of an engine's settings."""
+    lines: dict[str, list[EngineEntry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.concurrency):
+        lines.setdefault(f"{entry.name}, {entry.drafted} drafted", []).append(entry)
+    loads = sorted({entry.concurrency for entry in entries})
+
+    def draw(axes: Axes) -> None:
+        for index, (label, points) in enumerate(lines.items()):
+            # Side by side, so that no interval hides another.
+            offset = (index - (len(lines) - 1) / 2) * LINE_SPACING
+            places = [loads.index(point.concurrency) + offset for point in points]
+            (line,) = axes.plot(places, [point.speedup for point in points], "o-", label=label)
+            lows, highs = zip(*(point.speedup_interval for point in points), strict=True)
+            axes.vlines(places, lows, highs, color=line.get_color(), linewidth=1)
+        axes.axhline(1, label=f"plain decoding in {engine}", **REFERENCE_LINE)
+        axes.set_xticks(range(len(loads)), [str(load) for load in loads])
+        axes.set(xlabel="requests at once", ylabel="speed-up, with 95% interval", xlim=(-0.5, len(loads) - 0.5))
+        axes.set_ylim(0, HEADROOM * axes.get_ylim()[1])
+
+    return _render(draw)
 
 
 def acceptance_by_depth(entries: list[Entry]) -> str:
@@ -87,14 +111,20 @@ def speed_by_tree_size(entries: list[Entry], plain: Entry | None) -> str:
 
 
 def training_curve(points: list[TrainingPoint]) -> str:
-    validated = {point.step: point.acceptance_length for point in points if point.acceptance_length is not None}
+    in_trees = {point.step: point.acceptance_length for point in points if point.acceptance_length}
+    in_chains = {point.step: point.chain_acceptance_length for point in points if point.chain_acceptance_length}
 
     def draw(axes: Axes) -> None:
         axes.plot([point.step for point in points], [point.loss for point in points], linewidth=1)
         axes.set_xlabel("step")
         axes.set_ylabel("training loss", color="C0")
         right = axes.twinx()
-        right.plot(list(validated), list(validated.values()), "o-", color="C1")
+        if in_chains:
+            label = "in chains of 3 drafted tokens, as engines draft"
+            right.plot(list(in_chains), list(in_chains.values()), "o-", color="C1", label=label)
+        if in_trees:
+            label = "in draftsmith's trees of 16 nodes"
+            right.plot(list(in_trees), list(in_trees.values()), "o:", color="C1", fillstyle="none", label=label)
         right.set_ylabel("held-out acceptance length", color="C1")
         right.spines["right"].set_visible(True)
 
@@ -108,7 +138,7 @@ def _render(draw: Callable[[Axes], None], height: float = HEIGHT) -> str:
         figure = Figure(layout="constrained")
         axes = figure.subplots()
         draw(axes)
-        _, labels = axes.get_legend_handles_labels()
+        labels = [label for drawn in figure.axes for label in drawn.get_legend_handles_labels()[1]]
         figure.set_size_inches(WIDTH, height + LEGEND_LINE_HEIGHT * len(labels))
         if labels:
             figure.legend(loc="outside lower center", frameon=False, fontsize=9)

@@ -3,6 +3,7 @@
 from draftsmith.eval.results import Entry, Results, merit
 
 COMPARED_SETTINGS = ("target", "hardware", "dtype", "runtime")
+JOINED_LISTS = ("results", "baselines", "chain", "engine", "engine_advice", "warnings")
 
 
 def merge(runs: dict[str, Results]) -> Results:
@@ -10,11 +11,13 @@ def merge(runs: dict[str, Results]) -> Results:
     if len(runs) == 1:
         return next(iter(runs.values()))
     best_run = max(runs.values(), key=lambda run: merit(run.best))
-    merged = best_run.model_copy(update={"results": [], "baselines": [], "chain": [], "warnings": []})
+    merged = best_run.model_copy(update={key: [] for key in JOINED_LISTS})
     for name, run in runs.items():
         merged.results += [_named_after(name, entry) for entry in run.results]
         merged.baselines += [_named_after(name, entry) for entry in run.baselines]
         merged.chain += [entry.model_copy(update={"run": name}) for entry in run.chain]
+        merged.engine += [entry.model_copy(update={"run": name}) for entry in run.engine]
+        merged.engine_advice += [advice.model_copy(update={"run": name}) for advice in run.engine_advice]
         merged.warnings += [f"{name}: {warning}" for warning in run.warnings]
     for key in COMPARED_SETTINGS:
         values = {name: getattr(run.environment, key) for name, run in runs.items()}

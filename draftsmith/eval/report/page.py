@@ -19,7 +19,12 @@ def write_report(runs: dict[str, Results], path: Path) -> None:
         loader=jinja2.PackageLoader("draftsmith.eval", "report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = templates.get_template("report.html.jinja").render(
-        results=results, runs=runs, wording=wording, charts=_charts(results), tree=lay_out(tree) if tree else None
+        results=results,
+        runs=runs,
+        wording=wording,
+        charts=_charts(results),
+        speedup_by_load=charts.speedup_by_load,
+        tree=lay_out(tree) if tree else None,
     )
     write_text(path, page)
 

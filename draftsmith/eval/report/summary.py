@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from draftsmith.eval.report import wording
-from draftsmith.eval.results import Results
+from draftsmith.eval.results import EngineAdvice, Results
 from draftsmith.terminal import printable
 
 MAX_NOTES = 10  # the page has them all
@@ -26,6 +26,9 @@ def print_summary(results: Results) -> None:
     if results.chain:
         say(f"\n{wording.CHAIN_CAPTION}")
         output.print(_chain_table(results))
+    for advice in results.engine_advice:
+        say(f"\n{wording.engine_caption(advice)}")
+        output.print(_engine_table(results, advice))
     say(f"\n{results.verdict}")
     for note in wording.notes(results)[:MAX_NOTES]:
         say(note)
@@ -61,4 +64,20 @@ def _chain_table(results: Results) -> Table:
     table = _new_table("drafted tokens", [str(entry.drafted) for entry in first_row])
     for title, entries in rows.items():
         table.add_row(printable(title), *(wording.number(entry.acceptance_length) for entry in entries))
+    return table
+
+
+def _engine_table(results: Results, advice: EngineAdvice) -> Table:
+    titles = ["drafted", "at\nonce", "acceptance", "our\nchain", "vs plain (95%)", "same"]
+    table = _new_table("setting", titles)
+    for entry in wording.engine_entries(results, advice):
+        table.add_row(
+            printable(entry.name),
+            str(entry.drafted),
+            str(entry.concurrency),
+            wording.number(entry.acceptance_length),
+            wording.our_chain(results, entry),
+            wording.with_interval(entry.speedup, entry.speedup_interval, "x"),
+            f"{entry.identical_outputs}/{entry.requests}",
+        )
     return table

@@ -2,8 +2,9 @@
 
 from pathlib import PurePath
 
+from draftsmith.eval.engines.base import HEAD, QUANTISED_HEAD
 from draftsmith.eval.questions import BUNDLED
-from draftsmith.eval.results import ChainEntry, Difference, Entry, Results
+from draftsmith.eval.results import ChainEntry, Difference, EngineAdvice, EngineEntry, Entry, Results
 from draftsmith.eval.verdict import OWN_DECODER
 
 CHAIN_CAPTION = (
@@ -60,6 +61,26 @@ def chain_rows(results: Results) -> dict[str, list[ChainEntry]]:
         title = f"{entry.run}: head" if entry.run else "head"
         rows.setdefault(title, []).append(entry)
     return rows
+
+
+def engine_caption(advice: EngineAdvice) -> str:
+    """The runtime that a table of an engine's speeds holds for."""
+    caption = f"Speed in {advice.title}, over its own plain decoding: greedy, whole requests with their prompts."
+    return f"{advice.run}: {caption}" if advice.run else caption
+
+
+def engine_entries(results: Results, advice: EngineAdvice) -> list[EngineEntry]:
+    """The entries that this advice follows from."""
+    return [entry for entry in results.engine if entry.run == advice.run]
+
+
+def our_chain(results: Results, entry: EngineEntry) -> str:
+    """Our own acceptance length for an engine's entry, if that drafts as our chains do."""
+    if entry.name in (HEAD, QUANTISED_HEAD):
+        for chain in results.chain:
+            if chain.run == entry.run and chain.drafted == chain.depth == entry.drafted:
+                return number(chain.acceptance_length)
+    return "-"
 
 
 def setting(results: Results) -> str:
