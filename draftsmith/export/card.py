@@ -137,7 +137,7 @@ def _engine_speed(source: Path, export_format: str) -> list[str]:
         if engine is None:
             return [f"{unknown} Time it with and without the head."]
         command = f"draftsmith eval target.name=TARGET drafter.head=HEAD eval.engine={engine} 'eval.engine_command=...'"
-        return [f"{unknown} This measures it, given the command that serves the target plainly:", f"`{command}`"]
+        return [f"{unknown} Given the command that serves the target plainly, `{command}` measures it."]
 
     (advice,) = results["engine_advice"]
     paragraphs = [_as_text(advice["summary"]), _as_text(where_measured(results))]
