@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 
 from draftsmith.errors import UserError, first_line
 
+DIGEST_LENGTH = 16
+
 
 def _remove(path: Path) -> None:
     if path.is_dir():
@@ -138,12 +140,12 @@ def write_lines(path: Path, records: list[Any]) -> None:
 
 def digest(content: Any) -> str:
     """A short hash of anything that JSON can hold. Stored keys are made with it, so it must never change."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()[:16]
+        return hashlib.file_digest(handle, "sha256").hexdigest()[:DIGEST_LENGTH]
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:

@@ -26,17 +26,25 @@ def anchored(name: str | None) -> str | None:
     return pattern if on_disk(pattern) else name
 
 
-def relocated(name: str, saved_in: Path, now_in: Path) -> str:
-    """Where a path is today, if a file in `saved_in` recorded it and that folder is now `now_in`.
+def relocated(name: str, saved_in: Path, now_in: Path, follows: bool = False) -> str:
+    """Where a path or a glob is today, if a file in `saved_in` recorded it and that folder is now `now_in`.
 
-    A path that is gone has probably moved along with the folder, so it is sought at the same place relative to it.
+    One that is gone has probably moved along with the folder, so it is sought at the same place relative to it.
+    With `follows`, that place comes first: the copy of a project must not write into the original.
     """
     if not Path(name).is_absolute():
         return name
-    moved = str(absolute(now_in / os.path.relpath(name, saved_in)))
-    if Path(name).is_relative_to(saved_in):
-        return moved  # a copy of the folder has its own copy of what was inside
-    return moved if not on_disk(name) and on_disk(moved) else name
+    old_root = str(absolute(saved_in))
+    new_root = str(absolute(now_in))
+    # In a glob the folders' names are escaped. It is one if it shares more with the old root in that form.
+    if len(os.path.commonpath([name, glob.escape(old_root)])) > len(os.path.commonpath([name, old_root])):
+        old_root = glob.escape(old_root)
+        new_root = glob.escape(new_root)
+    moved = os.path.normpath(Path(new_root, os.path.relpath(name, old_root)))
+    if Path(name).is_relative_to(old_root):
+        return moved
+    candidates = [moved, name] if follows else [name, moved]
+    return next(filter(on_disk, candidates), name)
 
 
 def on_disk(name: str) -> bool:

@@ -17,6 +17,7 @@ from draftsmith import Run, UserError
 from draftsmith.data.store import Store
 from draftsmith.files import read_json, read_lines
 from draftsmith.heads.folder import load_head
+from draftsmith.train.checkpoints import Checkpoints
 
 SETTINGS = {
     "target.device": "cpu",
@@ -93,14 +94,34 @@ def test_a_loaded_model_is_a_target_and_is_left_as_it_was(model_dir, tmp_path):
         Run(tmp_path, make_model(seed=1), settings={"train.max_steps": 8}, tokenizer=make_tokenizer()).train()
 
 
+def test_a_run_follows_its_loaded_model_as_that_changes(tmp_path):
+    model = make_model()
+    run = Run(tmp_path, model, settings=SETTINGS, tokenizer=make_tokenizer())
+    run.make_data(["a", "b"])
+    model.load_state_dict(make_model(seed=1).state_dict())
+    assert run.decoder().generate([5, 6, 7], 9).tokens == reference(model, [5, 6, 7], 9)
+    with pytest.raises(UserError, match=r"target\.revision was"):
+        run.make_data(["refused"])
+    assert not any("refused" in path.read_text() for path in tmp_path.glob("data/given-prompts/*"))
+
+
+def test_data_made_under_a_budget_is_charged_to_it(model_dir, tmp_path):
+    settings = {"data.store": tmp_path / "store", "data.max_new_tokens": 12, "train.max_epochs": 1}
+    run = Run(tmp_path / "a", model_dir, budget="5m", settings=settings)
+    seconds = run.make_data(PROMPTS).seconds
+    run.train()
+    schedule = Checkpoints(tmp_path / "a/checkpoints").newest().plan.schedule
+    assert schedule.seconds < 300 and schedule.seconds == pytest.approx(300 - seconds, abs=0.06)
+
+
 def test_a_callback_that_raises_stops_the_run_and_loses_no_step(model_dir, tmp_path):
     def stop_at_two(line):
         if line["step"] == 2:
-            raise StopIteration
+            raise TimeoutError
 
     for name in "ab":
         Run(tmp_path / name, model_dir, settings=SETTINGS).make_data(PROMPTS)
-    with pytest.raises(StopIteration):
+    with pytest.raises(TimeoutError):
         Run(tmp_path / "a").train(stop_at_two)
     steps = []
     Run(tmp_path / "a").train(lambda line: steps.append(line["step"]))
@@ -135,6 +156,7 @@ def test_a_subclass_gets_its_parents_whole_recipe(trained, tmp_path):
         (lambda folder, model: Run(folder, model, head="egle3"), "Did you mean eagle3"),
         (lambda folder, model: Run(folder, model, head=dict), "is not a head"),
         (lambda folder, model: Run(folder, object()), "a hub id, a folder"),
+        (lambda folder, model: Run(None), "needs its folder"),
         (lambda folder, model: Run(folder).train(), "No model was named"),
         (lambda folder, model: Run(folder, model).make_data("one prompt"), "Put it in a list"),
         (lambda folder, model: Run(folder, model).make_data(["a", {"x": 1}]), r"prompts\[1\]: no prompt"),

@@ -14,7 +14,7 @@ from tiny import make_model, make_tokenizer, write_rows
 from draftsmith import Run
 from draftsmith.data.build import Builder
 from draftsmith.data.store import Store
-from draftsmith.files import read_json, read_lines
+from draftsmith.files import exclusive, read_json, read_lines
 from draftsmith.train.checkpoints import Checkpoints
 
 SMALL = [*PINNED, "data.max_new_tokens=12", "data.max_length=96", "train.batch_tokens=64"]
@@ -277,7 +277,8 @@ def test_the_users_config_is_read_and_left_alone(edited, train, cli):
         text = "# mine\ndata:\n  path: logs\ntrain:\n  max_steps: 2\n"
     Path("a/config.yaml").write_text(text)
     assert "is left as it is" in train("--config", "a/config.yaml", "output_dir=a").err
-    assert cli("train", "output_dir=a", "train.max_steps=3") and metrics("a")[-1]["step"] == 3
+    cli("train", "output_dir=a", "train.max_steps=3")
+    assert metrics("a")[-1]["step"] == 3
     assert Path("a/config.yaml").read_text() == text
 
 
@@ -309,3 +310,87 @@ def test_a_newer_checkpoint_is_not_taken_for_a_damaged_one(train):
     state = Path("a/checkpoints/step-000000002/state.json")
     state.write_text(json.dumps(read_json(state) | {"format_version": 99}))
     assert "Upgrade draftsmith" in train("output_dir=a", status=2).err
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_saved_config_stands_for_its_run_wherever_that_is(copied, train, cli, project, tmp_path, monkeypatch):
+    project = project.rename(tmp_path / "a [b] c")
+    monkeypatch.chdir(project)
+    train("data.path=logs/*.jsonl", "data.store=store", "train.max_steps=2", "output_dir=a")
+    before = contents(project)
+    monkeypatch.chdir((shutil.copytree if copied else shutil.move)(project, tmp_path / "there"))
+    write_day(2)
+    said = cli("train", "--config", "a/config.yaml", "budget=5m").err
+    assert "Resuming from step 2" in said and "16 rows read" in said and metrics("a")[-1]["step"] > 2
+    assert contents(project) == (before if copied else {})
+
+
+def test_data_settings_hold_for_the_training_that_follows(cli):
+    cli("data", "target.name=model", *SMALL, "data.path=logs", "seed=5", "output_dir=a")
+    cli("train", "output_dir=a", "train.max_steps=2")
+    write_day(2)
+    assert "16 rows read" in cli("train", "output_dir=a", "train.max_steps=4").err
+    assert "16 rows read" in cli("data", "output_dir=a").err
+    assert Checkpoints(Path("a/checkpoints")).newest().plan.seed == 0
+
+
+def test_a_small_new_file_is_trained_on(cli):
+    words = ["data", "target.name=model", *SMALL, "data.path=logs", "output_dir=a", "data.max_new_tokens=2"]
+    write_day(1, 200)
+    cli(*words)
+    _, held_out = Store(Path("a/data")).split()
+    write_day(2, 6)
+    cli(*words)
+    assert Store(Path("a/data")).split()[1] == held_out
+    write_day(3, 64)
+    cli(*words)
+    training, newer = Store(Path("a/data")).split()
+    assert newer[2:] == held_out and len(training) + len(newer) == 270
+
+
+@pytest.mark.parametrize("name", ["day1.jsonl", "renamed.jsonl", "half-written.jsonl"])
+def test_an_edited_or_broken_file_stops_data_but_not_a_run_that_only_remembers_it(name, train, cli):
+    train("data.path=logs", "train.max_steps=2", "output_dir=a")
+    if name == "half-written.jsonl":
+        Path("logs", name).write_text('{"prompt": "cut')
+    else:
+        write_day(1, 9).rename(Path("logs", name))
+    assert name in cli("data", "output_dir=a", status=2).err
+    said = cli("train", "output_dir=a", "train.max_steps=3").err
+    assert name in said and "8 rows read" in said and "Resuming from step 2" in said
+
+
+def test_a_run_that_borrows_a_store_resumes_while_its_maker_grows_it(train, cli, monkeypatch):
+    train("data.store=store", "data.rows=8", "train.max_steps=1", "output_dir=maker")
+    train("data.store=store", "train.max_steps=2", "output_dir=a")
+
+    def interrupted(*arguments, real=Builder.rows):
+        yield next(real(*arguments))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Builder, "rows", interrupted)
+        cli("data", "output_dir=maker", "data.rows=20", status=130)
+    with exclusive(Path("store")):
+        assert "Resuming from step 2" in train("train.max_steps=3", "output_dir=a").err
+    Path("maker").rename("moved")
+    assert "20 rows read" in cli("train", "output_dir=moved").err
+    assert "20 rows read" in train("train.max_steps=40", "output_dir=a").err
+    assert "64 rows read" in cli("train", "output_dir=moved", "data.rows=null", "train.max_steps=2").err
+
+
+def test_a_head_folder_under_version_control_is_not_replaced(train):
+    train("data.path=logs", "train.max_steps=1", "output_dir=a")
+    Path("a/head/.gitattributes").write_text("mine")
+    assert "already finished" in train("output_dir=a").err
+    assert "did not write" in train("train.max_steps=2", "output_dir=a", status=2).err
+
+
+def test_a_moved_model_is_named_once_and_a_lost_adapter_is_pointed_out(train, cli):
+    get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained("adapter")
+    train("target.adapter=adapter", "data.path=logs", "train.max_steps=1", "output_dir=a")
+    Path("model").rename("moved")
+    generate = ["generate", "output_dir=a", "prompt=a", "generate.max_new_tokens=2"]
+    assert "add target.adapter" in cli(*generate, "target.name=moved").err
+    cli("train", "output_dir=a", "target.name=moved", "target.adapter=adapter")
+    assert f"{Path('moved').absolute()} + {Path('adapter').absolute()}" in cli(*generate).err

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from draftsmith.conf.loader import Settings
-from draftsmith.conf.schema import within, without
+from draftsmith.conf.schema import without
 from draftsmith.data.preview import preview
 from draftsmith.data.sizes import size_in_words
 from draftsmith.decode.loop import Generation, sourced_tokens
@@ -26,19 +26,17 @@ from draftsmith.pipeline.ownership import refuse_foreign
 from draftsmith.pipeline.run import Run
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.terminal import console, log, printable
-from draftsmith.train.checkpoints import Checkpoints
 
 COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green"}
 
 
-def _workspace(settings: Settings, remembered: tuple[str, ...] = (), forgotten: tuple[str, ...] = ()) -> Workspace:
-    """Once a run has begun to train, a command that goes on with it need not repeat its `remembered` settings."""
-    folder = RunFolder(settings.config.folder)
-    typed = frozenset(settings.given)
-    if remembered and Checkpoints(folder.checkpoints).exist():
-        earlier = without(within(saved.read_saved(folder), *remembered), *forgotten)
-        settings = saved.with_saved(settings.given | {"output_dir": settings.config.output_dir}, earlier)
-    return Workspace(settings, typed)
+def _workspace(settings: Settings) -> Workspace:
+    return Workspace(settings, frozenset(settings.given))
+
+
+def _reopened(settings: Settings, for_training: bool = True) -> Workspace:
+    """A command that goes on with a run need not repeat its settings."""
+    return Workspace(saved.for_command(settings, for_training), frozenset(settings.given))
 
 
 def _say(text: str) -> None:
@@ -56,15 +54,14 @@ def _only_looks(workspace: Workspace) -> bool:
 
 
 def data(settings: Settings) -> int:
-    # With no budget of its own, it reads its files to the end.
-    workspace = _workspace(settings, saved.TRAINING_KEYS, forgotten=saved.LENGTH_KEYS)
+    workspace = _reopened(settings, for_training=False)
     if not _only_looks(workspace):
         Run._of(workspace).make_data()
     return 0
 
 
 def train(settings: Settings) -> int:
-    workspace = _workspace(settings, saved.TRAINING_KEYS)
+    workspace = _reopened(settings)
     if not _only_looks(workspace):
         trained = Run._of(workspace).train()
         if workspace.processes.is_main:
@@ -76,7 +73,7 @@ def run(settings: Settings) -> int:
     if settings.config.drafter.head is None:
         # A saved config.yaml has `drafter.head: null`, which here does not mean to go without the new head.
         settings = replace(settings, given=without(settings.given, "drafter.head"))
-    workspace = _workspace(settings, saved.TRAINING_KEYS)
+    workspace = _reopened(settings)
     if _only_looks(workspace):
         return 0
     decoding.check_evaluation_after_training(workspace)
@@ -102,7 +99,7 @@ def evaluate(settings: Settings) -> int:
 
 def export(settings: Settings) -> int:
     exported = Run._of(_workspace(settings)).export()
-    _say(f"Exported to {exported.folder}, reloaded, and found equal to its source.\n")
+    _say(f"Exported to {exported.folder}, reloaded, and found equal to its source but for rounding.\n")
     _say(f"{exported.advice}\n")
     _say("To serve it all the same:\n" if exported.use_head is False else "Serve it with:\n")
     _say(exported.command)

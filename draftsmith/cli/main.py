@@ -6,12 +6,14 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 from draftsmith.cli.usage import COMMANDS, build_parser
 from draftsmith.conf.loader import load_settings
-from draftsmith.conf.values import from_command_line
+from draftsmith.conf.values import Values, from_command_line
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import os_error_advice
+from draftsmith.layout import RunFolder
 from draftsmith.terminal import console, log, printable
 
 MISTAKE = 2
@@ -44,13 +46,26 @@ def _dispatch(arguments: list[str]) -> int:
     options, words = build_parser().parse_known_args(arguments)
     command = COMMANDS[options.command]
     files = [word for word in words if options.command == "report" and _is_file_name(word)]
-    settings = load_settings(from_command_line([word for word in words if word not in files], options.config))
+    settings = load_settings(_values([word for word in words if word not in files], options.config))
     if settings.config.dry_run and "dry_run" not in command.keys:
         raise UserError("dry_run=true is for run, data and train. Leave it out.")
     _set_up_messages()
     # Imported late, so that help and mistyped keys do not wait for torch.
     commands = importlib.import_module("draftsmith.cli.commands")
     return getattr(commands, command.function)(settings, *files)
+
+
+def _values(words: list[str], config_file: str | None) -> Values:
+    typed = from_command_line(words)
+    if config_file is None:
+        return typed
+    from_file = from_command_line([], config_file)
+    path = Path(config_file).expanduser()
+    if RunFolder(path.parent).record.exists():
+        from draftsmith.pipeline.saved import from_own_config  # late, as it imports torch
+
+        from_file = from_own_config(path, from_file, typed)
+    return from_file | typed
 
 
 def _is_file_name(word: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from draftsmith.data.readers.formats import to_conversation
 from draftsmith.data.readers.memory import records_of
-from draftsmith.files import atomic
+from draftsmith.files import write_text
 from draftsmith.layout import GIVEN_PROMPTS
 
 
@@ -17,8 +17,8 @@ def given_prompts_folder(store_folder: Path) -> Path:
     return store_folder / GIVEN_PROMPTS
 
 
-def keep_prompts(prompts: Iterable[Any], folder: Path, columns: dict[str, str], limit: int | None) -> None:
-    """Write those of the first `limit` prompts that `folder` does not hold yet to one new file."""
+def keep_prompts(prompts: Iterable[Any], folder: Path, columns: dict[str, str], limit: int | None) -> Path | None:
+    """Write those of the first `limit` prompts that `folder` does not hold yet to one new file, and return that."""
     files = sorted(folder.glob("*.jsonl"))
     held = Counter(line for file in files for line in file.read_text(encoding="utf-8").splitlines())
     new_lines = []
@@ -30,7 +30,9 @@ def keep_prompts(prompts: Iterable[Any], folder: Path, columns: dict[str, str], 
             held[line] -= 1
         else:
             new_lines.append(line + "\n")
-    if new_lines:
-        number = int(files[-1].stem) + 1 if files else 1
-        with atomic(folder / f"{number:06d}.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(new_lines)
+    if not new_lines:
+        return None
+    number = int(files[-1].stem) + 1 if files else 1
+    path = folder / f"{number:06d}.jsonl"
+    write_text(path, "".join(new_lines))
+    return path

@@ -5,21 +5,21 @@ that arrive together form a *part*, with a stream and a range of row numbers of 
 """
 
 import glob
+import hashlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftsmith.data.config import Source
 from draftsmith.data.readers.records import source_files
 from draftsmith.data.sources import Files, Row, check_sources, mix
-from draftsmith.data.store import Store
+from draftsmith.data.store import PART_ROWS, Store
 from draftsmith.errors import UserError
-from draftsmith.files import digest, file_digest
+from draftsmith.files import DIGEST_LENGTH, digest, file_digest
 from draftsmith.paths import anchored
 
-PART_ROWS = 10**10  # the row numbers that each part has
 MOST_GUESSES = 20_000
 
 
@@ -32,6 +32,8 @@ class Part:
     files: list[dict[str, str] | None]
     #: For each source, its `path`.
     paths: list[str | None]
+    #: The bytes in each file, by its digest.
+    sizes: dict[str, int] = field(default_factory=dict)
     #: How many rows and seconds the store had before. A part gets its own share of the budget.
     rows_before: int = 0
     seconds_before: float = 0.0
@@ -81,7 +83,7 @@ class Inputs:
         return described
 
     def first_part(self) -> Part:
-        return Part(0, [_digests_by_name(files) for files in self.files], self.paths)
+        return Part(0, [_digests_by_name(files) for files in self.files], self.paths, self._sizes(known={}))
 
     def parts_of(self, store: Store) -> list[Part]:
         parts = [Part(**part) for part in store.manifest.get("parts", [])]
@@ -92,15 +94,16 @@ class Inputs:
     def new_part(self, store: Store, parts: list[Part]) -> Part | None:
         """A part for the files that the store has not seen, if there are any."""
         new_files = []
+        sizes = {content: size for part in parts for content, size in part.sizes.items()}
         for index, files in enumerate(self.files):
             known = self._known_files(parts, index)
             unseen = None if files is None else [file for file in files if file.digest not in known]
-            _refuse_changed_files(unseen or [], known, files or [], store)
+            _refuse_changed_files(unseen or [], known, sizes, files or [], store)
             new_files.append(_digests_by_name(unseen))
         if not any(new_files):
             return None
         first_row = max((part.first_row for part in parts), default=0) + PART_ROWS
-        return Part(first_row, new_files, self.paths, len(store.rows_done), store.seconds)
+        return Part(first_row, new_files, self.paths, self._sizes(known=sizes), len(store.rows_done), store.seconds)
 
     def can_read(self, part: Part) -> bool:
         """Whether all of its files are at hand, without which its rows cannot be numbered."""
@@ -133,6 +136,10 @@ class Inputs:
                 sources.append(source)
                 files.append(None)
         return sources, files
+
+    def _sizes(self, known: dict[str, int]) -> dict[str, int]:
+        unknown = (file for files in self.files for file in files or [] if file.digest not in known)
+        return {file.digest: file.path.stat().st_size for file in unknown}
 
     def _known_files(self, parts: list[Part], index: int) -> dict[str, str]:
         """The names, by digest, of all that the store has read of one source."""
@@ -190,15 +197,29 @@ def _likely_subsets(files: list[LocalFile]) -> Iterator[list[LocalFile]]:
 
 
 def _refuse_changed_files(
-    unseen: list[LocalFile], known: dict[str, str], present: list[LocalFile], store: Store
+    unseen: list[LocalFile], known: dict[str, str], sizes: dict[str, int], present: list[LocalFile], store: Store
 ) -> None:
     """Reading an edited file as a new one would store most of its rows twice. A rotated log has only a new name."""
-    still_here = {file.digest for file in present}
+    gone = known.keys() - {file.digest for file in present}
     # Of the files that have had a name, the latest counts.
     latest = {name: content for content, name in known.items()}
+    gone_sizes = sorted({sizes[content] for content in gone if sizes.get(content)})
     for file in unseen:
-        if file.name in latest and latest[file.name] not in still_here:
+        # A log is often appended to, and then renamed.
+        if latest.get(file.name) in gone or gone & _prefix_digests(file.path, gone_sizes):
             raise UserError(
                 f"{file.path} has changed since {store.folder} read it. Put new rows in a file of their own, "
                 "which is then added, or choose another output_dir or data.store."
             )
+
+
+def _prefix_digests(path: Path, sizes: list[int]) -> set[str]:
+    """What `file_digest` would give for the file's first bytes, for each of the ascending `sizes`."""
+    digests = set()
+    hashed = hashlib.sha256()
+    with path.open("rb") as file:
+        for size in sizes:
+            while block := file.read(min(2**20, size - file.tell())):
+                hashed.update(block)
+            digests.add(hashed.hexdigest()[:DIGEST_LENGTH])
+    return digests

@@ -29,6 +29,8 @@ SHARDS = "shard-*.safetensors"
 SIGNAL_TENSORS = ("features", "teacher_ids", "teacher_logprobs")
 LOSS_MASK_TENSOR = "written"
 
+#: The files that a store takes in at one time are a part, and each part has this many row numbers.
+PART_ROWS = 10**10
 HELD_OUT_EVERY = 32
 MOST_HELD_OUT_ROWS = 32
 
@@ -148,12 +150,19 @@ class Store:
         return earlier if earlier.identity == identity else None
 
     def split(self) -> tuple[list[Entry], list[Entry]]:
-        """Entries to train on, and those of the last rows, which are held out. A single row serves as both."""
+        """Entries to train on, and entries held out: the last rows of each part. A single row serves as both."""
         rows = sorted({entry.row for entry in self.entries})
-        held_out_rows = min(MOST_HELD_OUT_ROWS, max(1, len(rows) // HELD_OUT_EVERY))
-        first_held_out = rows[-held_out_rows]
-        held_out = [entry for entry in self.entries if entry.row >= first_held_out]
-        training = [entry for entry in self.entries if entry.row < first_held_out]
+        held_out_rows: set[int] = set()
+        for _, part in itertools.groupby(rows, key=lambda row: row // PART_ROWS):
+            part_rows = list(part)
+            count = min(MOST_HELD_OUT_ROWS, len(part_rows) // HELD_OUT_EVERY)
+            if not held_out_rows:
+                count = max(1, count)
+            held_out_rows.update(part_rows[len(part_rows) - count :])
+        training = [entry for entry in self.entries if entry.row not in held_out_rows]
+        held_out = [entry for entry in self.entries if entry.row in held_out_rows]
+        # Scoring may take only the first few, and the newest part is most like the traffic to come.
+        held_out.sort(key=lambda entry: -(entry.row // PART_ROWS))
         return training or held_out, held_out
 
     def frozen(self) -> SharedEmbeddings:

@@ -105,7 +105,7 @@ def _open(workspace: Workspace) -> tuple[Head, Path, ExportTarget]:
     if head_folder is None:
         raise UserError(f"There is no head in {workspace.folder.root}. Name one with drafter.head=<folder>.")
     settings = workspace.target_settings()
-    if workspace._model is not None:
+    if workspace.has_loaded_model:
         head = load_head(head_folder, workspace.source.spec)
         return head, head_folder, ExportTarget.of(head.target, settings, workspace.source)
 

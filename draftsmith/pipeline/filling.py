@@ -25,8 +25,8 @@ class Filling:
     backlog: Backlog
     goal: Goal
 
-    def run(self, budget: float | None, run_tag: str | None) -> Store:
-        """The manifest records `budget` and `run_tag`, so that training can tell what its own data cost."""
+    def run(self, run_id: str | None, budget: float | None, charged: bool) -> Store:
+        """The manifest records the arguments, so that a run can tell its own data, and what that cost its budget."""
         processes = self.workspace.processes
         folder = self.workspace.store_folder
         count = self._count()
@@ -36,7 +36,7 @@ class Filling:
 
         with processes.main_writes() as is_main:
             if is_main:
-                self._open_store()
+                self._open_store(run_id)
         store = Store(folder)
         processes.wait_for_all()
         wanted = itertools.islice(self.backlog.rows(self.seed), count)
@@ -45,7 +45,7 @@ class Filling:
         Filler(store, builder, expected, processes.rank, processes.count).fill(own_share)
         with processes.main_writes() as is_main:
             if is_main:
-                self._close_store(budget, run_tag)
+                self._close_store(budget, charged)
 
         store = Store(folder)
         made = len(store.rows_done) - len(self.backlog.done)
@@ -67,7 +67,7 @@ class Filling:
         log.info("The new rows will take about %s.", size_in_words(needed))
         check_disk(self.workspace.store_folder, needed)
 
-    def _open_store(self) -> None:
+    def _open_store(self, run_id: str | None) -> None:
         store = self.workspace.existing_store()
         if store is None or not store.entries:
             store = self._create_store(store)
@@ -77,7 +77,13 @@ class Filling:
             store.remember_rows()
         # An interrupted filling keeps its start, so that all of its time is charged to the budget.
         since = store.seconds if store.manifest["finished"] else store.manifest.get("filling_since", 0.0)
-        store.update_manifest(finished=None, filling_since=since, parts=[asdict(part) for part in self.backlog.parts])
+        other_runs = [other for other in store.manifest.get("filled_by", []) if other != run_id]
+        store.update_manifest(
+            finished=None,
+            filling_since=since,
+            filled_by=[*other_runs, run_id],
+            parts=[asdict(part) for part in self.backlog.parts],
+        )
 
     def _create_store(self, empty: Store | None) -> Store:
         workspace = self.workspace
@@ -89,7 +95,7 @@ class Filling:
         store.update_manifest(target_in_memory=workspace.source.in_memory)
         return store
 
-    def _close_store(self, budget: float | None, run_tag: str | None) -> None:
+    def _close_store(self, budget: float | None, charged: bool) -> None:
         store = Store(self.workspace.store_folder)
         if not store.entries:
             return
@@ -97,6 +103,6 @@ class Filling:
             "rows_asked": max(self.goal.rows or 0, len(store.rows_done)),
             "budget": budget,
             "added_seconds": store.seconds - store.manifest["filling_since"],
-            "run": run_tag,
+            "charged": charged,
         }
         store.update_manifest(finished=finished)

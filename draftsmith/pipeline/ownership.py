@@ -13,7 +13,7 @@ from draftsmith.errors import UserError
 from draftsmith.layout import GIVEN_PROMPTS, RunFolder
 
 OPENING_BYTES = 4096
-HEAD_FILES = {"config.json", "model.safetensors"}
+HEAD_FILES = {"config.json", "model.safetensors", ".DS_Store"}  # macOS leaves the last wherever one looks
 
 
 def refuse_foreign(folder: RunFolder, *paths: Path) -> None:
@@ -84,7 +84,7 @@ def _holds_only(pattern: str) -> Callable[[Path], bool]:
 
 def _is_head(path: Path) -> bool:
     """A head's folder is replaced as a whole, so it must hold nothing else."""
-    if not path.is_dir() or not _visible_names(path) <= HEAD_FILES:
+    if not path.is_dir() or not {entry.name for entry in path.iterdir()} <= HEAD_FILES:
         return False
     config = path / "config.json"
     return not config.exists() or _opens_with('"format_version"', '"_target_"')(config)

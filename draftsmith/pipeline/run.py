@@ -50,6 +50,8 @@ class Run:
         `target` is a hub id, a folder, or a loaded transformers model, whose `tokenizer` may be given too. `head` is a
         built-in head's name or a subclass of `Head`. `settings` takes the command line's keys.
         """
+        if not isinstance(output_dir, str | os.PathLike):
+            raise UserError(f"A Run needs its folder first, as in Run('runs/a'), not {output_dir!r}.")
         is_loaded = target is not None and not isinstance(target, str | os.PathLike)
         if is_loaded and not hasattr(target, "generation_config"):
             raise UserError(f"target= takes a hub id, a folder or a causal model, not a {type(target).__name__}.")
@@ -87,7 +89,7 @@ class Run:
 
         `prompts` are strings, message lists or the rows of a `datasets.Dataset`. None takes `data.path`, or invents.
         """
-        with _user_errors():
+        with self._stage():
             return training.make_data(self._workspace, prompts)
 
     def train(self, on_step: StepCallback | None = None) -> TrainResult:
@@ -95,35 +97,60 @@ class Run:
 
         `on_step` is called with each line of `metrics.jsonl`, as a dict. If it raises, training saves and stops.
         """
-        with _user_errors():
-            return training.train(self._workspace, on_step)
+        with self._stage():
+            return training.train(self._workspace, _guarded(on_step) if on_step else None)
 
     def tune(self) -> Tuning:
         """Find the fastest tree size on this machine, which `tree.nodes=auto` then uses."""
-        with _user_errors():
+        with self._stage():
             return decoding.tune(self._workspace)
 
     def evaluate(self, prompts: Iterable[Any] | None = None) -> Results:
         """Decode with and without drafts, and write the results and the report. None takes `eval.path`."""
-        with _user_errors():
+        with self._stage():
             return decoding.evaluate(self._workspace, prompts)
 
     def export(self, format: str | None = None) -> Export:
         """Write the head for a serving engine. None takes `export.format`."""
         config = self._workspace.settings.config.export
-        with _user_errors():
+        with self._stage():
             return exporting.export(self._workspace, replace(config, format=format or config.format))
 
     def decoder(self) -> Decoder:
         """A decoder with the run's target, head and `drafter.*` and `tree.*` settings."""
-        with _user_errors():
+        with self._stage():
             return Decoder(decoding.open_engine(self._workspace))
+
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        self._workspace.forget_loaded_model()
+        with _user_errors():
+            yield
+
+
+class _CallbackError(Exception):
+    """Carries an OSError of the caller's own past the handling of ours."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
+def _guarded(on_step: StepCallback) -> StepCallback:
+    def call(line: dict[str, Any]) -> None:
+        try:
+            on_step(line)
+        except OSError as error:
+            raise _CallbackError(error) from error
+
+    return call
 
 
 @contextmanager
 def _user_errors() -> Iterator[None]:
     try:
         yield
+    except _CallbackError as wrapper:
+        raise wrapper.error from None
     except OSError as error:
         raise UserError(os_error_advice(error)) from error
 

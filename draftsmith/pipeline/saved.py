@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import uuid
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 from draftsmith.conf import values
 from draftsmith.conf.loader import Settings, load_settings
 from draftsmith.conf.schema import Config, flatten, is_under, within, without
+from draftsmith.data.store import SHARDS, Store
 from draftsmith.eval.config import ENGINE_SETTINGS
 from draftsmith.files import file_digest, read_json, write_json, write_text
 from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute, anchored, on_disk, relocated
 from draftsmith.pipeline.ownership import is_written_config, refuse_foreign
 from draftsmith.terminal import log
+from draftsmith.train.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 Given = dict[str, Any]
@@ -54,6 +57,24 @@ def with_saved(given: Given, saved: Given) -> Settings:
     return load_settings(values.from_python(merged(given, saved)))
 
 
+def for_command(settings: Settings, for_training: bool) -> Settings:
+    """A command's settings, with those of the run that it could not give otherwise without being refused."""
+    folder = RunFolder(settings.config.folder)
+    if Checkpoints(folder.checkpoints).exist():
+        saved = within(read_saved(folder), *TRAINING_KEYS)
+    elif any(folder.store.glob(SHARDS)) and not settings.config.data.store and Store(folder.store).entries:
+        saved = within(read_saved(folder), "target", "data")
+        if not for_training:
+            saved.pop("data.rows", None)
+        if saved.get("data.store"):
+            return settings  # they are of another store than the folder's own
+    else:
+        return settings
+    if not for_training:
+        saved = without(saved, *LENGTH_KEYS)  # with no budget of its own, `data` reads its files to the end
+    return with_saved(settings.given | {"output_dir": settings.config.output_dir}, saved)
+
+
 def merged(given: Given, saved: Given) -> Given:
     for triggers, set_aside in SET_ASIDE:
         if any(key in given for key in triggers):
@@ -76,8 +97,31 @@ def read_saved(folder: RunFolder) -> Given:
     refuse_foreign(folder, folder.record)
     record = read_json(folder.record, FORMAT_VERSION)
     saved = without(record["settings"], *NEVER_SAVED)
-    saved_in = Path(record.get("saved_in", folder.root))
-    return _with_paths(saved, functools.partial(relocated, saved_in=saved_in, now_in=absolute(folder.root)))
+    return _moved_along(saved, Path(record.get("saved_in", folder.root)), folder)
+
+
+def run_id(folder: RunFolder) -> str | None:
+    """What a shared store knows the run by, wherever its folder is."""
+    return _record(folder).get("id")
+
+
+def from_own_config(path: Path, from_file: values.Values, typed: values.Values) -> values.Values:
+    """The values of `--config path`. A run's own config.yaml stands for that run, wherever its folder is now."""
+    folder = RunFolder(absolute(path).parent)
+    saved_in = _record(folder).get("config_saved_in") if absolute(path) == folder.config else None
+    if saved_in is None or from_file.get("output_dir") != values.literal(saved_in):
+        return from_file
+    from_file = _moved_along(from_file, Path(saved_in), folder) | {"output_dir": values.literal(folder.root)}
+    goes_on = absolute(typed.get("output_dir") or folder.root) == folder.root
+    if goes_on and any(key in typed for key in LENGTH_KEYS):
+        # The file spells out the earlier length, and the default limit on epochs, as if they had been asked for.
+        return without(from_file, *LENGTH_KEYS, "train.max_epochs")
+    return from_file
+
+
+def _moved_along(given: Given, saved_in: Path, folder: RunFolder) -> Given:
+    move = functools.partial(relocated, saved_in=saved_in, now_in=absolute(folder.root))
+    return _with_paths(given, move) | _with_paths(within(given, "data"), functools.partial(move, follows=True))
 
 
 def save(folder: RunFolder, given: Given) -> None:
@@ -99,7 +143,7 @@ def write_config_yaml(folder: RunFolder, config: Config) -> None:
     # A serve command or an address may hold a secret.
     portable.eval = portable.eval.without_engine()
     write_text(folder.config, values.to_yaml(portable))
-    _update_record(folder, config_digest=file_digest(folder.config))
+    _update_record(folder, config_digest=file_digest(folder.config), config_saved_in=str(absolute(folder.root)))
 
 
 def _wrote_config_yaml(folder: RunFolder) -> bool:
@@ -113,7 +157,8 @@ def _record(folder: RunFolder) -> dict[str, Any]:
 
 
 def _update_record(folder: RunFolder, **changes: Any) -> None:
-    write_json(folder.record, {"format_version": FORMAT_VERSION, "settings": {}} | _record(folder) | changes)
+    blank = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "settings": {}}
+    write_json(folder.record, blank | _record(folder) | changes)
 
 
 def _with_paths(given: Given, change: Callable[[str], str]) -> Given:
@@ -137,8 +182,8 @@ def _from_config_yaml(folder: RunFolder) -> Given:
     changed = {
         key: value
         for key, value in values.from_command_line([], str(folder.config)).items()
-        # The checkpoints know the head.
-        if value != defaults.get(key) and not is_under(key, "head", *NEVER_SAVED)
+        # The checkpoints know the head. An export's precision there is most likely that version's default.
+        if value != defaults.get(key) and not is_under(key, "head", "export.dtype", *NEVER_SAVED)
     }
 
     def near_the_run(name: str) -> str:

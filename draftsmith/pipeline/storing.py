@@ -1,15 +1,17 @@
 """The data stage: make a store, grow it, take it as it is, or refuse it."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from draftsmith.conf.schema import Config
+from draftsmith.conf.schema import Config, flatten, within
 from draftsmith.data.backlog import Backlog
 from draftsmith.data.build import Goal
+from draftsmith.data.config import AMOUNTS, DataConfig
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.data.key import store_key
 from draftsmith.data.parts import Inputs, Part
@@ -17,10 +19,11 @@ from draftsmith.data.sizes import stored_layers
 from draftsmith.data.sources import refuse_empty_sources
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError, suggest
-from draftsmith.files import differences, digest
+from draftsmith.files import differences
 from draftsmith.paths import absolute
 from draftsmith.pipeline.budget import Extension, rows_for_steps
 from draftsmith.pipeline.filling import Filling
+from draftsmith.pipeline.saved import run_id
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoint
@@ -54,30 +57,32 @@ class DataSummary:
         return f"{tally} ({reasons})" if reasons else tally
 
 
-@dataclass(frozen=True)
-class Training:
-    """The training that follows the data stage."""
-
-    checkpoint: Checkpoint | None = None
-    extension: Extension | None = None
-
-
 class DataStage:
     """Constructing it checks all that can be checked, and decides whether to make rows. `run` then does so."""
 
-    def __init__(self, workspace: Workspace, config: Config, training: Training | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        config: Config,
+        checkpoint: Checkpoint | None,
+        for_training: bool,
+        extension: Extension | None = None,
+    ) -> None:
+        """`checkpoint` is the run's newest. With `for_training`, training follows, perhaps under an `extension`."""
         self.workspace = workspace
         self.config = config
-        self.training = training
+        self.checkpoint = checkpoint
+        self.for_training = for_training
+        self.extension = extension
         self.folder = workspace.store_folder
         self.data = workspace.resolve_data(config)
         store = workspace.existing_store()
         #: The store so far. One without documents counts as none, so that other settings can be tried in its place.
         self.store = store if store and store.entries else None
-        self.inputs = self._find_inputs()
+        self.seed = self._data_seed()
         self.parts: list[Part] = []
         #: The rows to choose from, or None if the store is taken as it is.
-        self.backlog = self._backlog_of(self.store) if self.store else self._first_backlog()
+        self.backlog = self._backlog_or_as_it_is(self.store) if self.store else self._first_backlog()
 
     def run(self, taps: Callable[[], tuple[int, ...]]) -> Store:
         """`taps` gives the layers that the head reads, which a new store must hold."""
@@ -86,11 +91,13 @@ class DataStage:
         store = self.store
         if self.backlog:
             layers = store.layers if store else stored_layers(self.workspace.source.spec, self.data, taps())
-            filling = Filling(self.workspace, self.data, self.config.seed, layers, self.backlog, self._goal())
+            filling = Filling(self.workspace, self.data, self.seed, layers, self.backlog, self._goal())
             # The run's own folder is locked already.
             own_lock = self.folder == self.workspace.folder.root
             with nullcontext() if own_lock else processes.locked(self.folder):
-                store = filling.run(self.config.seconds, self._run_tag if self.training else None)
+                # Data that was made with no thought of a budget is not charged to a later one.
+                charged = self.for_training or self.config.budget is not None
+                store = filling.run(run_id(self.workspace.folder), self.config.seconds, charged)
         assert store is not None
         summary = DataSummary.of(store)
         if not store.entries:
@@ -104,56 +111,56 @@ class DataStage:
 
     def seconds_spent(self, store: Store) -> float:
         """The part of this run's budget, or of what was just added to it, that went into `store`."""
-        if not self._made_for(store, self.config.seconds):
+        finished = store.manifest["finished"]
+        if not finished or finished["budget"] != self.config.seconds:
             return 0.0
-        if self._in_own_folder and not (self.training and self.training.checkpoint):
+        if self._in_own_folder and not self.checkpoint:
             return store.seconds
-        return store.manifest["finished"].get("added_seconds", store.seconds)
+        if self._in_own_folder or (finished.get("charged") and self._filled_last(store)):
+            return finished.get("added_seconds", store.seconds)
+        return 0.0
 
     @property
     def _in_own_folder(self) -> bool:
         return absolute(self.folder) == absolute(self.workspace.folder.store)
 
-    @property
-    def _run_tag(self) -> str:
-        """Tells a shared store which run filled it. It holds when the two folders move together."""
-        return digest(Path(*absolute(self.workspace.folder.root).parts[-2:]).as_posix())
+    def _filled_last(self, store: Store) -> bool:
+        """Whether this run was the last to add to `store`."""
+        fillers = store.manifest.get("filled_by")
+        return fillers[-1] == run_id(self.workspace.folder) if fillers else self._in_own_folder
 
-    def _made_for(self, store: Store, budget: float | None) -> bool:
-        """Whether the store was last filled by this run, under that budget."""
-        finished = store.manifest["finished"]
-        if not finished or finished["budget"] != budget:
-            return False
-        return self._in_own_folder or finished.get("run") == self._run_tag
+    def _owns(self, store: Store) -> bool:
+        """A run that has only borrowed a store does not grow it unasked."""
+        return self._in_own_folder or run_id(self.workspace.folder) in store.manifest.get("filled_by", [])
 
-    @property
-    def _holds_trained_rows(self) -> bool:
-        """Whether the run has a checkpoint, and the store all that it has trained on."""
-        checkpoint = self.training.checkpoint if self.training else None
-        return bool(checkpoint and self.store and self.store.as_of(checkpoint.data))
+    def _holds_trained_rows(self, store: Store) -> bool:
+        """Whether training goes on from a checkpoint, and the store has all that it has trained on."""
+        return bool(self.for_training and self.checkpoint and store.as_of(self.checkpoint.data))
 
-    def _find_inputs(self) -> Inputs | None:
-        """None if the files are gone, and the run can go on without them."""
-        try:
-            return Inputs(self.data.sources)
-        except UserError as error:
-            inherited = not self.workspace.typed("data.path", "data.mix")
-            usable = self._holds_trained_rows or (self.training and self.store and self.store.is_finished)
-            if not (inherited and usable):
-                raise
-            log.warning("Going on with the rows that the store has. %s", error)
-            return None
+    @functools.cached_property
+    def _content_is_given(self) -> bool:
+        """Whether this very command says what the rows should be. Remembered settings only say what they were."""
+        given = self.workspace.settings.given
+        defaults = dict(flatten(asdict(DataConfig()), "data."))
+        keys = [key for key in within(given, "data") if key.removeprefix("data.") not in AMOUNTS]
+        differs = any(self.workspace.typed(key) and given[key] != defaults.get(key) for key in keys)
+        return differs or (self.workspace.typed("recipe") and self.config.data.describes_content)
+
+    def _data_seed(self) -> int:
+        """Runs with other seeds may train on one store. Rows that they add follow the store's own seed."""
+        seed_is_for_data = self._content_is_given or (self.workspace.typed("seed") and not self.for_training)
+        return self.store.key["seed"] if self.store and not seed_is_for_data else self.config.seed
 
     def _first_backlog(self) -> Backlog:
-        assert self.inputs
+        inputs = Inputs(self.data.sources)
         refuse_empty_sources(self.data.sources)
         if not any(source.path for source in self.data.sources):
             self._say_prompts_are_invented()
-        self.parts = [self.inputs.first_part()]
-        return Backlog(self.inputs, self.parts, done=set())
+        self.parts = [inputs.first_part()]
+        return Backlog(inputs, self.parts, done=set())
 
     def _say_prompts_are_invented(self) -> None:
-        if self.config.data.store and self.training:
+        if self.config.data.store and self.for_training:
             # A mistyped data.store looks just like a new one.
             beside = [str(path) for path in self.folder.parent.glob("*") if Store.exists(path)]
             hint = suggest(str(self.folder), beside)
@@ -161,17 +168,27 @@ class DataStage:
         else:
             log.info("With no data.path, the target invents its own prompts.")
 
+    def _backlog_or_as_it_is(self, store: Store) -> Backlog | None:
+        """Files that a run only remembers may have been deleted or edited since. That must not stop its training."""
+        try:
+            return self._backlog_of(store)
+        except UserError as error:
+            asks_for_data = self._content_is_given or self.workspace.typed("data.rows") or not self.for_training
+            if asks_for_data or not (store.is_finished or self._holds_trained_rows(store)):
+                raise
+            self._refuse_differences(store, self._differences(store, {}, only_target=True))
+            log.warning("Going on with the rows that the store has. %s", error)
+            return None
+
     def _backlog_of(self, store: Store) -> Backlog | None:
         """None if no row is to be added to `store`. Raises if it cannot serve these settings."""
-        if self.inputs is None:
-            self._refuse_differences(store, self._differences(store, {}, only_target=True))
-            return None
-        self.parts = self.inputs.parts_of(store)
-        sources = self.inputs.identity_beside(store, self.parts)
+        inputs = Inputs(self.data.sources)
+        self.parts = inputs.parts_of(store)
+        sources = inputs.identity_beside(store, self.parts)
         if self.data.path and absolute(self.data.path) == absolute(given_prompts_folder(self.folder)):
             sources = store.key["data"]["sources"]  # prompts that are handed over join any store
         mismatches = self._differences(store, sources)
-        new_part = None if mismatches else self._new_part(store)
+        new_part = None if mismatches else self._new_part(store, inputs)
         if new_part:
             self.parts.append(new_part)
 
@@ -179,29 +196,29 @@ class DataStage:
             self._refuse_differences(store, mismatches)
         elif mismatches:
             # Training takes a finished store as it is. Only the target must fit, and any data settings that were given.
-            only_target = bool(self.training) and not self.config.data.describes_content
+            only_target = self.for_training and not self._content_is_given
             self._refuse_differences(store, self._differences(store, sources, only_target, any_dtype=True))
+            if self._would_grow(store):
+                log.warning("The store gets no more rows, as it has other settings: %s.", "; ".join(mismatches))
             return None
         elif not self._would_grow(store):
             return None
-        backlog = Backlog(self.inputs, self.parts, store.rows_done)
+        backlog = Backlog(inputs, self.parts, store.rows_done)
         return None if store.is_finished and backlog.size == 0 else backlog
 
     def _must_grow(self, store: Store) -> bool:
         if not store.is_finished:
-            return not self._holds_trained_rows
-        if self.training:
+            return not self._holds_trained_rows(store)
+        if self.for_training:
             return (self.data.rows or 0) > store.manifest["finished"]["rows_asked"]
         return self._falls_short(store)
 
     def _would_grow(self, store: Store) -> bool:
-        """An unfinished store is finished if that is possible, and a run that is made longer gets more of its data."""
+        """A run finishes a filling of its own that was interrupted, and gets more data when it is made longer."""
         if not store.is_finished:
-            return True
-        extension = self.training.extension if self.training else None
-        if extension is None or not extension.restarts:
-            return False
-        return self._made_for(store, extension.checkpoint.settings["budget"]) and self._falls_short(store)
+            return self._filled_last(store)
+        is_longer = self.extension is not None and self.extension.restarts
+        return is_longer and self._owns(store) and self._falls_short(store)
 
     def _falls_short(self, store: Store) -> bool:
         goal = self._goal()
@@ -209,9 +226,8 @@ class DataStage:
         has_time = store.seconds < NEARLY_ALL * (goal.seconds or math.inf)
         return lacks_rows and has_time
 
-    def _new_part(self, store: Store) -> Part | None:
-        assert self.inputs
-        part = self.inputs.new_part(store, self.parts)
+    def _new_part(self, store: Store, inputs: Inputs) -> Part | None:
+        part = inputs.new_part(store, self.parts)
         if part is None:
             return None
         names = ", ".join(name for files in part.files for name in files or {})
@@ -225,7 +241,7 @@ class DataStage:
         self, store: Store, sources: dict[str, Any], only_target: bool = False, any_dtype: bool = False
     ) -> list[str]:
         """`any_dtype` is for a store that is only read: features in another precision serve training just as well."""
-        key = store_key(self.workspace.source, self.data, sources, self.config.seed)
+        key = store_key(self.workspace.source, self.data, sources, self.seed)
         if only_target or any_dtype:
             key["target"]["dtype"] = store.key["target"]["dtype"]
         # Weights that are held in memory have no files to compare, and weights in files no fingerprint until loaded.
@@ -255,9 +271,11 @@ class DataStage:
             rows = newest.rows_before + rows_for_steps(config.train.max_steps, batch_tokens, self.data.max_new_tokens)
 
         ends_by_itself = rows is not None or any(source.path for source in self.data.sources)
-        if config.seconds is None or (config.budget is None and ends_by_itself and not self.training):
+        if config.seconds is None or (config.budget is None and ends_by_itself and not self.for_training):
             return Goal(rows, None)
-        extension = self.training.extension if self.training else None
-        allowance = extension.added_seconds if extension and extension.added_seconds else config.seconds
+        earlier_budget = self.checkpoint.settings["budget"] if self.checkpoint else None
+        allowance = config.seconds
+        if earlier_budget and earlier_budget < config.seconds:
+            allowance -= earlier_budget
         seconds = max(config.seconds * self.data.share, newest.seconds_before + allowance * self.data.share)
         return Goal(rows, seconds)

@@ -1,6 +1,7 @@
 """The stages that make data and train a head."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from draftsmith.heads.folder import build_head
 from draftsmith.pipeline import budget, resuming, saved
 from draftsmith.pipeline.budget import Extension
 from draftsmith.pipeline.ownership import refuse_foreign, refuse_foreign_store
-from draftsmith.pipeline.storing import DataStage, DataSummary, Training
+from draftsmith.pipeline.storing import DataStage, DataSummary
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
+from draftsmith.train.best_head import saved_head
 from draftsmith.train.checkpoints import Checkpoint, Checkpoints
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.plan import Plan
@@ -62,32 +64,34 @@ def make_data(workspace: Workspace, prompts: Iterable[Any] | None) -> DataSummar
     spec = workspace.source.spec
     refuse_foreign(folder, folder.record)
     refuse_foreign_store(workspace.store_folder, folder)
-    trained = Checkpoints(folder.checkpoints).exist()
-    if not trained:
-        sketch_head(workspace, spec)
     with workspace.processes.locked(folder.root):
-        before = workspace.settings
-        try:
-            if prompts is not None:
-                _take_prompts(workspace, prompts)
-            stage = DataStage(workspace, workspace.settings.config)
-        except UserError:
-            workspace.settings = before
-            raise
+        checkpoint = Checkpoints(folder.checkpoints).newest()
+        if not checkpoint:
+            sketch_head(workspace, spec)
+        with nullcontext() if prompts is None else _given_prompts(workspace, prompts):
+            stage = DataStage(workspace, workspace.settings.config, checkpoint, for_training=False)
         if workspace.processes.is_main:
-            _save_data_settings(workspace, trained)
+            _save_data_settings(workspace, trained=checkpoint is not None)
         return DataSummary.of(stage.run(lambda: sketch_head(workspace, spec).taps))
 
 
-def _take_prompts(workspace: Workspace, prompts: Iterable[Any]) -> None:
-    """Keep prompts from memory as a file, and make that the run's `data.path`."""
-    data = workspace.settings.config.data
+@contextmanager
+def _given_prompts(workspace: Workspace, prompts: Iterable[Any]) -> Iterator[None]:
+    """Keep prompts from memory as a file, and make that the run's `data.path`. Both are undone if they are refused."""
+    earlier = workspace.settings
+    data = earlier.config.data
     kept_in = given_prompts_folder(workspace.store_folder)
     with workspace.processes.main_writes() as is_main:
-        if is_main:
-            keep_prompts(prompts, kept_in, data.columns, data.rows)
-    others = without(workspace.settings.given, "data.split", "data.subset")
+        new_file = keep_prompts(prompts, kept_in, data.columns, data.rows) if is_main else None
+    others = without(earlier.given, "data.split", "data.subset")
     workspace.settings = saved.with_saved({"data.path": str(kept_in), "data.mix": []}, others)
+    try:
+        yield
+    except UserError:
+        workspace.settings = earlier
+        if new_file:
+            new_file.unlink()
+        raise
 
 
 def _save_data_settings(workspace: Workspace, trained: bool) -> None:
@@ -137,7 +141,7 @@ def _check_before_training(workspace: Workspace) -> None:
         raise UserError(
             f"{folder.root} holds a head and no checkpoint of it. Choose another output_dir, or move the head."
         )
-    refuse_foreign(folder, folder.record, folder.head, folder.checkpoints, folder.metrics)
+    refuse_foreign(folder, folder.record, folder.checkpoints, folder.metrics)
     refuse_foreign_store(workspace.store_folder, folder)
 
 
@@ -149,10 +153,11 @@ def _current_spec(workspace: Workspace, store: Store) -> TargetSpec:
 
 def _begin(workspace: Workspace) -> tuple[Config, Store, Start, Plan]:
     config = workspace.settings.config
+    refuse_foreign(workspace.folder, workspace.folder.head)
     sketch = sketch_head(workspace, workspace.source.spec)
     for warning in portability_warnings(sketch):
         log.warning(warning)
-    stage = DataStage(workspace, config, Training())
+    stage = DataStage(workspace, config, checkpoint=None, for_training=True)
     if workspace.processes.is_main:
         saved.save(workspace.folder, workspace.settings.given)
     store = stage.run(lambda: sketch.taps)
@@ -171,7 +176,9 @@ def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store
     device = workspace.source.device
     config = resuming.resumed_config(workspace.settings, checkpoint, folder)
     extension = Extension.between(checkpoint, config, workspace.settings.asks("train.max_epochs"))
-    stage = DataStage(workspace, config, Training(checkpoint, extension))
+    if extension or checkpoint.progress.share < 1 or not saved_head(folder.head):
+        refuse_foreign(folder, folder.head)  # it is about to be written again
+    stage = DataStage(workspace, config, checkpoint, for_training=True, extension=extension)
     whole_store = stage.run(lambda: sketch_head(workspace, workspace.source.spec).taps)
     store = whole_store.as_of(checkpoint.data)
     if store is None:

@@ -16,6 +16,7 @@ from draftsmith.files import recover
 from draftsmith.heads.folder import find_head, head_target
 from draftsmith.layout import RunFolder
 from draftsmith.pipeline.processes import Processes
+from draftsmith.pipeline.saved import read_saved
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device
 from draftsmith.target.source import ModelSource
@@ -35,8 +36,14 @@ class Workspace:
         store = settings.config.data.store
         self.store_folder = Path(store).expanduser() if store else self.folder.store
         self.processes = Processes.from_environment()
+        self._warned_of_adapter = False
         self._model = model
         self._tokenizer = tokenizer
+
+    @property
+    def has_loaded_model(self) -> bool:
+        """Whether the target was handed over as a model, not by its name."""
+        return self._model is not None
 
     def typed(self, *keys: str) -> bool:
         return not self._typed.isdisjoint(keys)
@@ -45,7 +52,7 @@ class Workspace:
     def source(self) -> ModelSource:
         settings = self.settings.config.target
         self.processes.connect(on_cpu=choose_device(settings.device).type == "cpu")
-        if self._model is not None:
+        if self.has_loaded_model:
             return ModelSource.from_model(self._model, self._tokenizer, settings)
         return ModelSource.find(self.target_settings())
 
@@ -69,14 +76,45 @@ class Workspace:
         if self.source.device.type != "cpu":
             torch.accelerator.empty_cache()
 
+    def forget_loaded_model(self) -> None:
+        """The caller may have trained their model since the last call, and the runtime holds copies of its weights."""
+        if self.has_loaded_model:
+            vars(self).pop("source", None)
+            vars(self).pop("target", None)
+
     def target_settings(self) -> TargetConfig:
         """The `target.*` settings. With no `target.name`, the target is that of the run's head or store."""
-        if self._model is not None:
+        if self.has_loaded_model:
             return self.source.settings
         settings = self.settings.config.target
-        if settings.name is None and (recorded := self._recorded_target()):
-            return replace(settings, name=recorded.model, adapter=settings.adapter or recorded.adapter)
-        return settings
+        if settings.name is not None:
+            self._warn_of_lost_adapter()
+            return settings
+        recorded = self._recorded_target()
+        if recorded is None:
+            return settings
+        name = recorded.model
+        adapter = recorded.adapter
+        if Path(name).is_absolute() and not Path(name).exists():
+            # The model has moved, and a later command may have said where.
+            remembered = read_saved(self.folder)
+            if remembered.get("target.name"):
+                name = remembered["target.name"]
+                adapter = remembered.get("target.adapter")
+        return replace(settings, name=name, adapter=settings.adapter or adapter)
+
+    def _warn_of_lost_adapter(self) -> None:
+        if self._warned_of_adapter or self.settings.config.target.adapter:
+            return
+        named = self.settings.config.drafter.head
+        head = find_head(named) if named else self.folder.head
+        recorded = head_target(head) if (head / "config.json").exists() else None
+        if recorded and recorded.adapter:
+            self._warned_of_adapter = True
+            log.warning(
+                "The head was trained with the adapter %s. Unless target.name has it merged in, add target.adapter.",
+                recorded.adapter,
+            )
 
     def _recorded_target(self) -> TargetSpec | None:
         config = self.settings.config

@@ -21,6 +21,14 @@ MOST_DOCUMENTS = 32
 SECONDS_FOR_EACH_DOCUMENT = 15  # of training, so that a short budget is not spent on scoring
 
 
+def saved_head(folder: Path) -> Head | None:
+    """The head in a run's `head/`, unless it is missing or damaged."""
+    try:
+        return load_head(folder.absolute())  # a relative name could be taken for a hub id
+    except UserError:
+        return None
+
+
 class BestHead:
     """The `head/` folder of a run in training."""
 
@@ -37,16 +45,9 @@ class BestHead:
             save_head(head, self.folder, self._notes(progress, figures))
         return figures
 
-    def saved(self) -> Head | None:
-        """The head in the folder, unless it is missing or damaged."""
-        try:
-            return load_head(self.folder.absolute())
-        except UserError:
-            return None
-
     def rescore(self, progress: Progress) -> None:
         """Score the saved head again, as it will be compared with the heads to come."""
-        head = self.saved()
+        head = saved_head(self.folder)
         if head is None:
             progress.best = 0.0
             return

@@ -16,7 +16,7 @@ from draftsmith.heads.base import Head
 from draftsmith.layout import RunFolder
 from draftsmith.terminal import log
 from draftsmith.train.batches import global_batches
-from draftsmith.train.best_head import SCORE, BestHead
+from draftsmith.train.best_head import SCORE, BestHead, saved_head
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import TrackConfig
 from draftsmith.train.dataset import TrainingData
@@ -176,7 +176,7 @@ class Trainer:
     def _restore_lost_head(self) -> None:
         log.info("Training had already finished, at step %d.", self.progress.step)
         head = self.learner.snapshot()
-        if head and not self.best_head.saved():
+        if head and not saved_head(self.folder.head):
             log.warning("%s is missing or damaged, so it is written from the last checkpoint.", self.folder.head)
             self.progress.best = 0.0
             self.best_head.offer(head, self.progress)
