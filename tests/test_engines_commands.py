@@ -120,7 +120,9 @@ def test_a_slowdown_fails_the_gate_and_the_export_says_so(here, cli, target, mon
     assert results.shortfalls == [
         f"The head has speedup {entry.speedup:.2f} in llama.cpp b77-abc, below eval.min_speedup=0.9."
     ]
-    assert "too few prompts: 4. Use at least 10.\nDo not use this head in llama.cpp" in said.out
+    headline = results.verdict.splitlines()[0]
+    assert headline.startswith("Do not use this head in llama.cpp") and "too few prompts: 4" in headline
+    assert headline in said.out
     assert summary["eval/llama.cpp/head, 3 drafted, 1 at once/speedup"] == entry.speedup
 
     said = cli("export", f"output_dir={here.folder}", "export.format=gguf", "export.dtype=float32").out

@@ -123,8 +123,10 @@ def where_measured(results: dict[str, Any]) -> str:
         return "That was measured on two running servers, of which one was taken to serve this head."
     files = [Path(word).name for word in shlex.split(advice["plain_command"]) if word.endswith(".gguf")]
     serving = f", serving {files[0]}" if files else ""
+    # The count of threads is draftsmith's, and not the engine's.
+    hardware = re.sub(r", \d+ threads?$", "", results["environment"]["hardware"])
     return (
-        f"That was measured on a machine with {results['environment']['hardware']}{serving}, "
+        f"That was measured on a machine with {hardware}{serving}, "
         f"and with export.dtype={advice['export_dtype']}. Other hardware or precisions can reverse it."
     )
 
@@ -142,7 +144,7 @@ def _engine_speed(source: Path, export_format: str) -> list[str]:
     (advice,) = results["engine_advice"]
     paragraphs = [_as_text(advice["summary"]), _as_text(where_measured(results))]
     if advice["use_head"]:
-        paragraphs.append("For that speed, serve this export with these draft flags in place of those below:")
+        paragraphs.append("For that speed, use these draft flags, with this export's path, in place of those below:")
         paragraphs.append(_code_block(printable(shlex.join(advice["draft_flags"]))))
     return paragraphs
 

@@ -56,8 +56,7 @@ def advise(engine: str, entries: Sequence[Entry]) -> Advice:
         lines.append(sentence)
     lines += _gains_at_other_loads(best, entries, lightest)
     if best_with_head.prompts < MIN_PROMPTS:
-        caution = f"This advice rests on too few prompts: {best_with_head.prompts}. Use at least {MIN_PROMPTS}."
-        lines.insert(0, caution)
+        lines[0] += f" This rests on too few prompts: {best_with_head.prompts}. Use at least {MIN_PROMPTS}."
     return Advice(use_head, best, best_with_head, stops_paying_at, "\n".join(lines))
 
 

@@ -75,7 +75,8 @@ class Server:
             told = str(json.loads(self.client.get_text(self.engine.version_path))[self.engine.version_field])
         except (ServerError, ValueError, LookupError, TypeError):
             return None
-        return told if VERSION.fullmatch(told) else None
+        # llama.cpp says `b0-unknown` when it was built outside a git checkout.
+        return told if VERSION.fullmatch(told) and "unknown" not in told else None
 
     def check_vocabulary(self, probe: Prompt) -> None:
         """`probe` is `PROBE_TEXT` in the target's tokens."""

@@ -100,7 +100,8 @@ def notes(results: Results) -> list[str]:
     best = results.best
     found = list(results.warnings)
     if not best.is_plain and best.break_even_acceptance:
-        found.append(f"{best.name} stops paying below an acceptance length of {best.break_even_acceptance:.2f}.")
+        least = best.break_even_acceptance
+        found.append(f"In {OWN_DECODER}, {best.name} stops paying below an acceptance length of {least:.2f}.")
     if best.looping_share:
         found.append(_looping_note(best))
     for title, entries in chain_rows(results).items():
