@@ -7,7 +7,7 @@ from draftsmith.errors import UserError
 
 if TYPE_CHECKING:
     from draftsmith.decode.decoder import Decoder, load
-    from draftsmith.decode.loop import Generation
+    from draftsmith.decode.generation import Generation
     from draftsmith.heads.base import Head
     from draftsmith.pipeline.run import Run
 
@@ -17,7 +17,7 @@ __all__ = ["Decoder", "Generation", "Head", "Run", "UserError", "load"]
 # Imported on first use, so that `--help` and mistyped keys do not wait for torch.
 _MODULE_OF = {
     "Decoder": "decode.decoder",
-    "Generation": "decode.loop",
+    "Generation": "decode.generation",
     "Head": "heads.base",
     "Run": "pipeline.run",
     "load": "decode.decoder",

@@ -22,9 +22,9 @@ from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
 from draftsmith.decode.grow import grow
 from draftsmith.decode.params import SamplingParams
+from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.tree import TreeLimits
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.questions import read_questions
@@ -111,7 +111,7 @@ def agreement(runtime: HeadRuntime, target: Target, trace: Trace, length: int) -
         root_position = sequence_length - 1
         drafter.observe(tokens[:sequence_length], features[observed:root_position])
         observed = root_position
-        _, *our_draft = grow(tokens[root_position], [drafter], chain).nodes
+        _, *our_draft = grow(tokens[root_position], [drafter], chain)
         agreed += [node.token == token for node, token in zip(our_draft, their_draft, strict=True)]
     return agreed
 
@@ -141,14 +141,14 @@ def main() -> int:
 
     length = adapter.draft_tokens
     unrounded = HeadRuntime(head, target.frozen, exact=True)
-    engine = Engine(DrafterWeights(target, DrafterSpec(head)), TreeConfig(nodes=length + 1, kind="chain"))
+    speculator = Speculator(DrafterWeights(target, DrafterSpec(head)), TreeConfig(nodes=length + 1, kind="chain"))
     agreed = []
     their_lengths = []
     our_lengths = []
     for prompt, trace in zip(prompts, traces, strict=True):
         agreed += agreement(unrounded, target, trace, length)
         their_lengths += round_lengths(trace, prompt)
-        _, *rounds = engine.generate_rounds(prompt, SamplingParams(max_new_tokens=options.new_tokens))
+        _, *rounds = speculator.generate_rounds(prompt, SamplingParams(max_new_tokens=options.new_tokens))
         our_lengths += [len(round_.tokens) for round_ in rounds]
 
     share = statistics.fmean(agreed)

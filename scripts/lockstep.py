@@ -2,26 +2,7 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.loop import Round
-from draftsmith.target.session import TreeSession
-
-SPARE_CACHE_ROWS = 256  # room for the answer, so that no timed round pays for growing the cache
-
-
-@torch.inference_mode()
-def primed(engine: Engine, prefilled: TreeSession, features: torch.Tensor) -> Engine:
-    """A twin of `engine` that has read what `prefilled` has, without a pass of its own. `features` are for its head."""
-    twin = engine.twin()
-    (caches,) = twin.idle
-    caches.session.tokens = list(prefilled.tokens)
-    caches.session.cache = engine.target.backend.new_cache(1, prefilled.cache.capacity + SPARE_CACHE_ROWS)
-    caches.session.cache.take_over(prefilled.cache)
-    # Any token will do as the root: a generation starts by reading the last position again.
-    caches.proposer.observe([*prefilled.tokens, 0], features)
-    return twin
+from draftsmith.decode.generation import Round
 
 
 def in_lockstep(streams: dict[str, Iterator[Round]]) -> dict[str, list[Round]]:

@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import torch
 from common import print_table
-from lockstep import primed
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import clock
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.loop import Round
+from draftsmith.decode.generation import Round
 from draftsmith.decode.sampling import Sampler, Stop
+from draftsmith.decode.scheduler import Limits
+from draftsmith.decode.sequence import Caches, Sequence
+from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.tuning import hardware
 from draftsmith.heads.base import Head
 from draftsmith.heads.eagle3 import Eagle3
@@ -112,21 +113,30 @@ def start_runtime(model: PreTrainedModel, runtime: str, shape_name: str) -> Draf
     return DrafterWeights(target, DrafterSpec(head, lookup=True))
 
 
+@torch.inference_mode()
 def start_decoding(case: Case) -> Iterator[Round]:
     """Decoding from a KV cache of noise, which costs what a real one does."""
     target = case.weights.target
-    session = target.session()
-    session.tokens = torch.randint(target.spec.vocab_size, (case.context,)).tolist()
-    session.cache = target.backend.new_cache(1, case.context)
-    for block in session.cache.blocks:
-        block.uniform_(-1, 1)
-    features = torch.randn(
-        case.context, len(case.weights.spec.head.taps), target.spec.hidden_size, device=target.device
-    )
-
     names = case.weights.spec.names if case.nodes > 1 else []
-    engine = primed(Engine(case.weights, TreeConfig(case.nodes), names), session, features)
-    return engine.decode(session.tokens, Sampler(), Stop(case.context + MAX_NEW_TOKENS, device=target.device))
+    engine = Speculator(case.weights, TreeConfig(case.nodes), names).new_engine(Limits(sequences=1))
+    engine.pool.reserve(case.context + MAX_NEW_TOKENS)
+    prompt = torch.randint(target.spec.vocab_size, (case.context,)).tolist()
+    stop = Stop(case.context + MAX_NEW_TOKENS, device=target.device)
+
+    # The engine finds the prompt in a finished sequence, and so does not read it.
+    session = engine.pool.open()
+    session.prefill(prompt[:1])  # The generic runtime makes its blocks on the first pass.
+    session.tokens = prompt
+    session.table.prepare(0, case.context)
+    for block in engine.pool.cache.blocks.values():
+        block.uniform_(-1, 1)
+    drafting = engine.proposer.new_drafting()
+    features = torch.randn(case.context, len(engine.pool.layers), target.spec.hidden_size, device=target.device)
+    drafting.observe([*prompt, 0], features)
+    earlier = Sequence(prompt, Sampler(), stop)
+    earlier.caches = Caches(session, drafting)
+    engine.scheduler.remembered.append(earlier)
+    return (round_ for _, round_ in engine.run([Sequence(prompt, Sampler(), stop)]))
 
 
 def time_rounds(cases: list[Case]) -> dict[Case, list[Round]]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from common import draftsmith, print_table, standard_slice
 from engines import llama_cpp
-from lockstep import in_lockstep, primed
+from lockstep import in_lockstep
 from scipy import stats
 
 from draftsmith.conf.loader import load_settings
@@ -23,9 +23,9 @@ from draftsmith.data.store import Store
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.loop import Generation
+from draftsmith.decode.generation import Generation
 from draftsmith.decode.params import SamplingParams
+from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.tuning import hardware
 from draftsmith.eval.contenders import PROMPT_LOOKUP_TOKENS, Transformers
 from draftsmith.eval.questions import prompt_tokens, read_questions
@@ -80,7 +80,7 @@ def tune_once(weights: DrafterWeights, store_folder: Path, path: Path) -> None:
     if not path.exists():
         store = Store(store_folder) if Store.exists(store_folder) else None
         documents = tuning_documents(weights.target, store, seed=0)
-        tune(Engine(weights, TreeConfig(nodes=1)), documents, path)
+        tune(Speculator(weights, TreeConfig(nodes=1)), documents, path)
 
 
 def untrained_like(weights: DrafterWeights) -> DrafterWeights:
@@ -92,23 +92,18 @@ def untrained_like(weights: DrafterWeights) -> DrafterWeights:
     return DrafterWeights(weights.target, DrafterSpec(head))
 
 
-def build_engines(weights: DrafterWeights, sizes: list[int]) -> dict[str, Engine]:
-    engines = {AUTO: Engine(weights, TreeConfig())}
+def build_engines(weights: DrafterWeights, sizes: list[int]) -> dict[str, Speculator]:
+    engines = {AUTO: Speculator(weights, TreeConfig())}
     for size in sizes:
-        engines[f"{size} nodes"] = Engine(weights, TreeConfig(nodes=size))
-    engines["plain"] = Engine(weights, TreeConfig(nodes=1), names=[])
-    engines["untrained head, auto"] = Engine(untrained_like(weights), TreeConfig())
+        engines[f"{size} nodes"] = Speculator(weights, TreeConfig(nodes=size))
+    engines["plain"] = Speculator(weights, TreeConfig(nodes=1), names=[])
+    engines["untrained head, auto"] = Speculator(untrained_like(weights), TreeConfig())
     return engines
 
 
-def race_draftsmith(engines: dict[str, Engine], params: SamplingParams, prompt: list[int]) -> Answers:
-    """All our engines in lockstep, after one shared reading of the prompt."""
-    session = engines[AUTO].new_caches().session
-    with torch.inference_mode():
-        features = session.prefill(prompt).features
-    streams = {}
-    for name, engine in engines.items():
-        streams[name] = primed(engine, session, features).generate_rounds(prompt, params)
+def race_draftsmith(engines: dict[str, Speculator], params: SamplingParams, prompt: list[int]) -> Answers:
+    """All our engines in lockstep. Each reads the prompt for itself, which is not timed."""
+    streams = {name: engine.twin().generate_rounds(prompt, params) for name, engine in engines.items()}
 
     answers = {}
     for name, passes in in_lockstep(streams).items():

@@ -1,4 +1,15 @@
+import copy
+
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.generation import Generation
+from draftsmith.decode.sequence import Sequence
 from draftsmith.decode.tree import Drafter
+
+
+def decode(target, proposer, prompt, sampler, stop):
+    """One generation, on an engine of its own."""
+    engine = Engine(target.pool(proposer.taps), proposer)
+    return Generation("", [round_ for _, round_ in engine.run([Sequence(prompt, sampler, stop)])])
 
 
 class Oracle(Drafter):
@@ -15,8 +26,8 @@ class Oracle(Drafter):
     def observe(self, tokens, features):
         self.length = len(tokens)
 
-    def rewind(self, length):
-        self.length = length
+    def fork(self, length):
+        return copy.copy(self)
 
     def expand(self, nodes, count):
         guesses = []

@@ -18,8 +18,8 @@ from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import Costs
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
 from draftsmith.decode.pacing import Backoff
+from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.streaming import StopStrings, text_pieces
 from draftsmith.decode.tuning import find_costs, save_tuning
 from draftsmith.heads.folder import save_head
@@ -59,7 +59,7 @@ def test_a_stop_string_ends_generation_inside_an_accepted_path(target, monkeypat
         cut_short += 1 < len(last.path) < last.tree.depth
     assert cut_short > 5
     # The caches of a stopped stream are handed back, and are sound.
-    assert decoder._engine.idle and decoder.generate(PROMPT, 30).tokens == plain
+    assert decoder._speculator.idle and decoder.generate(PROMPT, 30).tokens == plain
 
 
 def test_a_stop_string_in_the_prompt_does_not_count(target):
@@ -184,12 +184,12 @@ def test_loading_without_a_model_explains_what_is_missing(target, tmp_path):
 def test_an_engine_tells_its_tree_size_and_footprint(target):
     head = make_head(target, "medusa")
     weights = DrafterWeights(target, DrafterSpec(head, lookup=True))
-    drafted = Engine(weights, TreeConfig(paths=[[0], [1], [0, 0]]))
+    drafted = Speculator(weights, TreeConfig(paths=[[0], [1], [0, 0]]))
     assert drafted.tree_size == 4
     assert drafted.footprint().parameters == sum(parameter.numel() for parameter in head.parameters())
     # A weight takes at least one byte.
     assert drafted.footprint().added_bytes >= drafted.footprint().parameters
-    plain = Engine(weights, TreeConfig(8), names=[])
+    plain = Speculator(weights, TreeConfig(8), names=[])
     assert (plain.tree_size, plain.footprint()) == (1, (0, 0))
 
 

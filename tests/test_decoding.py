@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from scripted import Oracle
+from scripted import Oracle, decode
 from tiny import make_head, make_model, make_tokenizer, reference, save_model
 from transformers import StoppingCriteria, StoppingCriteriaList
 
@@ -15,10 +15,11 @@ from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import Costs
 from draftsmith.decode.drafters.lookup import LookupDrafter
 from draftsmith.decode.drafters.model import ModelDrafter
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.hf_generate import sampler_and_stop
-from draftsmith.decode.loop import Generation, decode
-from draftsmith.decode.proposer import TreeProposer
+from draftsmith.decode.proposer import TreeProposer, Wish
 from draftsmith.decode.sampling import Sampler, Stop, generate_arguments
+from draftsmith.decode.sequence import Sequence
 from draftsmith.decode.tree import Node
 from draftsmith.heads.folder import save_head
 from draftsmith.target.chat import Chat
@@ -29,7 +30,7 @@ PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
 
 def run(target, proposer, prompt, limit, **arguments):
     sampler, stop = sampler_and_stop(target, prompt, limit, generate_arguments(target, 0, None, None) | arguments)
-    return Generation("", list(decode(target.session(), proposer, prompt, sampler, stop)))
+    return decode(target, proposer, prompt, sampler, stop)
 
 
 @given(
@@ -89,12 +90,12 @@ def test_sampled_output_has_the_targets_distribution(rule, top_k, top_p, lossles
     draws = 1500
     arguments = generate_arguments(target, 0.8, top_k, top_p)
     sampler, _ = sampler_and_stop(target, prompt, 3, arguments)
-    session = target.session()
     proposer = TreeProposer([ModelDrafter(draft, 4)], TreeConfig(3, rule=rule))
-    outputs = [Generation("", list(decode(session, proposer, prompt, sampler, Stop(6)))) for _ in range(draws)]
-    seen = collections.Counter(tuple(output.tokens) for output in outputs)
+    sequences = [Sequence(prompt, sampler, Stop(6)) for _ in range(draws)]
+    commits = list(Engine(target.pool(), proposer).run(sequences))
+    seen = collections.Counter(tuple(sequence.tokens[3:]) for sequence in sequences)
     exact = exact_distribution(target, prompt, arguments)
-    assert any(output.rounds == 1 for output in outputs) and all(exact[tokens] > 0 for tokens in seen)
+    assert any(len(round_.tokens) == 2 for _, round_ in commits) and all(exact[tokens] > 0 for tokens in seen)
     common = [tokens for tokens, probability in exact.items() if probability * draws >= 5]
     observed = [seen[tokens] for tokens in common]
     expected = [exact[tokens] * draws for tokens in common]
@@ -119,11 +120,11 @@ def test_a_tree_is_no_deeper_than_its_head(target, tmp_path):
     assert (tree.depth, len(tree.tokens)) == (2, 4)
 
 
-def test_lookup_follows_the_longest_match_and_forgets_on_rewinding():
+def test_lookup_follows_the_longest_match_and_a_fork_knows_only_its_own_text():
     lookup = LookupDrafter()
     lookup.observe([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], None)
     assert lookup.expand([Node(3)], 2)[0][0][0] == 4
-    lookup.rewind(2)
+    lookup = lookup.fork(2)
     lookup.observe([1, 2, 7, 3], None)
     assert lookup.expand([Node(3)], 2) == [[]]
 
@@ -148,6 +149,9 @@ class Steady(Oracle):
         self.guesses = guesses
         self.levels = 0
 
+    def fork(self, length):
+        return self
+
     def expand(self, nodes, count):
         self.levels += 1
         return [self.guesses] * len(nodes)
@@ -157,8 +161,8 @@ def test_a_node_is_verified_only_where_it_repays_its_time():
     def grown(verify):
         drafter = Steady([(1, 0.6), (2, 0.2), (3, 0.05)])
         proposer = TreeProposer([drafter], TreeConfig(), Costs([1, 8], verify, level=0.02, nodes=8))
-        proposer.start(0)
-        return len(proposer.propose(0, 20, Sampler()).tree.tokens), drafter.levels
+        (proposal,) = proposer.propose([Wish(proposer.new_drafting(), 0, 20, Sampler())])
+        return len(proposal.tree.tokens), drafter.levels
 
     # Each further node costs a third of a plain step on the one machine, and nothing on the other.
     assert grown([1.0, 1 + 7 / 3]) == (2, 1)
@@ -175,10 +179,14 @@ def test_a_cheap_head_that_offers_nothing_is_seldom_asked(target):
 def test_a_second_turn_reuses_the_cache(model_dir, trained, monkeypatch):
     decoder = draftsmith.load(model_dir, trained / "head", model_dir, lookup=True, nodes=8, dtype="float32")
     first = decoder.generate(PROMPT, 12)
-    session = decoder._engine.idle[0].session
+    pool = decoder._speculator.idle[0].pool
     read = []
-    prefill = session.prefill
-    monkeypatch.setattr(session, "prefill", lambda tokens: read.append(len(tokens)) or prefill(tokens))
+    run_pass = pool.run
+    monkeypatch.setattr(
+        pool,
+        "run",
+        lambda feeds: read.extend(len(feed.tokens) for feed in feeds if not feed.parents) or run_pass(feeds),
+    )
     for prompt in ([*PROMPT, *first.tokens, 1, 2, 3], [*PROMPT[:5], 99]):
         cached = decoder.generate(prompt, 12)
         assert cached.tokens == reference(decoder.model, prompt, 12)

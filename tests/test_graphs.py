@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from scripted import Oracle
+from scripted import Oracle, decode
 from tiny import make_head, make_model, make_target, reference
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
@@ -14,16 +14,16 @@ from draftsmith.decode.drafters.head_beam import BeamDrafter
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.decode.drafters.head_torch import TorchDrafter
 from draftsmith.decode.drafters.lookup import LookupDrafter
-from draftsmith.decode.loop import Generation, decode
-from draftsmith.decode.proposer import TreeProposer
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.proposer import TreeProposer, Wish
 from draftsmith.decode.sampling import Sampler, Stop
+from draftsmith.decode.sequence import Sequence
 from draftsmith.heads import flex
 from draftsmith.heads.flex import flex_error
 from draftsmith.kernel import binding
 from draftsmith.target.backends import graphs
-from draftsmith.target.backends.base import Step
 from draftsmith.target.backends.llama_torch import LlamaTorchBackend
-from draftsmith.target.session import TreeSession
+from draftsmith.target.session import Feed, TreePool
 
 # Decoding from here crosses the end of the first span.
 PROMPT = torch.randint(256, (488,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -55,9 +55,7 @@ class AsOnAccelerator(TorchDrafter):
 
 def run(target, drafters, tree, count):
     proposer = TreeProposer(drafters, tree)
-    return Generation(
-        "", list(decode(target.session(proposer.taps), proposer, PROMPT, Sampler(), Stop(len(PROMPT) + count)))
-    )
+    return decode(target, proposer, PROMPT, Sampler(), Stop(len(PROMPT) + count))
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "mistral"])
@@ -90,10 +88,13 @@ def test_a_beam_catches_up_after_a_pause_and_beyond_its_memory(traced):
     features = torch.randn(1400, len(head.taps), 32)
     start = 0
     assert proposers[1].drafters[0].one_pass
+    draftings = [proposer.new_drafting() for proposer in proposers]
     for end in (5, 8, 40, 42, 1300, 1303):
-        for proposer in proposers:
-            proposer.observe(text[: end + 1], features[start:end])
-        stepped, searched = (proposer.propose(text[end], 8, Sampler()).tree for proposer in proposers)
+        trees = []
+        for proposer, drafting in zip(proposers, draftings, strict=True):
+            drafting.observe(text[: end + 1], features[start:end])
+            trees.append(proposer.propose([Wish(drafting, text[end], 8, Sampler())])[0].tree)
+        stepped, searched = trees
         assert searched == stepped and len(searched.tokens) == 4
         start = end
 
@@ -112,13 +113,12 @@ def test_no_pass_waits_for_the_compiler_after_loading(monkeypatch):
     monkeypatch.setattr(torch, "compile", count)
     model = make_model("qwen3")
     backend, after_loading = LlamaTorchBackend(model, compiled=True), len(compiled)
-    session = TreeSession(backend, (1,))
+    session = TreePool(backend, (1,)).open()
     logits = session.prefill(PROMPT[:300]).logits
     for size in (1, 2, 16):
         session.verify([1] * size, [-1] * size)
         session.keep([0])
-    zeros = torch.zeros(3, 1, dtype=torch.long)
-    backend.forward(Step(zeros, zeros, zeros[:, 0]), backend.new_cache(3, 8), ())
+    session.pool.run([Feed(session.pool.open(), [0] * size, size, [-1] * size) for size in (1, 1, 3)])
     assert backend.name == "tuned (compiled)" and len(compiled) == after_loading == 6
     torch.testing.assert_close(logits[0], model(torch.tensor([PROMPT[:300]])).logits[0, -1], atol=2e-4, rtol=1e-3)
 
@@ -145,3 +145,19 @@ def test_flex_attention_visits_every_block_that_a_row_sees():
     keys = torch.arange(768)
     seen = ((first[:, None] <= keys) & (keys <= last[:, None])).view(3, 128, 6, 128).any(3).any(1)
     assert torch.equal(flex.interval_mask(first, last, 768).to_dense()[0, 0].bool(), seen)
+
+
+@pytest.mark.parametrize("name", ["eagle3.1", "dflash"])
+def test_a_ragged_batch_replays_graphs_and_drafts_the_trees_of_stepping(name, traced, caplog):
+    target = make_target("mistral", num_hidden_layers=2)
+    head = HeadRuntime(make_head(target, name), target.frozen, exact=True).head
+    prompts = [PROMPT[:40], [*PROMPT[:37], 1, 2], PROMPT[50:70]]
+    trees = []
+    for kind in (TorchDrafter, AsOnAccelerator):
+        engine = Engine(target.pool(tuple(sorted(set(head.taps)))), TreeProposer([kind(head)], TreeConfig(5, depth=2)))
+        sequences = [Sequence(prompt, Sampler(), Stop(len(prompt) + 6)) for prompt in prompts]
+        trees.append([round_.tree for _, round_ in engine.run(sequences)])
+        for sequence, prompt in zip(sequences, prompts, strict=True):
+            assert sequence.tokens[len(prompt) :] == reference(target.model, prompt, 6, eos_token_id=None)
+    assert trees[0] == trees[1] and "failed" not in caplog.text
+    assert any(shapes[1][0] == 3 for shapes in engine.pool.cache.graphs.recorded)

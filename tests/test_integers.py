@@ -10,6 +10,7 @@ from tiny import make_head, make_model, make_tokenizer
 from draftsmith.kernel import binding, product
 from draftsmith.kernel.linear import PanelLinear
 from draftsmith.target.chat import Chat
+from draftsmith.target.session import Feed
 from draftsmith.target.target import Target
 from draftsmith.train.batches import Packer
 from draftsmith.train.config import LossConfig
@@ -62,8 +63,7 @@ def test_data_is_rounded_only_when_precision_is_left_to_us():
     model, logits = make_model("qwen2"), []
     for int16_batches in (False, True):
         target = Target(model, Chat(make_tokenizer()), int16_batches=int16_batches)
-        slots = target.slots(2, 32, (), [1])
-        slots.add([1, 2, 3]), slots.add([1, 5])
-        logits.append(slots.step([7, 8]).logits)
+        pool = target.pool(for_data=True)
+        logits.append(pool.run([Feed(pool.open(), [1, 2, 3, 7], 1), Feed(pool.open(), [1, 5, 8], 1)]).logits)
     assert error(logits[0][1], target.model(torch.tensor([[1, 5, 8]])).logits[0, -1]) < 1e-5
     assert 1e-5 < error(logits[1], logits[0]) < 5e-3

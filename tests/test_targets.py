@@ -3,13 +3,12 @@ import itertools
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from scripted import Oracle
+from scripted import Oracle, decode
 from tiny import ARCHITECTURES, make_config, make_head, make_model, make_target, make_tokenizer, reference, save_model
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 import draftsmith
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.loop import Generation, decode
 from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads.folder import save_head
@@ -17,7 +16,7 @@ from draftsmith.kernel import binding
 from draftsmith.target.backends import fused, llama_torch
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
-from draftsmith.target.session import TreeSession
+from draftsmith.target.session import TreePool
 
 PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
 BACKENDS = {
@@ -47,7 +46,7 @@ def test_every_architecture_decodes_as_generate_does(kind, tmp_path):
 def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
     model, text = make_model(kind), torch.randint(256, (300,)).tolist()
     expected = model(torch.tensor([text]), output_hidden_states=True)
-    session = TreeSession(BACKENDS[backend](model), (1, 4))
+    session = TreePool(BACKENDS[backend](model), (1, 4)).open()
     session.prefill(text[:254])
     verified = session.verify([text[254], 7, text[255], 8, text[256]], [-1, 0, 0, 1, 2])
     session.keep([0, 2, 4])
@@ -62,7 +61,7 @@ def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
 @torch.inference_mode()
 def test_the_kernel_may_cut_a_context_into_parts(kind, threads, monkeypatch):
     model, text = make_model(kind, num_hidden_layers=1), torch.randint(256, (400,)).tolist()
-    session = TreeSession(BACKENDS["kernel"](model), ())
+    session = TreePool(BACKENDS["kernel"](model), ()).open()
     session.prefill(text[:398])
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     logits = session.verify([text[398], 7, text[399]], [-1, 0, 0]).logits[[0, 2]]
@@ -83,7 +82,7 @@ def test_half_precision_runs_on_the_tuned_runtime(dtype, runtime, model_dir, tra
     decoder = draftsmith.load(model_dir, trained / "head", **options)
     tokens = decoder.generate(PROMPT, 20).tokens
     logits = make_model()(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
-    assert decoder._engine.target.runtime.startswith("tuned")
+    assert decoder._speculator.target.runtime.startswith("tuned")
     assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.3
 
 
@@ -92,7 +91,7 @@ def test_a_hybrid_accepts_chains_and_measures_its_own_costs():
     expected = reference(target.model, PROMPT, 30)
     text = PROMPT + [0 if index % 7 == 6 else token for index, token in enumerate(expected)]
     drafting = TreeProposer([Oracle(text)], TreeConfig(5), chains=True)
-    output = Generation("", list(decode(target.session(), drafting, PROMPT, Sampler(), Stop(len(text)))))
+    output = decode(target, drafting, PROMPT, Sampler(), Stop(len(text)))
     assert output.tokens == expected and output.acceptance_length > 2
     decoder = draftsmith.load(target.model, lookup=True, tokenizer=target.chat.tokenizer)
     assert decoder.generate(PROMPT, 30).tokens == decoder.generate(PROMPT, 30).tokens == expected

@@ -11,7 +11,7 @@ from draftsmith.conf.loader import Settings
 from draftsmith.conf.schema import without
 from draftsmith.data.preview import preview
 from draftsmith.data.sizes import size_in_words
-from draftsmith.decode.loop import Generation, sourced_tokens
+from draftsmith.decode.generation import Generation, sourced_tokens
 from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.prompt import check_prompt
 from draftsmith.decode.streaming import text_pieces
@@ -114,10 +114,10 @@ def generate(settings: Settings) -> int:
     chat = workspace.source.chat
     prompt = chat.prompt_tokens(_prompt_text(config.prompt))
     check_prompt(prompt, workspace.source.spec)
-    engine = decoding.open_engine(workspace)
+    speculator = decoding.open_speculator(workspace)
 
     output = Console()
-    rounds, kept_rounds = itertools.tee(engine.generate_rounds(prompt, params))
+    rounds, kept_rounds = itertools.tee(speculator.generate_rounds(prompt, params))
     for piece, source in text_pieces(chat, sourced_tokens(rounds)):
         if output.is_terminal:
             output.out(printable(piece), style=COLOURS.get(source), end="", highlight=False)
@@ -128,8 +128,8 @@ def generate(settings: Settings) -> int:
     generation = Generation("", list(kept_rounds))
     if generation.rounds:
         speed = (len(generation.tokens) - 1) / sum(round_.seconds for round_ in generation.passes[1:])
-        lossy = " (lossy)" if engine.rule.lossy else ""
-        legend = "".join(f"; {COLOURS[name]} is from the {name}" for name in engine.names if output.is_terminal)
+        lossy = " (lossy)" if speculator.rule.lossy else ""
+        legend = "".join(f"; {COLOURS[name]} is from the {name}" for name in speculator.names if output.is_terminal)
         acceptance = f"acceptance length {generation.acceptance_length:.2f}{lossy}"
         log.info("%d tokens, %s, %.1f tokens/s%s.", len(generation.tokens), acceptance, speed, legend)
     return 0

@@ -1,19 +1,27 @@
-"""The target invents and answers prompts with continuous batching, and keeps the features of those same passes."""
+"""The target invents and answers prompts in the engine, which keeps the features of those same passes."""
 
+import itertools
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document
 from draftsmith.data.invent import PROMPT_TEMPERATURE, Invention, row_rng
 from draftsmith.data.render import MIN_ANSWER_TOKENS
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.proposer import TreeProposer
+from draftsmith.decode.sampling import PassLogits, Sampler, Stop
+from draftsmith.decode.scheduler import Limits
+from draftsmith.decode.sequence import Capture, Sequence
 from draftsmith.errors import UserError
-from draftsmith.target.signals import TargetSignals, to_signals
+from draftsmith.target.cache import bytes_per_token
+from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
 
 NumberedPrompt = tuple[int, list[int] | None]
@@ -30,9 +38,7 @@ CPU_KV_CACHE_BYTES = 1_200_000_000
 
 def batch_size(target: Target, capacity: int) -> int:
     """As many sequences of `capacity` tokens as a cautious share of memory can cache."""
-    spec = target.spec
-    keys_and_values = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim
-    bytes_per_sequence = keys_and_values * capacity * target.dtype.itemsize
+    bytes_per_sequence = capacity * bytes_per_token(target.spec, target.dtype)
     if target.device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info(target.device)
         size = min(MAX_GPU_BATCH, free_bytes // 2 // bytes_per_sequence)
@@ -50,24 +56,55 @@ def _sample(candidates: Candidates, temperature: float, rng: random.Random) -> i
     return token
 
 
-@dataclass
-class _Sequence:
-    """A row that is being written: its prompt if that is invented, the template's closing, and then its answer."""
+class _Writer(Sampler):
+    """Chooses a row's tokens: its prompt if that is invented, the template's closing, and then its answer."""
 
-    document: Document
-    rng: random.Random
-    inventing: bool
-    closing: deque[int] = field(default_factory=deque)
-    """The template's tokens that are still due between an invented prompt and the answer."""
-    answer_tokens: int = 0
-    finished: bool = False
-    signals: list[TargetSignals] = field(default_factory=list)
-    """One piece for each pass of the target."""
+    def __init__(self, row: int, rng: random.Random, temperature: float, invention: Invention | None) -> None:
+        """`invention` is given if the prompt is to be invented."""
+        super().__init__(temperature=temperature)
+        self.row = row
+        self.rng = rng
+        self.invention = invention
+        #: The template's tokens that are still due between an invented prompt and the answer.
+        self.closing: deque[int] = deque()
+        self.answer_tokens = 0
 
-    def append(self, token: int, in_answer: bool) -> None:
-        self.document.tokens.append(token)
-        self.document.loss_mask.append(in_answer)
-        self.answer_tokens += in_answer
+    def choose(self, logits: PassLogits, row: int, history: list[int], draw: Callable[[Tensor], int]) -> int:
+        candidates = logits.candidates(row)
+        if self.invention:
+            token = self._next_prompt_token(self.invention, history, candidates)
+            if token is not None:
+                return token
+            self.closing.extend(self.invention.closing)
+            self.invention = None
+        if self.closing:
+            return self.closing.popleft()
+        self.answer_tokens += 1
+        return _sample(candidates, self.temperature, self.rng)
+
+    def _next_prompt_token(self, invention: Invention, prompt: list[int], candidates: Candidates) -> int | None:
+        """The next token of an invented prompt, or None where it ends."""
+        if invention.room(prompt) <= 0:
+            return None
+        if invention.is_too_short(prompt):
+            continuing = [(token, logprob) for token, logprob in candidates if not invention.is_end(token)]
+            candidates = continuing or candidates
+        token = _sample(candidates, PROMPT_TEMPERATURE, self.rng)
+        return None if invention.is_end(token) else token
+
+
+class _AnswerStop(Stop):
+    """Only the answer counts: an invented prompt ends with a stop token too."""
+
+    def __init__(self, writer: _Writer, max_length: int, max_new_tokens: int, stops: set[int]) -> None:
+        super().__init__(max_length, stops)
+        self.writer = writer
+        self.max_new_tokens = max_new_tokens
+
+    def reason(self, tokens: list[int]) -> str | None:
+        if not self.writer.answer_tokens:
+            return None
+        return super().reason(tokens) or ("length" if self.writer.answer_tokens >= self.max_new_tokens else None)
 
 
 class Answerer:
@@ -93,103 +130,59 @@ class Answerer:
         if all(invented):
             self.capacity = min(self.max_length, self.invention.max_prompt_length + self.max_new_tokens)
 
-    @torch.no_grad()
     def answer(self, prompts: Iterator[NumberedPrompt], out_of_time: Callable[[], bool]) -> Iterator[Document]:
         """Yield documents as they finish. When time is out, answers that are under way are kept as far as they got."""
-        max_batch = self._max_batch()
-        top_k = max(self.config.top_k, MIN_CANDIDATES)
-        # The template's opening is computed once for all prompts. Its last token is left out, so each has one to feed.
-        shared_prefix = self.invention.opening[: self.capacity][:-1]
-        slots = self.target.slots(max_batch, self.capacity, self.layers, shared_prefix)
-        batch: list[_Sequence] = []  # batch[i] lies in slot i
+        engine = self._new_engine()
+        under_way: dict[Sequence, _Writer] = {}
         any_finished = False
-
-        while True:
-            if out_of_time() and (any_finished or self._has_enough_to_train(batch)):
+        while not (out_of_time() and (any_finished or _has_enough_to_train(under_way.values()))):
+            for row, prompt in itertools.islice(prompts, engine.limits.sequences - len(under_way)):
+                sequence, writer = self._start(row, prompt)
+                under_way[sequence] = writer
+                engine.add(sequence)
+            if not under_way:
                 break
-            prompt = next(prompts, None) if len(batch) < max_batch else None
-            if prompt is not None:
-                # Prefill: a free slot takes a new sequence.
-                sequence = self._start(*prompt)
-                batch.append(sequence)
-                self._advance(sequence, to_signals(slots.add(sequence.document.tokens), top_k))
-            elif batch:
-                # Decode: one more token for every sequence.
-                output = slots.step([sequence.document.tokens[-1] for sequence in batch])
-                signals = to_signals(output, top_k)
-                for slot, sequence in enumerate(batch):
-                    self._advance(sequence, signals.rows(slot, slot + 1))
-            else:
-                break
-            # The last sequence moves into a freed slot, so slots are freed from the end.
-            for slot in reversed(range(len(batch))):
-                if batch[slot].finished:
+            for sequence, _ in engine.step():
+                if sequence.error:
+                    raise sequence.error
+                if sequence.finished:
                     any_finished = True
-                    yield self._document_of(batch[slot])
-                    slots.remove(slot)
-                    batch[slot] = batch[-1]
-                    batch.pop()
+                    yield self._document_of(sequence, under_way.pop(sequence))
 
-        for sequence in batch:
-            if sequence.document.supervised_tokens:
-                yield self._document_of(sequence)
+        for sequence, writer in under_way.items():
+            # A label needs a root before it that the assistant wrote too.
+            if writer.answer_tokens > 1:
+                yield self._document_of(sequence, writer)
 
-    def _max_batch(self) -> int:
+    def _new_engine(self) -> Engine:
+        """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
         size = self.config.batch_size or batch_size(self.target, self.capacity)
-        return min(size, self.config.rows or size)
+        size = min(size, self.config.rows or size)
+        pool = self.target.pool(self.layers, for_data=True)
+        with torch.inference_mode():
+            pool.reserve(size * self.capacity)
+        capture = Capture(self.layers, top_k=max(self.config.top_k, MIN_CANDIDATES))
+        return Engine(pool, TreeProposer([], TreeConfig(nodes=1)), Limits(sequences=size), capture)
 
-    @staticmethod
-    def _has_enough_to_train(batch: list[_Sequence]) -> bool:
-        return any(sequence.document.supervised_tokens >= MIN_SUPERVISED_TOKENS for sequence in batch)
-
-    def _start(self, row: int, prompt: list[int] | None) -> _Sequence:
+    def _start(self, row: int, prompt: list[int] | None) -> tuple[Sequence, _Writer]:
         rng = row_rng(self.seed, row)
         tokens = list(prompt) if prompt else self.invention.start(rng)
-        document = Document(row, tokens, loss_mask=[False] * len(tokens))
-        return _Sequence(document, rng, inventing=prompt is None)
+        writer = _Writer(row, rng, self.config.temperature, self.invention if prompt is None else None)
+        stop = _AnswerStop(writer, self.max_length, self.max_new_tokens, set(self.stops))
+        return Sequence(tokens, writer, stop), writer
 
-    def _advance(self, sequence: _Sequence, signals: TargetSignals) -> None:
-        """Keep the signals of a pass, and append one token."""
-        sequence.signals.append(signals)
-        candidates = list(zip(signals.teacher_ids[-1].tolist(), signals.teacher_logprobs[-1].tolist(), strict=True))
-
-        if sequence.inventing:
-            token = self._next_prompt_token(sequence, candidates)
-            if token is not None:
-                sequence.append(token, in_answer=False)
-                return
-            sequence.inventing = False
-            sequence.closing.extend(self.invention.closing)
-        if sequence.closing:
-            sequence.append(sequence.closing.popleft(), in_answer=False)
-            return
-
-        token = _sample(candidates, self.config.temperature, sequence.rng)
-        sequence.append(token, in_answer=True)
-        sequence.finished = (
-            token in self.stops
-            or sequence.answer_tokens >= self.max_new_tokens
-            or len(sequence.document.tokens) >= self.max_length
-        )
-
-    def _next_prompt_token(self, sequence: _Sequence, candidates: Candidates) -> int | None:
-        """The next token of an invented prompt, or None where it ends."""
-        invention = self.invention
-        prompt = sequence.document.tokens
-        if invention.room(prompt) <= 0:
-            return None
-        if invention.is_too_short(prompt):
-            continuing = [(token, logprob) for token, logprob in candidates if not invention.is_end(token)]
-            candidates = continuing or candidates
-        token = _sample(candidates, PROMPT_TEMPERATURE, sequence.rng)
-        return None if invention.is_end(token) else token
-
-    def _document_of(self, sequence: _Sequence) -> Document:
+    def _document_of(self, sequence: Sequence, writer: _Writer) -> Document:
         """The sequence's document, with its signals if they are to be stored."""
-        if self.layers:
-            signals = TargetSignals.join(sequence.signals)
+        prompt_length = len(sequence.tokens) - writer.answer_tokens
+        document = Document(writer.row, sequence.tokens, [False] * prompt_length + [True] * writer.answer_tokens)
+        signals = sequence.signals()
+        if signals:
             top_k = self.config.top_k  # sampling may have needed more candidates than are stored
-            sequence.document.signals = TargetSignals(
+            document.signals = TargetSignals(
                 signals.features, signals.teacher_ids[:, :top_k], signals.teacher_logprobs[:, :top_k]
             )
-        return sequence.document
+        return document
+
+
+def _has_enough_to_train(writers: Iterable[_Writer]) -> bool:
+    return any(writer.answer_tokens > MIN_SUPERVISED_TOKENS for writer in writers)

@@ -1,5 +1,5 @@
-"""Speculative decoding: drafters propose a tree of tokens, and the target verifies it in one pass.
+"""Speculative decoding: drafters propose a tree of tokens for each sequence, and the target verifies all in one pass.
 
-From the outside in: `decoder` (the public interface), `engine` (a target with its drafters and caches), `loop` (one
-generation), `proposer` (one round's tree), and then `grow`, `pacing` and `drafters/`.
+From the outside in: `decoder` (the public interface), `speculator` (a target with its drafters and costs), `engine`
+(one step of a batch) with its `scheduler`, `proposer` (one round's trees), and then `grow`, `budget` and `drafters/`.
 """

@@ -2,20 +2,25 @@
 
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from draftsmith.decode.grow import MAX_BRANCHES
-from draftsmith.decode.tree import Drafter, Node, TreeLimits
-from draftsmith.target.session import Session
+from draftsmith.decode.tree import MAX_BRANCHES, Drafter, Node, TreeLimits
+from draftsmith.target.session import Feed, Session
 from draftsmith.target.target import Target
 
 # The tree sizes that are timed. A CPU runs out of arithmetic far sooner than an accelerator.
 CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 ACCELERATOR_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+# A batch has more rows than any tree. Beyond the last of these, the cost goes on rising as it did.
+CPU_BATCH_ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64)
+ACCELERATOR_BATCH_ROWS = (1, 16, 32, 64, 128, 256, 512)
+TIMED_SEQUENCES = 16
+BATCH_REPEATS = 5
 # Passes are timed after a context as long as a short chat. Drafting is timed for a tree of ordinary size.
 CONTEXT_LENGTH = 256
 TIMED_TREE = TreeLimits(size=16, branches=MAX_BRANCHES, depth=16)
@@ -44,61 +49,118 @@ class Costs:
     nodes: int
     """The largest tree to grow."""
 
-    def verifying(self, size: int) -> float:
-        """Seconds to verify a tree of any size, by interpolation."""
-        return float(np.interp(size, self.sizes, self.verify))
+    def verifying(self, rows: int) -> float:
+        """Seconds to verify any number of rows, by interpolation."""
+        beyond = rows - self.sizes[-1]
+        if beyond <= 0:
+            return float(np.interp(rows, self.sizes, self.verify))
+        half = self.sizes[-1] // 2
+        seconds_per_row = (self.verify[-1] - self.verifying(half)) / (self.sizes[-1] - half)
+        return self.verify[-1] + beyond * seconds_per_row
+
+
+@dataclass
+class BatchCosts:
+    """What a round costs with several sequences. It is measured when it is needed, and not stored."""
+
+    rows: Costs
+    """By the rows of a pass, as if they were all one sequence's."""
+    sequence: float = 0.0
+    """Seconds that a further sequence adds to a pass of the same rows: its cache must be read too."""
+    draft_row: float = 0.0
+    """Seconds that a further node adds to a level of drafting."""
+    pads_trees: bool = False
+    """Whether every tree costs as much as the largest."""
+
+
+class _Bench:
+    """Sequences with a short context, and the drafters that follow them, to be timed."""
+
+    def __init__(self, target: Target, drafters: list[Drafter], taps: tuple[int, ...], sequences: int) -> None:
+        self.device = target.device
+        length = max(2, min(CONTEXT_LENGTH, target.spec.context // 2))
+        self.room = max(1, target.spec.context - length)
+        context = [index % target.spec.vocab_size for index in range(length)]
+        self.pool = target.pool(taps)
+        first = self.pool.open()
+        self.features = first.prefill(context).features
+        self.sessions = [first, *(self._copy_of(first) for _ in range(sequences - 1))]
+
+        self.text = [*context, 0]  # any token will do as the root
+        self.drafters = [drafter.for_best_first(TIMED_TREE) for drafter in drafters]
+        for drafter in self.drafters:
+            drafter.observe(self.text, self.features)
+            drafter.catch_up()
+
+    def _copy_of(self, source: Session) -> Session:
+        session = self.pool.open()
+        session.inherit(source, len(source.tokens))
+        if not session.tokens:
+            # Without shared prefixes, reading the whole context for each would take too long.
+            session.prefill(source.tokens[:2])
+        return session
+
+    def verify(self, sequences: int, size: int) -> float:
+        """It verifies chains, which every target can, and which cost what trees of their size do."""
+        sessions = self.sessions[:sequences]
+        start = clock(self.device)
+        self.pool.run([Feed(session, [0] * size, size, list(range(-1, size - 1))) for session in sessions])
+        self.pool.keep([(session, []) for session in sessions])
+        return clock(self.device) - start
+
+    def draft(self, sequences: int) -> float:
+        """As in a round, each drafter takes in a new position and then expands the root."""
+        forks = [[drafter.fork(len(self.features) - 2) for _ in range(sequences)] for drafter in self.drafters]
+        for same_kind in forks:
+            for fork in same_kind:
+                # A fork's first write copies a page, which a round does not.
+                fork.observe(self.text[:-1], self.features[-2:-1])
+                fork.catch_up()
+        start = clock(self.device)
+        for same_kind in forks:
+            for fork in same_kind:
+                fork.observe(self.text, self.features[-1:])
+            same_kind[0].expand_all(same_kind, [[Node(self.text[-1])] for _ in same_kind], TIMED_GUESSES)
+        return clock(self.device) - start
+
+
+def _medians(timers: Sequence[Callable[[], float]], repeats: int) -> list[float]:
+    """Runs are interleaved, so that a change in the machine's speed hits all alike."""
+    samples = [[timer() for timer in timers] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]
+
+
+def _as_costs(sizes: list[int], medians: list[float], level: float) -> Costs:
+    # Noise must not make a larger tree look cheaper.
+    verify = np.maximum.accumulate(medians).tolist()
+    return Costs(sizes, verify, level, nodes=_untuned_size(sizes, verify))
 
 
 @torch.inference_mode()
 def measure_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...], repeats: int = 5) -> Costs:
-    """Medians of interleaved runs, so that a change in the machine's speed hits all alike. It uses up `drafters`."""
-    context_length = max(2, min(CONTEXT_LENGTH, target.spec.context // 2))
-    context = [index % target.spec.vocab_size for index in range(context_length)]
-    sizes = _sizes_to_time(target, context_length)
-
-    session = target.session(taps)
-    features = session.prefill(context).features
-    text = [*context, 0]  # any token will do as the root
-    drafters = [drafter.for_best_first(TIMED_TREE) for drafter in drafters]
-    for drafter in drafters:
-        drafter.observe(text, features)
-        drafter.catch_up()
-
-    verify_samples: dict[int, list[float]] = {size: [] for size in sizes}
-    level_samples = []
-    for _ in range(repeats):
-        for size in sizes:
-            verify_samples[size].append(_time_verifying(session, size, target.device))
-        level_samples.append(_time_drafting(drafters, text, features, target.device))
-
-    medians = [statistics.median(verify_samples[size]) for size in sizes]
-    # Noise must not make a larger tree look cheaper.
-    verify = np.maximum.accumulate(medians).tolist()
-    return Costs(sizes, verify, level=statistics.median(level_samples), nodes=_untuned_size(sizes, verify))
+    """The costs of one sequence. It uses up `drafters`."""
+    bench = _Bench(target, drafters, taps, sequences=1)
+    sizes = [size for size in (CPU_SIZES if target.device.type == "cpu" else ACCELERATOR_SIZES) if size <= bench.room]
+    timers = [partial(bench.verify, 1, size) for size in sizes]
+    *verify, level = _medians([*timers, partial(bench.draft, 1)], repeats)
+    return _as_costs(sizes, verify, level)
 
 
-def _sizes_to_time(target: Target, context_length: int) -> list[int]:
-    sizes = CPU_SIZES if target.device.type == "cpu" else ACCELERATOR_SIZES
-    room = max(1, target.spec.context - context_length)
-    return [size for size in sizes if size <= room]
+@torch.inference_mode()
+def measure_batch_costs(target: Target, drafters: list[Drafter], taps: tuple[int, ...]) -> BatchCosts:
+    """The costs of a batch. It uses up `drafters`."""
+    many = TIMED_SEQUENCES
+    bench = _Bench(target, drafters, taps, many)
+    all_rows = CPU_BATCH_ROWS if target.device.type == "cpu" else ACCELERATOR_BATCH_ROWS
+    sizes = [size for size in all_rows if size <= bench.room]
+    timers = [partial(bench.verify, 1, size) for size in sizes]
+    timers += [partial(bench.verify, many, 1), partial(bench.draft, 1), partial(bench.draft, many)]
+    *verify, batch_step, level, batch_level = _medians(timers, BATCH_REPEATS)
 
-
-def _time_verifying(session: Session, size: int, device: torch.device) -> float:
-    """It verifies a chain, which every target can, and which costs what a tree of its size does."""
-    start = clock(device)
-    session.verify([0] * size, parents=list(range(-1, size - 1)))
-    session.keep([])
-    return clock(device) - start
-
-
-def _time_drafting(drafters: list[Drafter], text: list[int], features: Tensor, device: torch.device) -> float:
-    """As in a round, each drafter takes in one new position and then expands the root."""
-    start = clock(device)
-    for drafter in drafters:
-        drafter.rewind(len(features) - 1)
-        drafter.observe(text, features[-1:])
-        drafter.expand([Node(text[-1])], TIMED_GUESSES)
-    return clock(device) - start
+    draft_row = max(0.0, batch_level - level) / (many - 1)
+    rows = _as_costs(sizes, verify, level=max(0.0, level - draft_row))
+    sequence = max(0.0, batch_step - rows.verifying(many)) / (many - 1)
+    return BatchCosts(rows, sequence, draft_row, bench.pool.pads_trees)
 
 
 def _untuned_size(sizes: list[int], verify: list[float]) -> int:

@@ -1,6 +1,6 @@
 """The public face of decoding: `draftsmith.load` and its `Decoder`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from draftsmith.decode.config import DrafterConfig, TreeConfig
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.generation import Generation, Round, sourced_tokens
 from draftsmith.decode.hf_generate import CustomGenerate
-from draftsmith.decode.loop import Generation, sourced_tokens
 from draftsmith.decode.params import SamplingParams
-from draftsmith.decode.prompt import Tool
+from draftsmith.decode.prompt import Tool, encode_prompt
+from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.streaming import cut_at_stop, text_pieces
 from draftsmith.errors import UserError
 from draftsmith.heads.folder import find_head, head_target
@@ -32,9 +32,9 @@ class Decoder(CustomGenerate):
     It is also a decoding method for transformers: `model.generate(..., custom_generate=decoder)`.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.target, engine.decode)
-        self._engine = engine
+    def __init__(self, speculator: Speculator) -> None:
+        super().__init__(speculator.target, speculator.decode)
+        self._speculator = speculator
 
     @property
     def model(self) -> PreTrainedModel:
@@ -47,7 +47,7 @@ class Decoder(CustomGenerate):
 
     def reset(self) -> None:
         """Forget the cached conversation."""
-        self._engine.reset()
+        self._speculator.reset()
 
     def generate(
         self,
@@ -68,7 +68,36 @@ class Decoder(CustomGenerate):
         template.
         """
         params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
-        passes = list(self._engine.generate_rounds(prompt, params, tools))
+        return self._generation(list(self._speculator.generate_rounds(prompt, params, tools)), params)
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: str | Sequence[str] = (),
+        tools: Sequence[Tool] | None = None,
+    ) -> list[Generation]:
+        """Answer many prompts together, which is faster than one by one. Each answer is what `generate` would give.
+
+        So with a `seed`, equal prompts get equal answers. All prompts are checked before any is decoded.
+        """
+        if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
+            raise UserError("generate_batch takes a list of prompts. For one prompt, use generate.")
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        sequences = []
+        for index, prompt in enumerate(prompts):
+            try:
+                sequences.append(self._speculator.new_sequence(encode_prompt(self._target.chat, prompt, tools), params))
+            except UserError as error:
+                raise UserError(f"prompts[{index}]: {error}") from error
+        return [self._generation(passes, params) for passes in self._speculator.decode_all(sequences)]
+
+    def _generation(self, passes: list[Round], params: SamplingParams) -> Generation:
         text = self._target.chat.decode([token for round_ in passes for token in round_.tokens])
         return Generation(cut_at_stop(text, params.stop), passes)
 
@@ -86,7 +115,7 @@ class Decoder(CustomGenerate):
     ) -> Iterator[str]:
         """Like `generate`, but yields the text in pieces as it is made. What may begin a `stop` string waits."""
         params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
-        rounds = self._engine.generate_rounds(prompt, params, tools)
+        rounds = self._speculator.generate_rounds(prompt, params, tools)
         pieces = text_pieces(self._target.chat, sourced_tokens(rounds), params.stop)
         return (text for text, _ in pieces)
 
@@ -142,7 +171,7 @@ def load(
     drafters = DrafterSpec.open(drafter_config, source.settings, source.spec, source.chat)
 
     weights = DrafterWeights(Target.load(source), drafters)
-    return Decoder(Engine(weights, tree_config))
+    return Decoder(Speculator(weights, tree_config))
 
 
 def _name(path: str | Path | None) -> str | None:

@@ -1,117 +1,239 @@
-"""A target with its drafters, and the caches that they keep between generations."""
+"""The engine: each step drafts a tree for every sequence, verifies all in one pass, and keeps what the target accepts.
 
-import copy
-from collections.abc import Iterator, Sequence
+Each token is the target's own choice, so a sequence's output depends neither on what was drafted nor on its company.
+Decoding, serving, evaluating and writing training data are all clients of `add`, `step` and `abort`.
+"""
+
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from draftsmith.decode import tuning
-from draftsmith.decode.acceptance import RULES
-from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.costs import Costs, measure_costs
-from draftsmith.decode.drafters.weights import DrafterWeights, Footprint
-from draftsmith.decode.hf_generate import sampler_and_stop
-from draftsmith.decode.loop import Round, decode
-from draftsmith.decode.params import SamplingParams
-from draftsmith.decode.prompt import Tool, check_prompt, encode_prompt
-from draftsmith.decode.proposer import TreeProposer, taps_of
-from draftsmith.decode.sampling import Sampler, Stop, generate_arguments
-from draftsmith.decode.streaming import StopStrings
-from draftsmith.decode.tree import Drafter
-from draftsmith.files import digest
-from draftsmith.target.chat import Prompt
-from draftsmith.target.session import Session
-from draftsmith.terminal import log
+from draftsmith.decode.generation import Round
+from draftsmith.decode.proposer import TreeProposer, Wish
+from draftsmith.decode.sampling import PassLogits
+from draftsmith.decode.scheduler import Chunk, Limits, Scheduler
+from draftsmith.decode.sequence import Capture, Sequence
+from draftsmith.decode.tree import TARGET, Tree
+from draftsmith.errors import UserError
+from draftsmith.target.cache import index_for
+from draftsmith.target.session import Feed, SessionPool
+from draftsmith.target.signals import TargetSignals
 
 
-class SequenceCaches(NamedTuple):
-    """All that the target and the drafters remember of one sequence."""
+class Commit(NamedTuple):
+    """What a step added to one sequence."""
 
-    session: Session
-    proposer: TreeProposer
+    sequence: Sequence
+    round: Round
+
+
+@dataclass(slots=True)
+class _Part:
+    """One sequence's part in a step."""
+
+    sequence: Sequence
+    feed: Feed
+    start: int  # the position of its first row
+    tree: Tree | None  # None for a chunk that does not end its prompt
+    round: Round | None = None
+    #: The rows of the pass that it keeps, and those of them that have logits, counted among the logits.
+    rows: list[int] | range = range(0)
+    logit_rows: list[int] | range = range(0)
 
 
 class Engine:
-    """Decodes with one target, one mix of drafters and one kind of tree."""
+    """Steps a ragged batch of sequences, each with its own tree. It is for one thread at a time.
 
-    def __init__(self, weights: DrafterWeights, tree: TreeConfig, names: list[str] | None = None) -> None:
-        """`names` picks from the drafters in `weights`: all of them by default, and none for plain decoding."""
-        self.weights = weights
-        self.target = weights.target
-        self.tree = tree
-        self.names = weights.spec.names if names is None else names
-        self.rule = RULES[tree.rule]
-        self.rule.check_drafters(self.names)
-        if self.rule.lossy:
-            log.warning("Typical acceptance is lossy: sampled output no longer follows the target's distribution.")
+    `pool` must give the drafters' taps and the captured layers. If `step` raises, the engine is of no more use.
+    """
 
-        self.costs: Costs | None = None
-        if tree.nodes == "auto" and self.names:
-            self.costs = tuning.find_costs(weights.spec.tunings, self.setting()) or self.measure_costs()
-        caches = self.new_caches()
-        self.tree_size = caches.proposer.size if self.names else 1
-        """The most nodes that a round verifies, root included."""
-        self.idle = [caches]
-        """The caches of the last generation that finished. Empty while a generation has them."""
+    def __init__(
+        self, pool: SessionPool, proposer: TreeProposer, limits: Limits | None = None, capture: Capture | None = None
+    ) -> None:
+        self.pool = pool
+        self.proposer = proposer
+        self.limits = limits or Limits()
+        self.capture = capture
+        self.scheduler = Scheduler(pool, proposer, self.limits)
 
-    def generate_rounds(
-        self, prompt: Prompt, params: SamplingParams, tools: Sequence[Tool] | None = None
-    ) -> Iterator[Round]:
-        """One generation, a pass of the target at a time. The request is checked at once, before the first pass."""
-        target = self.target
-        tokens = encode_prompt(target.chat, prompt, tools)
-        check_prompt(tokens, target.spec)
-        arguments = generate_arguments(target, params.temperature, params.top_k, params.top_p)
-        sampler, stop = sampler_and_stop(target, tokens, int(params.max_new_tokens), arguments)
-        if params.seed is not None:
-            sampler.generator = torch.Generator(target.device).manual_seed(int(params.seed))
-        if params.stop:
-            stop.strings = StopStrings(target.chat, params.stop)
-        return self.decode(tokens, sampler, stop)
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def decode(self, prompt: list[int], sampler: Sampler, stop: Stop) -> Iterator[Round]:
-        """Continue checked tokens, reusing what they share with the last generation."""
-        # A generation owns its caches while it runs, so streams may interleave. One that fails does not return them.
-        caches = self.idle.pop() if self.idle else self.new_caches()
-        yield from decode(caches.session, caches.proposer, prompt, sampler, stop)
-        self.idle = [caches]
+    @property
+    def tokens_held(self) -> int:
+        return self.pool.tokens_held
 
-    def reset(self) -> None:
-        """Forget the cached conversation."""
-        for caches in self.idle:
-            caches.session.rewind(0)
+    def add(self, sequence: Sequence) -> None:
+        """Queue a sequence whose prompt has been checked."""
+        # The last token is never read.
+        needed = sequence.stop.max_length - 1
+        if self.limits.tokens is not None and needed > self.limits.tokens:
+            raise UserError(
+                f"The prompt and its answer may take {needed:,} tokens, and the cache holds {self.limits.tokens:,}. "
+                "Shorten the prompt, or ask for fewer new tokens."
+            )
+        self.scheduler.waiting.append(sequence)
 
-    def twin(self) -> "Engine":
-        """The same engine with caches of its own."""
-        twin = copy.copy(self)
-        twin.idle = [self.new_caches()]
-        return twin
+    def abort(self, sequence: Sequence) -> None:
+        """End a sequence now, whether it waits or runs. One that has finished stays as it is."""
+        if not sequence.finished:
+            sequence.finish_reason = "abort"
+            self.scheduler.retire(sequence)
 
-    def new_caches(self) -> SequenceCaches:
-        proposer = self.new_proposer(self.costs)
-        return SequenceCaches(self.target.session(proposer.taps), proposer)
+    def run(self, sequences: list[Sequence]) -> Iterator[Commit]:
+        """Add the sequences, and step until none is left. The error of any is raised."""
+        for sequence in sequences:
+            self.add(sequence)
+        while self.busy:
+            for commit in self.step():
+                if commit.sequence.error:
+                    raise commit.sequence.error
+                yield commit
 
-    def new_proposer(self, costs: Costs | None) -> TreeProposer:
-        """New drafters for one sequence. With `costs`, their trees are paced."""
-        return TreeProposer(self._new_drafters(), self.tree, costs, chains=not self.target.verifies_trees)
+    @torch.inference_mode()
+    def step(self) -> list[Commit]:
+        """One pass of the target. A sequence whose prompt is not yet read to its end gets no commit."""
+        # Reading the drafts and the target's choices already waits for the device, so these clocks need not.
+        started_at = time.perf_counter()
+        decoding, chunks = self.scheduler.schedule()
+        if not decoding and not chunks:
+            return []
 
-    def _new_drafters(self) -> list[Drafter]:
-        return [self.weights.drafter(name) for name in self.names]
+        # 1. Draft.
+        prompt_rows = sum(chunk.end - chunk.start for chunk in chunks)
+        proposals = self.proposer.propose([_wish(sequence) for sequence in decoding], prompt_rows)
+        trees = [_tree_part(sequence, proposal.tree) for sequence, proposal in zip(decoding, proposals, strict=True)]
+        prompts = [_prompt_part(chunk) for chunk in chunks]
+        parts = trees + prompts
+        drafted_at = time.perf_counter()
 
-    def measure_costs(self, repeats: int = 5) -> Costs:
-        """Time verifying and drafting on this machine."""
-        drafters = self._new_drafters()
-        return measure_costs(self.target, drafters, taps_of(drafters), repeats)
+        # 2. Verify all nodes in one pass, and accept a path in each tree.
+        output = self.pool.run([part.feed for part in parts])
+        logits = PassLogits(output.logits, self.capture.top_k if self.capture else 1)
+        self._accept(parts, logits)
+        verified_at = time.perf_counter()
 
-    def setting(self) -> dict[str, str]:
-        """What this engine's costs depend on: the `valid_for` key of `tuning.json`."""
-        spec = self.weights.spec
-        head_options = spec.head.options if spec.head else None
-        model_shape = spec.model.spec.shape if spec.model else None
-        return tuning.setting(self.target, f"{'+'.join(self.names)} {digest([head_options, model_shape])}")
+        # 3. Commit those paths to the caches.
+        self.pool.keep([(part.sequence.session, part.round.path) for part in trees if part.round])
+        self._hand_over(parts, output.features, logits)
+        for part, proposal in zip(trees, proposals, strict=True):
+            part.sequence.drafting.record(proposal, len(part.rows))
+        for part in prompts:
+            part.sequence.drafting.catch_up()
 
-    def footprint(self) -> Footprint:
-        """The drafters' parameter count, and the bytes that they add, with the head's cache as it last stood."""
-        caches = self.idle[0] if self.idle else self.new_caches()
-        return self.weights.footprint(caches.proposer.drafters)
+        seconds = time.perf_counter() - started_at
+        for part in prompts:
+            part.sequence.reading_seconds += seconds
+        commits = [Commit(part.sequence, part.round) for part in parts if part.round]
+        for sequence, round_ in commits:
+            if sequence.decoding:
+                round_.seconds = seconds
+                round_.draft_seconds = drafted_at - started_at
+                round_.verify_seconds = verified_at - drafted_at
+            else:
+                round_.seconds = sequence.reading_seconds
+                sequence.reading_seconds = 0.0
+                sequence.decoding = True
+            if sequence.finished:
+                self.scheduler.retire(sequence)
+        return commits
+
+    def _accept(self, parts: list[_Part], logits: PassLogits) -> None:
+        """Choose each sequence's new tokens, and note the rows of the pass that it keeps."""
+        first_row = 0
+        first_logit = 0
+        for part in parts:
+            feed = part.feed
+            part.rows = range(first_row, first_row + len(feed.tokens))
+            if part.tree:
+                part.round = self._follow_tree(part.sequence, part.tree, logits, first_logit)
+                part.logit_rows = [first_logit + node for node in part.round.path]
+                if feed.parents is not None:
+                    part.rows = [first_row + node for node in part.round.path]
+            first_row += len(feed.tokens)
+            first_logit += feed.logit_rows
+
+    def _follow_tree(self, sequence: Sequence, tree: Tree, logits: PassLogits, first_logit: int) -> Round:
+        """Append the target's choices while they are in the tree, and the first that is not."""
+        tokens = sequence.tokens
+        sampler = sequence.sampler
+        round_ = Round(tokens=[], sources=[], tree=tree, path=[], seconds=0.0)
+        node: int | None = 0
+        try:
+            while node is not None and not sequence.finished:
+                draw = functools.partial(self.proposer.rule.choose, tree, node, sampler=sampler)
+                token = sampler.choose(logits, first_logit + node, tokens, draw)
+                tokens.append(token)
+                round_.tokens.append(token)
+                round_.path.append(node)
+                node = tree.children(node).get(token)
+                round_.sources.append(TARGET if node is None else tree.sources[node])
+                sequence.finish_reason = sequence.stop.reason(tokens)
+        except Exception as error:  # One request's sampler or criteria must not end the others.
+            sequence.error = error
+            sequence.finish_reason = "error"
+        return round_
+
+    def _hand_over(self, parts: list[_Part], features: Tensor, logits: PassLogits) -> None:
+        """Give the features of the kept rows to the drafters, and to the capture."""
+        parts = [part for part in parts if not part.sequence.error]
+        if not parts or not (self.proposer.drafters or self._captures):
+            return
+        kept_rows = [row for part in parts for row in part.rows]
+        if len(kept_rows) < len(features):
+            features = features.index_select(0, index_for(features, kept_rows))
+        counts = [len(part.rows) for part in parts]
+
+        for part, its_features in zip(parts, self._layers(features, self.proposer.taps).split(counts), strict=True):
+            tokens = part.sequence.tokens
+            # Drafters take the text up to the token after their newest position.
+            text = tokens if part.tree else tokens[: part.start + len(part.rows) + 1]
+            part.sequence.drafting.observe(text, its_features)
+
+        if self.capture and self._captures:
+            stored = self._layers(features, self.capture.layers).bfloat16().cpu()
+            for part, its_features in zip(parts, stored.split(counts), strict=True):
+                part.sequence.capture(_signals(its_features, logits, part.logit_rows), part.start)
+
+    @property
+    def _captures(self) -> bool:
+        return bool(self.capture and self.capture.layers)
+
+    def _layers(self, features: Tensor, layers: tuple[int, ...]) -> Tensor:
+        """Some of the pool's layers, from `features` `[rows, layers, width]`."""
+        if layers == self.pool.layers:
+            return features
+        return features.index_select(1, index_for(features, [self.pool.layers.index(layer) for layer in layers]))
+
+
+def _wish(sequence: Sequence) -> Wish:
+    # A round adds a token of the target's own, which needs room too.
+    room = sequence.stop.max_length - len(sequence.tokens) - 1
+    return Wish(sequence.drafting, sequence.tokens[-1], room, sequence.sampler)
+
+
+def _tree_part(sequence: Sequence, tree: Tree) -> _Part:
+    feed = Feed(sequence.session, tree.tokens, len(tree.tokens), tree.parents)
+    return _Part(sequence, feed, start=len(sequence.tokens) - 1, tree=tree)
+
+
+def _prompt_part(chunk: Chunk) -> _Part:
+    sequence = chunk.sequence
+    feed = Feed(sequence.session, sequence.tokens[chunk.start : chunk.end], logit_rows=int(chunk.is_last))
+    return _Part(sequence, feed, chunk.start, tree=Tree.root_only(sequence.tokens[-1]) if chunk.is_last else None)
+
+
+def _signals(features: Tensor, logits: PassLogits, logit_rows: list[int] | range) -> TargetSignals:
+    """Copies, so that a long sequence does not keep every batch's alive. Leading rows without logits get zeros."""
+    ids, logprobs = (part.index_select(0, index_for(part, logit_rows)) for part in logits.teacher)
+    if len(ids) < len(features):
+        leading_rows = (0, 0, len(features) - len(ids), 0)
+        ids, logprobs = F.pad(ids, leading_rows), F.pad(logprobs, leading_rows)
+    return TargetSignals(features.clone(), ids, logprobs)

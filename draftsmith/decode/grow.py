@@ -2,17 +2,17 @@
 
 A node's score is the product of the guessed probabilities along its path, so the scores of a tree add up to the
 number of tokens that it is expected to yield. Level by level, the builder asks the drafters for the children of the
-newest nodes, and keeps the best nodes seen so far.
+newest nodes, and keeps the best nodes seen so far. The trees of a batch grow together: they share each pass of a
+drafter, and their nodes compete for the places of one `Budget`.
 """
 
 import heapq
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
-from draftsmith.decode.tree import Drafter, Guesses, Node, RankPath, TreeLimits
+from draftsmith.decode.budget import Budget
+from draftsmith.decode.tree import MAX_BRANCHES, Drafter, Guesses, Node, RankPath, TreeLimits
 
-MAX_BRANCHES = 10
 # The share of its parent's score that a good child keeps. A node stays a leaf if even such a child would be dropped.
 GOOD_CHILD_SHARE = 0.8
 # The share that the best child keeps on average, which tells what one more level would add.
@@ -24,117 +24,153 @@ Paths = frozenset[RankPath]
 Candidate = tuple[float, int, str]  # a probability, its token, and the name of the drafter that is credited with it
 
 
-class Prices(NamedTuple):
-    """The least score that repays the time of verifying and of drafting."""
+class TreeBuilder:
+    """One sequence's tree while it grows: the likeliest nodes after `root`, or with `paths` those at these ranks."""
 
-    nodes: list[float]  # for verifying each place in the tree, best node first
-    level: float  # for one more pass of a stepwise drafter
+    def __init__(
+        self,
+        root: int,
+        drafters: Sequence[Drafter],
+        limits: TreeLimits,
+        paths: Paths | None = None,
+        step_price: float = 1.0,
+    ) -> None:
+        """`step_price` is the score that repays the time of one plain step."""
+        self.drafters = drafters
+        self.limits = limits
+        self.paths = paths
+        self.step_price = step_price
+        self.nodes = [Node(root)]  # best first, which puts parents before their children
+        self.frontier = self.nodes if limits.size > 1 else []
+        self.entry_score = 0.0  # what a new node must beat
+        self.draft_steps = 0.0  # its share of the drafters' time
 
-    def affordable(self, nodes: list[Node]) -> int:
-        """How many of `nodes`, from the first on, are worth their places."""
-        for place, node in enumerate(nodes):
-            if node.score < self.nodes[place]:
-                return place
-        return len(nodes)
+    def goes_on(self, level: int) -> bool:
+        """Whether it has nodes to expand, and drafters that reach so far."""
+        self.drafters = [drafter for drafter in self.drafters if drafter.depth > level]
+        return bool(self.frontier and self.drafters) and level < self.limits.depth
 
-    def entry_score(self, kept: list[Node]) -> float:
-        """What a new node must beat: the price of the next place, or the worst kept node, which it would displace."""
-        worst = kept[-1].score
-        if len(kept) == len(self.nodes):
-            return worst
-        return min(self.nodes[len(kept)], worst)
+    def runs_a_network(self, level: int) -> bool:
+        if level == 0:
+            return not all(drafter.free for drafter in self.drafters)
+        return any(drafter.stepwise for drafter in self.drafters)
 
+    def expected_gain(self) -> float:
+        """What the frontier's best children would add, in plain steps."""
+        gains = [node.score * AVERAGE_CHILD_SHARE - self.entry_score for node in self.frontier]
+        return sum(gain for gain in gains if gain > 0) / self.step_price
 
-class Growth(NamedTuple):
-    """A grown tree, and what drafting it took."""
+    def add(self, answers: list[tuple[Drafter, list[Guesses]]], count: int) -> None:
+        """Keep the best of the nodes so far and the frontier's children, given each drafter's guesses for those."""
+        is_full = len(self.nodes) == self.limits.size
+        score_to_beat = self.nodes[-1].score if is_full else 0.0
+        children = []
+        for row, node in enumerate(self.frontier):
+            offers = [(drafter, guesses[row]) for drafter, guesses in answers if guesses[row]]
+            for rank, (probability, token, source) in enumerate(_mix(node, offers)[:count]):
+                score = node.score * min(probability, 1.0)
+                ranks = (*node.ranks, rank)
+                wanted = score > score_to_beat if self.paths is None else ranks in self.paths
+                if wanted:
+                    children.append(Node(token, node, score, source, ranks))
+        # The sort is stable, so a child that ties with its parent stays behind it.
+        self.nodes = sorted(self.nodes + children, key=attrgetter("score"), reverse=True)[: self.limits.size]
 
-    nodes: list[Node]  # best first, which puts parents before their children
-    draft_passes: int  # the levels at which a network ran
-
-
-def grow(
-    root: int, drafters: Sequence[Drafter], limits: TreeLimits, paths: Paths | None = None, prices: Prices | None = None
-) -> Growth:
-    """The likeliest nodes after `root`.
-
-    With `paths`, the nodes at those ranks instead. With `prices`, only nodes that are worth their time, and levels
-    that are not worth a pass of a network are left to the free drafters.
-    """
-    kept = [Node(root)]
-    if limits.size == 1:
-        return Growth(kept, draft_passes=0)
-    prices = prices or Prices(nodes=[0.0] * limits.size, level=0.0)
-    count = _guesses_per_node(limits, paths)
-    frontier = kept
-    draft_passes = 0
-
-    for level in range(limits.depth):
-        # 1. Choose the drafters that go on.
-        if level > 0 and not _level_repays(frontier, kept, prices):
-            drafters = [drafter for drafter in drafters if drafter.free]
-        drafters = [drafter for drafter in drafters if drafter.depth > level]
-        if not drafters:
-            break
-        if _runs_a_network(drafters, level):
-            draft_passes += 1
-
-        # 2. Draft the children of the frontier.
-        is_full = len(kept) == limits.size
-        score_to_beat = kept[-1].score if is_full else 0.0
-        children = _draft_children(frontier, drafters, count, paths, score_to_beat)
-
-        # 3. Keep the best nodes. The sort is stable, so a child that ties with its parent stays behind it.
-        kept = sorted(kept + children, key=attrgetter("score"), reverse=True)[: limits.size]
-        del kept[prices.affordable(kept) :]
-
-        # 4. Go on from the new nodes whose children could be kept.
-        newest = [node for node in kept if node.depth > level]
-        if paths is None:
-            entry_score = prices.entry_score(kept)
-            frontier = [node for node in newest if node.score * GOOD_CHILD_SHARE > entry_score]
+    def advance(self, level: int, entry_price: float) -> None:
+        """Go on from the new nodes whose children could be kept. A place in the batch costs `entry_price` steps."""
+        is_full = len(self.nodes) == self.limits.size
+        self.entry_score = self.nodes[-1].score if is_full else entry_price * self.step_price
+        newest = [node for node in self.nodes if node.depth > level]
+        if self.paths is None:
+            self.frontier = [node for node in newest if node.score * GOOD_CHILD_SHARE > self.entry_score]
         else:
-            frontier = [node for node in newest if (*node.ranks, 0) in paths]
-        if not frontier:
+            self.frontier = [node for node in newest if (*node.ranks, 0) in self.paths]
+
+    def worths(self) -> list[float]:
+        """The time that each draft is expected to save, in plain steps. The root is no draft."""
+        return [node.score / self.step_price for node in self.nodes[1:]]
+
+
+def grow(root: int, drafters: Sequence[Drafter], limits: TreeLimits) -> list[Node]:
+    """One tree, whatever it costs."""
+    builder = TreeBuilder(root, drafters, limits)
+    grow_together([builder])
+    return builder.nodes
+
+
+def grow_together(builders: list[TreeBuilder], budget: Budget | None = None) -> None:
+    """Grow trees of one size and shape.
+
+    With a `budget`, they keep only the nodes that are worth their time, and levels that are not worth a pass of a
+    network are left to the free drafters.
+    """
+    growing = builders
+    level = 0
+    while True:
+        # 1. Choose the trees and drafters that go on.
+        growing = [builder for builder in growing if builder.goes_on(level)]
+        if budget:
+            _pay_for_level(growing, level, budget)
+            growing = [builder for builder in growing if builder.drafters]
+        if not growing:
             break
-    return Growth(kept, draft_passes)
+
+        # 2. Draft the children of every frontier.
+        _expand(growing, _guesses_per_node(growing[0], budget))
+
+        # 3. Keep the nodes that the batch can afford, and go on from the newest.
+        entry_price = 0.0
+        if budget:
+            counts, entry_price = budget.affordable([builder.worths() for builder in builders])
+            _keep_drafts(builders, counts)
+        for builder in growing:
+            builder.advance(level, entry_price)
+        level += 1
+    if budget:
+        _keep_drafts(builders, budget.most_profitable([builder.worths() for builder in builders]))
 
 
-def _guesses_per_node(limits: TreeLimits, paths: Paths | None) -> int:
-    if paths is None:
-        return min(limits.branches, limits.size - 1)
-    return 1 + max(max(path, default=0) for path in paths)
+def _keep_drafts(builders: list[TreeBuilder], counts: list[int]) -> None:
+    for builder, count in zip(builders, counts, strict=True):
+        builder.nodes = builder.nodes[: 1 + count]
 
 
-def _level_repays(frontier: list[Node], kept: list[Node], prices: Prices) -> bool:
-    """Whether the frontier's best children are expected to add as much score as a drafting pass costs."""
-    if not prices.level:
-        return True
-    entry_score = prices.entry_score(kept)
-    gains = [node.score * AVERAGE_CHILD_SHARE - entry_score for node in frontier]
-    return sum(gain for gain in gains if gain > 0) >= prices.level
+def _guesses_per_node(builder: TreeBuilder, budget: Budget | None) -> int:
+    if builder.paths is not None:
+        return 1 + max(max(path, default=0) for path in builder.paths)
+    count = min(builder.limits.branches, builder.limits.size - 1)
+    return min(count, budget.most_siblings) if budget else count
 
 
-def _runs_a_network(drafters: Sequence[Drafter], level: int) -> bool:
-    if level == 0:
-        return not all(drafter.free for drafter in drafters)
-    return any(drafter.stepwise for drafter in drafters)
+def _pay_for_level(builders: list[TreeBuilder], level: int, budget: Budget) -> None:
+    """Charge the trees that use a network at this level. Below the root, only those that should gain by it do."""
+    users = [builder for builder in builders if builder.runs_a_network(level)]
+    paying = users
+    if level > 0 and budget.draft_pass:
+        gains = {builder: builder.expected_gain() - budget.draft_row * len(builder.frontier) for builder in users}
+        paying = [builder for builder in users if gains[builder] > 0]
+        if sum(gains[builder] for builder in paying) < budget.draft_pass:
+            paying = []
+    for builder in users:
+        if builder in paying:
+            builder.draft_steps += budget.draft_pass / len(paying) + budget.draft_row * len(builder.frontier)
+        else:
+            builder.drafters = [drafter for drafter in builder.drafters if drafter.free]
 
 
-def _draft_children(
-    frontier: list[Node], drafters: Sequence[Drafter], count: int, paths: Paths | None, score_to_beat: float
-) -> list[Node]:
-    """The children that lie on `paths`, or without paths those that score above `score_to_beat`."""
-    answers = [(drafter, drafter.expand(frontier, count)) for drafter in drafters]
-    children = []
-    for row, node in enumerate(frontier):
-        offers = [(drafter, guesses[row]) for drafter, guesses in answers if guesses[row]]
-        for rank, (probability, token, source) in enumerate(_mix(node, offers)[:count]):
-            score = node.score * min(probability, 1.0)
-            ranks = (*node.ranks, rank)
-            wanted = score > score_to_beat if paths is None else ranks in paths
-            if wanted:
-                children.append(Node(token, node, score, source, ranks))
-    return children
+def _expand(builders: list[TreeBuilder], count: int) -> None:
+    """Ask each kind of drafter once, for all the trees that use it."""
+    by_name: dict[str, list[tuple[Drafter, list[Node]]]] = {}
+    for builder in builders:
+        for drafter in builder.drafters:
+            by_name.setdefault(drafter.name, []).append((drafter, builder.frontier))
+    guesses: dict[Drafter, list[Guesses]] = {}
+    for requests in by_name.values():
+        drafters = [drafter for drafter, _ in requests]
+        answers = drafters[0].expand_all(drafters, [nodes for _, nodes in requests], count)
+        guesses.update(zip(drafters, answers, strict=True))
+    for builder in builders:
+        builder.add([(drafter, guesses[drafter]) for drafter in builder.drafters], count)
 
 
 def _mix(node: Node, offers: list[tuple[Drafter, Guesses]]) -> list[Candidate]:

@@ -14,7 +14,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from draftsmith.decode.loop import Round
+from draftsmith.decode.generation import Round
 from draftsmith.decode.prompt import check_prompt
 from draftsmith.decode.sampling import LogitsProcessor, Sampler, Stop, StoppingCriterion
 from draftsmith.errors import UserError, first_line

@@ -1,19 +1,11 @@
-"""How much to draft, from measured costs and from how well drafts have lately done.
+"""What drafting is worth to one sequence, from how well its drafts have lately done.
 
-Time is counted in plain steps: 1 is a pass of the target over one token. A node's score is the number of tokens that
-it is expected to add. The node is worth verifying only if it adds more than its time would earn otherwise, at the rate
-of recent rounds. The same test applies to one more level of drafting. When drafting keeps losing time, it pauses.
+Time is counted in plain steps, as in `budget.py`. A node's score is the number of tokens that it is expected to add.
+The node is worth verifying only if it adds more than its time would earn otherwise, at the rate of recent rounds.
+When drafting keeps losing time, it pauses.
 
 Nothing here reads a clock, so the same costs and text give the same trees.
 """
-
-import itertools
-
-import numpy as np
-
-from draftsmith.decode.costs import Costs
-from draftsmith.decode.grow import Prices
-from draftsmith.decode.tree import Node
 
 # Running sums shrink by this factor in each round, so they cover about the last 33 rounds.
 DECAY = 0.97
@@ -39,14 +31,9 @@ LONGEST_PAUSE = 64
 
 
 class Pacer:
-    """Sizes the trees of one generation: `prices` guide the growth, `trim` cuts the result, and `record` learns."""
+    """Follows one generation: `step_price` guides the growth of its trees, and `record` learns."""
 
-    def __init__(self, costs: Costs) -> None:
-        plain_step = costs.verifying(1)
-        # Entry i is for a tree of i + 1 nodes.
-        self.verify_steps = [costs.verifying(size) / plain_step for size in range(1, costs.nodes + 1)]
-        self.marginal_steps = _marginal_steps(self.verify_steps)
-        self.draft_pass_steps = costs.level / plain_step
+    def __init__(self) -> None:
         self.backoff = Backoff()
 
         # Decaying sums over recent rounds.
@@ -63,47 +50,13 @@ class Pacer:
         calibration = min(MAX_CALIBRATION, self.recent_accepted / self.recent_expected)
         return tokens_per_step / calibration
 
-    def prices(self, stepwise: bool) -> Prices:
-        """This round's prices. Deeper levels cost nothing unless a drafter is `stepwise`."""
-        step_price = self.step_price()
-        node_prices = [step_price * steps for steps in self.marginal_steps]
-        level_price = step_price * self.draft_pass_steps if stepwise else 0.0
-        return Prices(node_prices, level_price)
-
-    def trim(self, nodes: list[Node]) -> tuple[list[Node], float]:
-        """The most profitable first part of `nodes`, and how many of its drafts are expected to be accepted."""
-        step_price = self.step_price()
-        expected_tokens = list(itertools.accumulate([node.score for node in nodes]))
-        profits = [
-            tokens - step_price * steps for tokens, steps in zip(expected_tokens, self.verify_steps, strict=False)
-        ]
-        last = profits.index(max(profits))
-        # The root's score of 1 stands for the target's own token, which is no draft.
-        return nodes[: last + 1], expected_tokens[last] - 1
-
-    def record(self, size: int, draft_passes: int, expected_accepted: float, tokens: int) -> None:
-        """Learn from a round that verified `size` nodes and yielded `tokens`, the target's own included."""
-        steps = self.verify_steps[size - 1] + draft_passes * self.draft_pass_steps
+    def record(self, steps: float, expected_accepted: float, tokens: int) -> None:
+        """Learn from a round that took `steps` and yielded `tokens`, the target's own included."""
         self.recent_tokens = DECAY * self.recent_tokens + tokens
         self.recent_steps = DECAY * self.recent_steps + steps
         self.recent_expected = DECAY * self.recent_expected + expected_accepted + SMOOTHING
         self.recent_accepted = DECAY * self.recent_accepted + tokens - 1 + SMOOTHING
         self.backoff.record(tokens, steps)
-
-
-def _marginal_steps(verify_steps: list[float]) -> list[float]:
-    """The time that each place in a tree adds to verifying it. The root's is 0, as it is verified anyway.
-
-    Costs rise unevenly. A steep rise may be worth taking if cheap places follow it, so each place is charged the
-    lowest average cost of any run of places that starts there.
-    """
-    steps = np.array(verify_steps)
-    marginal = [0.0]
-    for place in range(1, len(steps)):
-        run_costs = steps[place:] - steps[place - 1]
-        run_lengths = np.arange(1, len(run_costs) + 1)
-        marginal.append(float((run_costs / run_lengths).min()))
-    return marginal
 
 
 class Backoff:

@@ -1,17 +1,22 @@
-"""The drafters of one sequence, and the trees that they grow together."""
+"""The trees of a batch, and the drafters that each sequence grows them with."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from draftsmith.decode.acceptance import RULES
+from draftsmith.decode.budget import Budget
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.costs import Costs
-from draftsmith.decode.grow import MAX_BRANCHES, Paths, grow, standard_paths
+from draftsmith.decode.costs import BatchCosts, Costs
+from draftsmith.decode.grow import Paths, TreeBuilder, grow_together, standard_paths
 from draftsmith.decode.pacing import Pacer
 from draftsmith.decode.sampling import Sampler
-from draftsmith.decode.tree import Drafter, Tree, TreeLimits
+from draftsmith.decode.tree import MAX_BRANCHES, Drafter, Tree, TreeLimits
 
+# The rows of prompts in a pass are rounded to a multiple of this, so that few budgets are ever worked out.
+PROMPT_ROW_STEP = 32
 # The depth of a fixed tree, when neither the settings nor a head give one.
 DEFAULT_FIXED_DEPTH = 8
 
@@ -20,7 +25,7 @@ class Proposal(NamedTuple):
     """One round's tree, with what the pacer needs in order to judge the round afterwards."""
 
     tree: Tree
-    draft_passes: int = 0
+    steps: float = 1.0
     expected_accepted: float = 0.0
 
 
@@ -29,13 +34,55 @@ def taps_of(drafters: list[Drafter]) -> tuple[int, ...]:
     return next((drafter.taps for drafter in drafters if drafter.taps), ())
 
 
+@dataclass
+class Drafting:
+    """One sequence's drafters, and how they have lately done."""
+
+    drafters: list[Drafter]
+    pacer: Pacer | None
+
+    def fork(self, length: int) -> "Drafting":
+        """For another sequence, which starts with the same `length` positions. Pacing starts afresh."""
+        return Drafting([drafter.fork(length) for drafter in self.drafters], Pacer() if self.pacer else None)
+
+    def observe(self, tokens: list[int], features: Tensor) -> None:
+        for drafter in self.drafters:
+            drafter.observe(tokens, features)
+
+    def catch_up(self) -> None:
+        for drafter in self.drafters:
+            drafter.catch_up()
+
+    def record(self, proposal: Proposal, tokens: int) -> None:
+        """Tell the pacer how many tokens the proposal yielded."""
+        if self.pacer:
+            self.pacer.record(proposal.steps, proposal.expected_accepted, tokens)
+
+
+class Wish(NamedTuple):
+    """A sequence that wants a tree after `root`, of depth at most `room`."""
+
+    drafting: Drafting
+    root: int
+    room: int
+    sampler: Sampler
+
+
 class TreeProposer:
-    """Proposes a tree for each round of one sequence."""
+    """Proposes the trees of each round."""
 
     def __init__(
-        self, drafters: list[Drafter], tree: TreeConfig, costs: Costs | None = None, chains: bool = False
+        self,
+        drafters: list[Drafter],
+        tree: TreeConfig,
+        costs: Costs | None = None,
+        chains: bool = False,
+        batch_costs: Callable[[], BatchCosts] | None = None,
     ) -> None:
-        """With `costs`, the size of each tree is paced by them. `chains` is for targets that can verify no more."""
+        """Every sequence gets forks of `drafters`. `chains` is for targets that can verify no more.
+
+        With `costs`, trees are paced by them, and in a batch by `batch_costs`, which is called when one first forms.
+        """
         self.chains = chains or tree.kind == "chain"
         self.rule = RULES[tree.rule]
         self.taps = taps_of(drafters)
@@ -54,49 +101,62 @@ class TreeProposer:
             # A fixed tree keeps its shape, so it is not paced.
             self.drafters = drafters
             self.costs = None
-        self.pacer: Pacer | None = None
+        self.batch_costs = batch_costs
+        self._budgets: dict[tuple[int, int], Budget] = {}
 
-    def start(self, cached_length: int) -> None:
-        """Begin a generation whose first `cached_length` tokens the drafters have seen. Pacing starts afresh."""
-        self.pacer = Pacer(self.costs) if self.costs else None
-        for drafter in self.drafters:
-            drafter.rewind(cached_length)
+    def new_drafting(self) -> Drafting:
+        """For a sequence that has read nothing yet."""
+        return Drafting(self.drafters, Pacer() if self.costs else None).fork(0)
 
-    def observe(self, tokens: list[int], features: Tensor) -> None:
-        for drafter in self.drafters:
-            drafter.observe(tokens, features)
+    def propose(self, wishes: list[Wish], prompt_rows: int = 0) -> list[Proposal]:
+        """A tree for each wish. The same pass also reads `prompt_rows` tokens of prompts."""
+        if not self.drafters or not wishes:
+            return [Proposal(Tree.root_only(wish.root)) for wish in wishes]
+        sampled = [self._sampled_draft(wish) for wish in wishes]
+        builders = [self._builder(wish) for wish, tree in zip(wishes, sampled, strict=True) if tree is None]
+        grown = iter(self._grow(builders, len(wishes), prompt_rows) if builders else [])
+        return [next(grown) if tree is None else Proposal(tree) for tree in sampled]
 
-    def catch_up(self) -> None:
-        for drafter in self.drafters:
-            drafter.catch_up()
+    def _sampled_draft(self, wish: Wish) -> Tree | None:
+        """A draft that the rule draws itself. It is not paced, so a seed gives the same text under any load."""
+        if not wish.sampler.sample:
+            return None
+        depth = min(wish.room, self.max_depth, self.size - 1)
+        return self.rule.sample_draft(wish.drafting.drafters, depth, wish.sampler)
 
-    def propose(self, root: int, room: int, sampler: Sampler) -> Proposal:
-        """A tree of depth at most `room`."""
-        depth = min(room, self.max_depth)
-        if sampler.sample:
-            sampled = self.rule.sample_draft(self.drafters, min(depth, self.size - 1), sampler)
-            if sampled is not None:
-                return Proposal(sampled)
-
-        drafters = self.drafters
-        if self.pacer and self.pacer.backoff.paused:
+    def _builder(self, wish: Wish) -> TreeBuilder:
+        limits = TreeLimits(self.size, self.branches, min(wish.room, self.max_depth))
+        drafters = wish.drafting.drafters
+        pacer = wish.drafting.pacer
+        if pacer is None:
+            return TreeBuilder(wish.root, drafters, limits, self.paths)
+        if pacer.backoff.paused:
             drafters = [drafter for drafter in drafters if drafter.free]
-        if not drafters:
-            return Proposal(Tree.root_only(root))
+        return TreeBuilder(wish.root, drafters, limits, step_price=pacer.step_price())
 
-        limits = TreeLimits(self.size, self.branches, depth)
-        if self.pacer is None:
-            growth = grow(root, drafters, limits, self.paths)
-            return Proposal(Tree.of(growth.nodes), growth.draft_passes)
-        prices = self.pacer.prices(stepwise=any(drafter.stepwise for drafter in drafters))
-        growth = grow(root, drafters, limits, prices=prices)
-        nodes, expected_accepted = self.pacer.trim(growth.nodes)
-        return Proposal(Tree.of(nodes), growth.draft_passes, expected_accepted)
+    def _grow(self, builders: list[TreeBuilder], sequences: int, prompt_rows: int) -> list[Proposal]:
+        if self.costs is None:
+            grow_together(builders)
+            return [Proposal(Tree.of(builder.nodes)) for builder in builders]
 
-    def record(self, proposal: Proposal, tokens: int) -> None:
-        """Tell the pacer how many tokens the proposal yielded."""
-        if self.pacer:
-            self.pacer.record(len(proposal.tree.tokens), proposal.draft_passes, proposal.expected_accepted, tokens)
+        budget = self._budget(self.costs, sequences, prompt_rows + -prompt_rows % PROMPT_ROW_STEP)
+        grow_together(builders, budget)
+        drafts = [len(builder.nodes) - 1 for builder in builders]
+        steps_per_draft = budget.steps_for(drafts) / max(1, sum(drafts))
+        proposals = []
+        for builder, count in zip(builders, drafts, strict=True):
+            steps = 1 + count * steps_per_draft + builder.draft_steps
+            expected_accepted = sum(node.score for node in builder.nodes[1:])
+            proposals.append(Proposal(Tree.of(builder.nodes), steps, expected_accepted))
+        return proposals
+
+    def _budget(self, costs: Costs, sequences: int, prompt_rows: int) -> Budget:
+        load = (sequences, prompt_rows)
+        if load not in self._budgets:
+            alone = load == (1, 0)
+            measured = BatchCosts(costs) if alone or self.batch_costs is None else self.batch_costs()
+            self._budgets[load] = Budget(measured, sequences, prompt_rows, tree_size=costs.nodes)
+        return self._budgets[load]
 
 
 def _tree_size(tree: TreeConfig, costs: Costs | None) -> int:

@@ -1,13 +1,16 @@
 """How the target chooses each token, and when it stops."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.decode.streaming import StopStrings
+from draftsmith.target.signals import topk_logprobs
 from draftsmith.target.target import Target
 
 # These two are transformers' own. Each takes the tokens so far, `[1, length]`, and scores, `[1, vocabulary]`.
@@ -29,6 +32,39 @@ def generate_arguments(target: Target, temperature: float, top_k: int | None, to
     return arguments | {"temperature": float(temperature), "top_k": int(top_k), "top_p": float(top_p)}
 
 
+class PassLogits:
+    """The logits of one pass, `[rows, vocabulary]`. Each way of reading them waits for the device only once."""
+
+    def __init__(self, logits: Tensor, top_k: int = 1) -> None:
+        self.logits = logits
+        self.top_k = top_k
+
+    def best(self, row: int) -> int:
+        if self.logits.is_cpu:
+            # Only the rows on accepted paths are worth reading.
+            return int(self._on_host[row].argmax())
+        return self._all_best[row]
+
+    def candidates(self, row: int) -> list[tuple[int, float]]:
+        """The row's part of `teacher`: tokens with their log-probabilities, best first."""
+        ids, logprobs = self.teacher
+        return list(zip(ids[row].tolist(), logprobs[row].tolist(), strict=True))
+
+    @functools.cached_property
+    def teacher(self) -> tuple[Tensor, Tensor]:
+        """The `top_k` ids and log-probabilities of every row, on the CPU and as a store holds them."""
+        logprobs, ids = topk_logprobs(self.logits, self.top_k)
+        return ids.int().cpu(), logprobs.half().cpu()
+
+    @functools.cached_property
+    def _on_host(self) -> np.ndarray:
+        return self.logits.float().numpy()
+
+    @functools.cached_property
+    def _all_best(self) -> list[int]:
+        return self.logits.argmax(-1).tolist()
+
+
 @dataclass
 class Sampler:
     """Turns the target's logits into scores, and draws tokens. The default is plain greedy decoding."""
@@ -39,6 +75,13 @@ class Sampler:
     generator: torch.Generator | None = None
     temperature: float = 1.0
     """For drawing drafts. The target's temperature is among `processors`."""
+
+    def choose(self, logits: PassLogits, row: int, history: list[int], draw: Callable[[Tensor], int]) -> int:
+        """The token after `history`, whose logits are in `row`. `draw` samples by the acceptance rule."""
+        if not self.sample and not self.processors:
+            return logits.best(row)
+        scores = self.scores(logits.logits[row], history)
+        return draw(scores.softmax(-1)) if self.sample else int(scores.argmax())
 
     def scores(self, logits: Tensor, history: list[int]) -> Tensor:
         """One position's logits, `[vocabulary]`, after the processors."""
@@ -67,13 +110,13 @@ class Stop:
     device: torch.device | None = None
     strings: StopStrings | None = None
 
-    def reached(self, tokens: list[int]) -> bool:
-        """Call this once after each new token, with the whole sequence."""
-        if len(tokens) >= self.max_length or tokens[-1] in self.tokens:
-            return True
-        if self.strings and self.strings.completed_by(tokens[-1]):
-            return True
+    def reason(self, tokens: list[int]) -> str | None:
+        """`stop` or `length` if the generation is over. Call it after each new token, with the whole sequence."""
+        if tokens[-1] in self.tokens or (self.strings and self.strings.completed_by(tokens[-1])):
+            return "stop"
+        if len(tokens) >= self.max_length:
+            return "length"
         if not self.criteria:
-            return False
+            return None
         input_ids = torch.tensor([tokens], device=self.device)
-        return any(criterion(input_ids, None) for criterion in self.criteria)
+        return "stop" if any(criterion(input_ids, None) for criterion in self.criteria) else None

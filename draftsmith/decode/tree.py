@@ -1,14 +1,18 @@
 """Draft trees, and the interface of whatever proposes their nodes."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
 TARGET = "target"  # the source of a token that no drafter proposed
+MAX_BRANCHES = 10  # children of one node
 Guesses = list[tuple[int, float]]  # tokens, each with the probability that it comes next
 RankPath = tuple[int, ...]  # for each step down from the root, the node's rank among its siblings
+Row = TypeVar("Row")
 
 
 @dataclass(slots=True, eq=False)
@@ -94,12 +98,17 @@ class Drafter(ABC):
         """`tokens` is the whole sequence, the root last. `features` are of the newest positions before the root."""
 
     @abstractmethod
-    def rewind(self, length: int) -> None:
-        """Forget all but the first `length` positions."""
+    def fork(self, length: int) -> "Drafter":
+        """A drafter for another sequence, whose first `length` positions are this one's. They can draft together."""
 
     @abstractmethod
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         """Up to `count` guesses for each node, best first. Nodes come one level at a time, from the root."""
+
+    @classmethod
+    def expand_all(cls, drafters: Sequence[Self], levels: list[list[Node]], count: int) -> list[list[Guesses]]:
+        """`expand` for several forks of one drafter, each with its nodes of the same level."""
+        return [drafter.expand(nodes, count) for drafter, nodes in zip(drafters, levels, strict=True)]
 
     def for_best_first(self, limits: TreeLimits) -> "Drafter":
         """The drafter to use when every tree is best-first and within `limits`. Ask before it observes anything."""
@@ -111,3 +120,21 @@ class Drafter(ABC):
     def mixture_weight(self, node: Node) -> float:
         """The weight of its guesses at a node that it has expanded. Drafters that give 0 split what is left."""
         return 0.0
+
+
+class BatchedDrafter(Drafter):
+    """A network, one pass of which serves a level of every tree."""
+
+    @classmethod
+    @abstractmethod
+    def expand_all(cls, drafters: Sequence[Self], levels: list[list[Node]], count: int) -> list[list[Guesses]]: ...
+
+    def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
+        (guesses,) = self.expand_all([self], [nodes], count)
+        return guesses
+
+
+def split_rows(rows: list[Row], counts: list[int]) -> list[list[Row]]:
+    """Cut the rows of a pass into those of each sequence."""
+    ends = itertools.accumulate(counts)
+    return [rows[end - count : end] for end, count in zip(ends, counts, strict=True)]

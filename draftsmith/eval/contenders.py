@@ -10,9 +10,9 @@ from torch import Tensor
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import clock
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.loop import Generation
+from draftsmith.decode.generation import Generation
 from draftsmith.decode.sampling import generate_arguments
+from draftsmith.decode.speculator import Speculator
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.examples import tree_to_draw
@@ -61,10 +61,10 @@ class Contender(ABC):
 class Draftsmith(Contender):
     """Our own decoder, with or without drafters."""
 
-    engine: Engine
+    speculator: Speculator
 
     def answer(self, prompt: list[int], seed: int) -> Answer:
-        passes = list(self.engine.generate_rounds(prompt, self.config.sampling(self.temperature, seed)))
+        passes = list(self.speculator.generate_rounds(prompt, self.config.sampling(self.temperature, seed)))
         generation = Generation("", passes)
         rounds = passes[1:]
         answer = Answer(
@@ -75,24 +75,24 @@ class Draftsmith(Contender):
             draft_seconds=sum(one.draft_seconds for one in rounds),
             verify_seconds=sum(one.verify_seconds for one in rounds),
         )
-        if self.engine.names and rounds:
+        if self.speculator.names and rounds:
             answer["sources"] = generation.sources
             answer["tree"] = tree_to_draw(rounds)
             answer["verified"] = sum(len(one.tree.tokens) for one in rounds)
         return answer
 
     def reset(self) -> None:
-        self.engine.reset()
+        self.speculator.reset()
 
     def describe(self) -> dict[str, Any]:
-        engine = self.engine
-        footprint = engine.footprint()
+        speculator = self.speculator
+        footprint = speculator.footprint()
         return super().describe() | {
-            "drafter": "+".join(engine.names) or PLAIN,
-            "nodes": engine.tree_size,
-            "tree_kind": _tree_kind(engine) if engine.names else None,
-            "paced": engine.costs is not None,
-            "lossy": engine.rule.lossy and not self.greedy,
+            "drafter": "+".join(speculator.names) or PLAIN,
+            "nodes": speculator.tree_size,
+            "tree_kind": _tree_kind(speculator) if speculator.names else None,
+            "paced": speculator.costs is not None,
+            "lossy": speculator.rule.lossy and not self.greedy,
             "parameters": footprint.parameters,
             "added_memory_bytes": footprint.added_bytes,
         }
@@ -178,12 +178,12 @@ def check_lineup(config: EvalConfig, available: list[str]) -> None:
 
 
 def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> Lineup:
-    engines = _speculative_engines(weights, tree, config)
+    speculators = _speculators(weights, tree, config)
     lineup = Lineup(speculative=[], baselines=[])
     for temperature in dict.fromkeys(config.temperatures):
-        for name, engine in engines.items():
+        for name, speculator in speculators.items():
             # Each contender has caches of its own, so none profits from another's reading of the prompt.
-            lineup.speculative.append(Draftsmith(name, temperature, config, engine.twin()))
+            lineup.speculative.append(Draftsmith(name, temperature, config, speculator.twin()))
         lineup.baselines.append(plain_decoding(weights, config, temperature))
         for baseline in dict.fromkeys(config.baselines):
             options = _transformers_options(baseline, weights)
@@ -194,39 +194,39 @@ def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) 
 
 
 def plain_decoding(weights: DrafterWeights, config: EvalConfig, temperature: float) -> Contender:
-    return Draftsmith(PLAIN, temperature, config, Engine(weights, TreeConfig(nodes=1), names=[]))
+    return Draftsmith(PLAIN, temperature, config, Speculator(weights, TreeConfig(nodes=1), names=[]))
 
 
-def _speculative_engines(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> dict[str, Engine]:
-    """An engine for each mix of drafters and tree size, by name."""
+def _speculators(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> dict[str, Speculator]:
+    """A speculator for each mix of drafters and tree size, by name."""
     available = weights.spec.names
     if not available:
         return {}
-    engines = {}
+    speculators = {}
     for mix in config.mixes or [available]:
         names = [name for name in available if name in mix]
         for nodes in config.nodes or [tree.nodes]:
-            engine = Engine(weights, replace(tree, nodes=nodes), names)
-            engines[_engine_name(engine)] = engine
-    return engines
+            speculator = Speculator(weights, replace(tree, nodes=nodes), names)
+            speculators[_speculator_name(speculator)] = speculator
+    return speculators
 
 
-def _tree_kind(engine: Engine) -> str:
+def _tree_kind(speculator: Speculator) -> str:
     """The `tree.kind` that it really drafts, which the target and `tree.paths` can override."""
-    if engine.new_proposer(None).chains:
+    if speculator.new_proposer(None).chains:
         return "chain"
-    return "fixed" if engine.tree.paths else engine.tree.kind
+    return "fixed" if speculator.tree.paths else speculator.tree.kind
 
 
-def _engine_name(engine: Engine) -> str:
+def _speculator_name(speculator: Speculator) -> str:
     """As in `head+lookup, auto tree`, `head, 16 nodes` or `head, chain of 4 nodes`."""
-    nodes = engine.tree.nodes
-    if _tree_kind(engine) == "chain":
+    nodes = speculator.tree.nodes
+    if _tree_kind(speculator) == "chain":
         shape = "auto chain" if nodes == "auto" else f"chain of {nodes} nodes"
     else:
         shape = "auto tree" if nodes == "auto" else f"{nodes} nodes"
-    parts = ["+".join(engine.names), shape]
-    if engine.rule.lossy:
+    parts = ["+".join(speculator.names), shape]
+    if speculator.rule.lossy:
         parts.append("typical acceptance (lossy)")
     return ", ".join(parts)
 

@@ -1,6 +1,6 @@
 """Choose the sample answers and the tree that the report shows."""
 
-from draftsmith.decode.loop import Round
+from draftsmith.decode.generation import Round
 from draftsmith.decode.streaming import text_pieces
 from draftsmith.eval.results import Examples, ExampleTree, Sample
 from draftsmith.eval.turns import RecordedTree, Turn

@@ -83,7 +83,7 @@ def attend(
 def _hidden_keys(mask: SlotMask, positions: Tensor, slots: int, length: int) -> Tensor:
     """`[rows, slots, length + slots]`: true for the keys, remembered and then own, that `mask` hides from a slot."""
     slot = torch.arange(slots, device=positions.device)
-    hidden = torch.zeros(len(positions), slots, length + slots, dtype=torch.bool, device=positions.device)
+    hidden = positions.new_zeros((len(positions), slots, length + slots), dtype=torch.bool)
     if mask.window:
         slot_positions = positions[:, None] + 1 + slot  # [rows, slots]
         distances = slot_positions[..., None] - torch.arange(length, device=positions.device)

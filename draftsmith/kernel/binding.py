@@ -9,7 +9,7 @@ import functools
 import os
 import subprocess
 import tempfile
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import POINTER, c_double, c_int64, c_void_p
 from pathlib import Path
 
 from torch import Tensor
@@ -29,6 +29,8 @@ FLAGS = [
     "-shared",
     "-fPIC",
 ]
+#: The rows in a page of the KV cache, as in csrc/structures.h.
+PAGE_ROWS = 32
 
 
 class Storage(enum.IntEnum):
@@ -100,42 +102,32 @@ class Pass(ctypes.Structure):
     """The inputs, cache and outputs of one forward pass."""
 
     _fields_ = (
+        ("segments", POINTER(c_int64)),
+        ("pages", POINTER(c_int64)),
+        ("parents", POINTER(c_int64)),
+        ("segment_count", c_int64),
+        ("rows", c_int64),
         ("hidden", c_void_p),
         ("side", c_void_p),
         ("cos", c_void_p),
         ("sin", c_void_p),
         ("keys", c_void_p),
         ("values", c_void_p),
-        ("starts", c_void_p),
-        ("positions", c_void_p),
-        ("ancestors", c_void_p),
-        ("pending_positions", c_void_p),
-        ("taps", c_void_p),
-        ("features", c_void_p),
-        ("sequences", c_int64),
-        ("rows", c_int64),
-        ("first_slot", c_int64),
-        ("slots", c_int64),
-        ("capacity", c_int64),
-        ("pending", c_int64),
+        ("page_count", c_int64),
+        ("taps", POINTER(c_int64)),
         ("tap_count", c_int64),
+        ("features", c_void_p),
     )
 
 
 class Draft(ctypes.Structure):
-    """A draft head's weights and one sequence's cache."""
+    """A draft head's weights."""
 
     _fields_ = (
         ("model", c_void_p),
         ("output", c_void_p),
         ("embedding", c_void_p),
-        ("cos", c_void_p),
-        ("sin", c_void_p),
-        ("keys", c_void_p),
-        ("values", c_void_p),
-        ("states", c_void_p),
         ("narrow", c_int64),
-        ("capacity", c_int64),
         ("vocabulary", c_int64),
         ("fed_back", c_int64),
     )
@@ -166,20 +158,16 @@ ARGUMENTS: dict[str, dict[str, type]] = {
     },
     "draftsmith_remember": {
         "draft": c_void_p,
-        "states": c_void_p,
+        "pass": c_void_p,
+        "inputs": c_void_p,
         "tokens": c_void_p,
-        "start": c_int64,
-        "rows": c_int64,
         "threads": c_int64,
     },
     "draftsmith_expand": {
         "draft": c_void_p,
-        "root": c_void_p,
+        "pass": c_void_p,
+        "inputs": c_void_p,
         "tokens": c_void_p,
-        "parents": c_void_p,
-        "length": c_int64,
-        "pending": c_int64,
-        "rows": c_int64,
         "top_k": c_int64,
         "guesses": c_void_p,
         "threads": c_int64,

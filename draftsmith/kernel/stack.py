@@ -1,5 +1,6 @@
 """Llama-style layers packed for the CPU kernel, which runs them all in one call."""
 
+import array
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.kernel import binding
-from draftsmith.kernel.binding import address
 from draftsmith.kernel.linear import PanelLinear, fuse
 
 #: Gives the cosines and sines of RoPE, each `[positions, head size]`, for a vector of positions.
 Rotary = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-FLOATS_PER_CACHE_LINE = 16
-#: The kernel reads keys a panel of positions at a time. AVX-512's panel is the widest.
-WIDEST_PANEL = 32
 
 
 @dataclass
@@ -54,43 +50,14 @@ class Sizes(NamedTuple):
         return all(size % panel == 0 for size in (self.width, self.head_dim, self.mlp_width))
 
 
-class KernelCache:
-    """A KV cache in the kernel's layout, with the RoPE tables for its positions."""
-
-    def __init__(self, layers: int, slots: int, capacity: int, sizes: Sizes, rotary: Rotary) -> None:
-        self.slots = slots
-        self.capacity = capacity + -capacity % WIDEST_PANEL
-        # The rows that are allocated. At an odd number of cache lines, the lines of keys do not share cache sets.
-        self.stride = self.capacity + FLOATS_PER_CACHE_LINE
-
-        heads = (layers, slots, sizes.kv_heads)
-        # Keys lie transposed in memory, so that scoring them is the same product as any other.
-        keys = torch.zeros(*heads, sizes.head_dim, self.stride, dtype=torch.float32)
-        values = torch.zeros(*heads, self.stride, sizes.head_dim, dtype=torch.float32)
-        self.blocks = [keys.transpose(-1, -2), values]  # each [layers, slots, kv heads, stride, head size]
-
-        cos_sin = rotary(torch.arange(self.stride))
-        self.cos, self.sin = (table.reshape(self.stride, sizes.head_dim).float().contiguous() for table in cos_sin)
-        #: The addresses of the cosines, sines, keys and values.
-        self.pointers = [tensor.data_ptr() for tensor in (self.cos, self.sin, keys, values)]
-
-    def take_over(self, smaller: "KernelCache") -> None:
-        """Copy in all the rows of a cache that this one replaces."""
-        for block, old in zip(self.blocks, smaller.blocks, strict=True):
-            block[..., : smaller.capacity, :] = old[..., : smaller.capacity, :]
-
-
 def integers(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     """The values as a C array of `int64_t`."""
-    return (ctypes.c_int64 * len(values))(*values)
+    # `array` converts a long list several times faster than ctypes does.
+    return (ctypes.c_int64 * len(values)).from_buffer(array.array("q", values))
 
 
 def _fused(module: nn.Module, *projections: str) -> tuple[Tensor, Tensor | None]:
     return fuse(*(getattr(module, name) for name in projections))
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 class KernelStack:
@@ -152,65 +119,3 @@ class KernelStack:
         """Make each panel a vector of gate outputs and their up outputs, so that SwiGLU is applied in registers."""
         halves = gate_up.unflatten(0, (2, -1, self.kernel.draftsmith_lanes()))  # [gate or up, panels, lanes, ...]
         return halves.transpose(0, 1).reshape(gate_up.shape)  # [panels * 2 * lanes, ...]
-
-    def new_cache(self, slots: int, capacity: int, rotary: Rotary) -> KernelCache:
-        """An empty cache for `slots` sequences of at least `capacity` rows."""
-        return KernelCache(self.model.layer_count, slots, capacity, self.sizes, rotary)
-
-    def run(
-        self,
-        hidden: Tensor,  # [sequences, rows, width]
-        cache: KernelCache,
-        taps: tuple[int, ...],
-        *,
-        first_slot: int,
-        starts: Tensor,  # [sequences]
-        positions: Tensor,  # [sequences, rows]
-        ancestors: Tensor | None,  # [rows, pending]
-        pending_positions: Tensor | None,  # [pending]
-    ) -> Tensor:
-        """Replace `hidden` with the normed final states, and return the features `[sequences * rows, taps, width]`.
-
-        Tap `i` is the input of layer `i`, and the tap after the last layer is the final state. `Pass` in
-        csrc/structures.h explains the other arguments.
-        """
-        sequences, rows = positions.shape
-        width = self.sizes.width
-        # The kernel checks no bounds.
-        if max(starts.tolist()) + rows > cache.capacity or first_slot + sequences > cache.slots:
-            raise IndexError("The step does not fit in the cache.")
-        if hidden.dtype != torch.float32 or not hidden.is_cpu or hidden.numel() != sequences * rows * width:
-            raise TypeError(
-                "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
-            )
-
-        # Each buffer has a name here, which keeps it alive during the call.
-        features = hidden.new_empty((sequences * rows, len(taps), width))
-        tap_array = integers(taps)
-        starts = starts.contiguous()
-        positions = positions.contiguous()
-        ancestors = _contiguous(ancestors)
-        pending_positions = _contiguous(pending_positions)
-        cos, sin, keys, values = cache.pointers
-        forward_pass = binding.Pass(
-            hidden=hidden.data_ptr(),
-            cos=cos,
-            sin=sin,
-            keys=keys,
-            values=values,
-            starts=starts.data_ptr(),
-            positions=positions.data_ptr(),
-            ancestors=address(ancestors),
-            pending_positions=address(pending_positions),
-            taps=ctypes.addressof(tap_array),
-            features=features.data_ptr(),
-            sequences=sequences,
-            rows=rows,
-            first_slot=first_slot,
-            slots=cache.slots,
-            capacity=cache.stride,
-            pending=0 if ancestors is None else ancestors.shape[1],
-            tap_count=len(taps),
-        )
-        self.kernel.draftsmith_forward(ctypes.byref(self.model), ctypes.byref(forward_pass), torch.get_num_threads())
-        return features

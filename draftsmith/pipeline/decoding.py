@@ -1,4 +1,4 @@
-"""The stages that decode: tuning the tree, evaluating, and opening an engine."""
+"""The stages that decode: tuning the tree, evaluating, and opening a speculator."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -7,7 +7,7 @@ from typing import Any
 from draftsmith.decode.acceptance import RULES
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.speculator import Speculator
 from draftsmith.errors import UserError
 from draftsmith.eval import tuner
 from draftsmith.eval.contenders import check_lineup
@@ -37,9 +37,9 @@ def open_drafters(workspace: Workspace) -> DrafterSpec:
     return drafters
 
 
-def open_engine(workspace: Workspace) -> Engine:
+def open_speculator(workspace: Workspace) -> Speculator:
     drafters = open_drafters(workspace)
-    return Engine(DrafterWeights(workspace.target, drafters), workspace.settings.config.tree)
+    return Speculator(DrafterWeights(workspace.target, drafters), workspace.settings.config.tree)
 
 
 def tune(workspace: Workspace) -> tuner.Tuning:
@@ -51,9 +51,9 @@ def tune(workspace: Workspace) -> tuner.Tuning:
     refuse_foreign(folder, folder.tuning)
     with exclusive(folder.root):
         documents = tuner.tuning_documents(workspace.target, workspace.existing_store(), config.seed)
-        # With a fixed size, the engine does not first measure costs that tuning is about to measure better.
-        engine = Engine(DrafterWeights(workspace.target, drafters), replace(config.tree, nodes=1))
-        best = tuner.tune(engine, documents, folder.tuning)
+        # With a fixed size, the speculator does not first measure costs that tuning is about to measure better.
+        speculator = Speculator(DrafterWeights(workspace.target, drafters), replace(config.tree, nodes=1))
+        best = tuner.tune(speculator, documents, folder.tuning)
     log.info(
         "Tuned: up to %d nodes, for an estimated speed-up of %.2fx. Stored in %s.",
         best.nodes,

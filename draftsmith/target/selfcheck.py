@@ -5,9 +5,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from draftsmith.target.backends.base import Backend
-from draftsmith.target.backends.recurrent import ChainSession
+from draftsmith.target.backends.recurrent import ChainPool
 from draftsmith.target.chat import Chat
-from draftsmith.target.session import Session, TreeSession
+from draftsmith.target.session import Session, TreePool
 from draftsmith.target.spec import TargetSpec
 
 #: The relative error that is allowed. Half precision needs room for rounding that builds up over the layers.
@@ -41,13 +41,13 @@ class SelfCheck:
         first, second, third = self.accepted
         nodes = [first, *self.rejected, second, self.prompt[0], third]
         parents = [-1, 0, 0, 1, 3, 0, 5, 5]
-        return self._compare(TreeSession(backend, self.layers), nodes, parents, path=[0, 5, 7])
+        return self._compare(TreePool(backend, self.layers).open(), nodes, parents, path=[0, 5, 7])
 
     def on_chain(self) -> str | None:
         """The chain has two rejected tokens at its end, which the model's own cache must forget."""
         nodes = [*self.accepted, *self.rejected[:2]]
         parents = [-1, 0, 1, 2, 3]
-        return self._compare(ChainSession(self.model, self.layers), nodes, parents, path=[0, 1, 2])
+        return self._compare(ChainPool(self.model, self.layers).open(), nodes, parents, path=[0, 1, 2])
 
     @torch.inference_mode()
     def _compare(self, session: Session, nodes: list[int], parents: list[int], path: list[int]) -> str | None:

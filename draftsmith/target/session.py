@@ -1,17 +1,15 @@
-"""One sequence on the target: prefill, verify a tree, keep a path."""
+"""Sequences on the target: prefill, verify a tree, keep a path. Those of one pool share a cache and their passes."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from draftsmith.target.backends.base import Backend, KVCache, Output, Step
+from draftsmith.target.backends.base import Backend, Output, Segment
+from draftsmith.target.cache import PageTable
 
 #: Prompts go through in chunks of this many tokens, which bounds the memory of masks and activations.
 PREFILL_ROWS = 512
-#: A cache starts with this many rows, and has at least as many free after it grows.
-SPARE_ROWS = 256
 
 
 def prefill_chunks(tokens: list[int], start: int = 0) -> Iterator[tuple[int, list[int]]]:
@@ -20,92 +18,165 @@ def prefill_chunks(tokens: list[int], start: int = 0) -> Iterator[tuple[int, lis
         yield position, tokens[position : position + PREFILL_ROWS]
 
 
-class Session(ABC):
-    """`tokens` are committed. `verify` adds pending nodes, and `keep` commits one path through them."""
+class Feed(NamedTuple):
+    """One session's tokens in a pass."""
 
-    def __init__(self, layers: tuple[int, ...]) -> None:
-        self.layers = layers
+    session: "Session"
+    tokens: list[int]
+    #: Logits are wanted for this many last tokens.
+    logit_rows: int
+    #: None commits the tokens. Otherwise they are pending nodes: each has the index of its parent among all pending
+    #: nodes, or -1 if it follows the committed tokens.
+    parents: list[int] | None = None
+
+
+class Session(ABC):
+    """One sequence. `tokens` are committed. A pass may add `pending` nodes, and `keep` commits one path of them."""
+
+    def __init__(self, pool: "SessionPool") -> None:
+        self.pool = pool
         self.tokens: list[int] = []
         self.pending: list[int] = []
 
     def prefill(self, tokens: list[int], every_logit: bool = False) -> Output:
-        """Commit `tokens`. Features come for all of them, logits for the last unless `every_logit`."""
+        """Commit `tokens`, alone. Features come for all of them, logits for the last unless `every_logit`."""
         outputs = []
-        for _, chunk in prefill_chunks(tokens):
-            outputs.append(self._append(chunk, logit_rows=len(chunk) if every_logit else 1))
-            self.tokens += chunk
-        return Output.join(outputs, every_logit)
+        for position, chunk in prefill_chunks(tokens):
+            is_last = position + len(chunk) == len(tokens)
+            outputs.append(self.pool.run([Feed(self, chunk, len(chunk) if every_logit else int(is_last))]))
+        return Output.join(outputs)
 
-    @abstractmethod
-    def _append(self, tokens: list[int], logit_rows: int) -> Output:
-        """Run `tokens` after the committed ones, with logits for the last `logit_rows`."""
-
-    @abstractmethod
     def verify(self, tokens: list[int], parents: list[int]) -> Output:
-        """Add pending nodes. Parents are indices among all pending nodes, and -1 follows the committed tokens."""
+        """Add pending nodes, alone."""
+        return self.pool.run([Feed(self, tokens, len(tokens), parents)])
 
-    @abstractmethod
     def keep(self, path: list[int]) -> None:
         """Commit the pending nodes on `path`, and drop the others."""
+        self.pool.keep([(self, path)])
 
     @abstractmethod
     def rewind(self, length: int) -> None:
         """Keep at most `length` tokens; `tokens` tells how many were kept."""
 
+    def inherit(self, source: "Session", length: int) -> None:  # noqa: B027
+        """Start with at most `length` tokens of another session of the pool; `tokens` tells how many it could."""
+
+
+class SessionPool(ABC):
+    """Opens sessions, and runs any of them together. Features are the entries `layers` of `hidden_states`."""
+
+    #: Whether a session can inherit another's tokens.
+    shares_prefixes = False
+    #: Whether every tree in a batch costs as much as the largest.
+    pads_trees = False
+
+    def __init__(self, layers: tuple[int, ...]) -> None:
+        self.layers = layers
+        self._open: weakref.WeakSet[Session] = weakref.WeakSet()
+
+    def open(self) -> Session:
+        """A new sequence. Dropping it frees its part of the cache."""
+        session = self._new_session()
+        self._open.add(session)
+        return session
+
+    @property
+    def tokens_held(self) -> int:
+        """The tokens that all sessions together keep in memory."""
+        return sum(len(session.tokens) for session in self._open)
+
+    def reserve(self, tokens: int) -> None:  # noqa: B027
+        """Make room for this many tokens at once, which spares growing."""
+
+    @abstractmethod
+    def _new_session(self) -> Session: ...
+
+    @abstractmethod
+    def run(self, feeds: list[Feed]) -> Output:
+        """One pass. The rows of the feeds are concatenated."""
+
+    @abstractmethod
+    def keep(self, paths: list[tuple[Session, list[int]]]) -> None:
+        """For each session, commit the pending nodes on its path, and drop the others."""
+
 
 class TreeSession(Session):
-    """A sequence on a backend. Its cache holds the committed tokens, and then the pending nodes in their order."""
+    """Its pages hold the committed tokens, and then the pending nodes in their order."""
+
+    def __init__(self, pool: "TreePool") -> None:
+        super().__init__(pool)
+        self.table = PageTable(pool.cache)
+        self.parents: list[int] = []
+
+    def segment(self, feed: Feed) -> Segment:
+        """Take the feed's tokens, and find rows for them."""
+        start = len(self.tokens) + len(self.pending)
+        self.table.prepare(start, start + len(feed.tokens))
+        if feed.parents is None:
+            self.tokens += feed.tokens
+        else:
+            self.pending += feed.tokens
+            self.parents += feed.parents
+        return Segment(self.table.pages, feed.tokens, start, feed.logit_rows, self.parents)
+
+    def commit(self, path: list[int]) -> tuple[list[int], list[int]]:
+        """Take the nodes on `path`. Returns the rows of the cache that must move, and where to."""
+        committed = len(self.tokens)
+        self.tokens += [self.pending[node] for node in path]
+        self.pending = []
+        self.parents = []
+        # A path that starts 0, 1, 2 has those rows where they belong already.
+        in_place = sum(node == depth for depth, node in enumerate(path))
+        sources = self.table.cache_rows([committed + node for node in path[in_place:]])
+        destinations = self.table.cache_rows(range(committed + in_place, len(self.tokens)))
+        self.table.truncate(len(self.tokens))
+        return sources, destinations
+
+    def rewind(self, length: int) -> None:
+        del self.tokens[length:]
+        self.commit([])
+
+    def inherit(self, source: Session, length: int) -> None:
+        assert isinstance(source, TreeSession)
+        self.tokens = source.tokens[:length]
+        self.table.inherit(source.table, len(self.tokens))
+
+
+class TreePool(SessionPool):
+    """Sessions on a backend, in one paged cache."""
+
+    shares_prefixes = True
 
     def __init__(self, backend: Backend, layers: tuple[int, ...]) -> None:
         super().__init__(layers)
         self.backend = backend
-        self.cache: KVCache = backend.new_cache(slots=1, capacity=SPARE_ROWS)
-        # For each pending node, the nodes on the way to it, itself included.
-        self._paths: list[list[int]] = []
+        self.pads_trees = backend.pads_trees
+        self.cache = backend.new_cache()
 
-    def _run(self, step: Step) -> Output:
-        if step.end > self.cache.capacity:
-            capacity = max(step.end + SPARE_ROWS, self.cache.capacity * 3 // 2)
-            grown = self.backend.new_cache(slots=1, capacity=capacity)
-            grown.take_over(self.cache)
-            self.cache = grown
-        return self.backend.forward(step, self.cache, self.layers)
+    @property
+    def tokens_held(self) -> int:
+        return self.cache.rows_held
 
-    def _append(self, tokens: list[int], logit_rows: int) -> Output:
-        return self._run(Step.causal(tokens, start=len(self.tokens), logit_rows=logit_rows))
+    def reserve(self, tokens: int) -> None:
+        self.cache.reserve(tokens)
 
-    def verify(self, tokens: list[int], parents: list[int]) -> Output:
-        committed = len(self.tokens)
-        first_new = len(self.pending)
-        self.pending += tokens
-        # The tree attention mask of SpecInfer and Medusa. NumPy indexes small arrays much faster than torch.
-        ancestors = np.zeros((len(tokens), len(self.pending)), dtype=bool)
-        for row, parent in enumerate(parents):
-            parent_path = self._paths[parent] if parent >= 0 else []
-            path = [*parent_path, first_new + row]
-            self._paths.append(path)
-            ancestors[row, path] = True
-        pending_positions = torch.tensor([committed + len(path) - 1 for path in self._paths])
-        step = Step(
-            tokens=torch.tensor([tokens]),
-            positions=pending_positions[None, first_new:],
-            starts=torch.tensor([committed + first_new]),
-            logit_rows=len(tokens),
-            ancestors=torch.from_numpy(ancestors),
-            pending_positions=pending_positions,
-        )
-        return self._run(step)
+    def _new_session(self) -> Session:
+        return TreeSession(self)
 
-    def keep(self, path: list[int]) -> None:
-        committed = len(self.tokens)
-        # A path that starts 0, 1, 2 has those rows where they belong already.
-        in_place = sum(node == depth for depth, node in enumerate(path))
-        if in_place < len(path):
-            self.cache.move_rows([committed + node for node in path[in_place:]], start=committed + in_place)
-        self.tokens += [self.pending[node] for node in path]
-        self.pending = []
-        self._paths = []
+    def run(self, feeds: list[Feed]) -> Output:
+        segments = []
+        for feed in feeds:
+            assert isinstance(feed.session, TreeSession)
+            segments.append(feed.session.segment(feed))
+        return self.backend.forward(segments, self.cache, self.layers)
 
-    def rewind(self, length: int) -> None:
-        self.keep([])
-        del self.tokens[length:]
+    def keep(self, paths: list[tuple[Session, list[int]]]) -> None:
+        all_sources = []
+        all_destinations = []
+        for session, path in paths:
+            assert isinstance(session, TreeSession)
+            sources, destinations = session.commit(path)
+            all_sources += sources
+            all_destinations += destinations
+        if all_sources:
+            self.cache.move_rows(all_sources, all_destinations)

@@ -15,13 +15,12 @@ from draftsmith.target.backends.base import Backend
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
 from draftsmith.target.backends.llama_torch import LlamaTorchBackend, why_not_tuned
-from draftsmith.target.backends.recurrent import ChainSession
+from draftsmith.target.backends.recurrent import ChainPool
 from draftsmith.target.chat import Chat
 from draftsmith.target.devices import KERNEL_WIDTH
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.selfcheck import SelfCheck
-from draftsmith.target.session import Session, TreeSession
-from draftsmith.target.slots import BatchedSlots, SerialSlots, Slots
+from draftsmith.target.session import Session, SessionPool, TreePool
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 from draftsmith.terminal import log
@@ -34,10 +33,10 @@ BackendBuilder = Callable[[PreTrainedModel], Backend | None]
 
 
 class Target(TargetInfo):
-    """A loaded model that verifies drafts in a `session`, and writes training data in `slots`.
+    """A loaded model, which runs sequences in a `pool`.
 
-    `runtime` is the setting `target.runtime`. With `int16_batches`, the CPU kernel may run `slots` in 16-bit integers,
-    whose rounding training data can afford. A `session` is never rounded by it.
+    `runtime` is the setting `target.runtime`. With `int16_batches`, the CPU kernel may write training data in 16-bit
+    integers, whose rounding that can afford. Decoding is never rounded by it.
     """
 
     def __init__(
@@ -81,23 +80,21 @@ class Target(TargetInfo):
     @property
     def runtime(self) -> str:
         """The runtime's name. tuning.json is keyed on it, so a new name discards stored tunings."""
-        return self.backend.name if self.backend else ChainSession.name
+        return self.backend.name if self.backend else ChainPool.name
 
-    def session(self, layers: tuple[int, ...] = ()) -> Session:
-        """A sequence whose features are the entries `layers` of transformers' `hidden_states`."""
-        if self.backend is None:
-            return ChainSession(self.model, layers)
-        return TreeSession(self.backend, layers)
-
-    def slots(self, count: int, capacity: int, layers: tuple[int, ...], prefix: list[int]) -> Slots:
-        """Room for `count` sequences of up to `capacity` tokens, most of which start with `prefix`."""
+    def pool(self, layers: tuple[int, ...] = (), for_data: bool = False) -> SessionPool:
+        """Sequences that share a cache. Their features are the entries `layers` of transformers' `hidden_states`."""
         backend = self.backend
         in_float_kernel = isinstance(backend, LlamaCpuBackend) and not backend.stack.bits
-        if self.int16_batches and in_float_kernel and product.available():
+        if for_data and self.int16_batches and in_float_kernel and product.available():
             backend = LlamaCpuBackend.for_model(self.model, int16=True)
         if backend is None:
-            return SerialSlots(lambda: self.session(layers))
-        return BatchedSlots(backend, count, capacity, layers, prefix)
+            return ChainPool(self.model, layers)
+        return TreePool(backend, layers)
+
+    def session(self, layers: tuple[int, ...] = ()) -> Session:
+        """One sequence with a cache of its own."""
+        return self.pool(layers).open()
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         """The first runtime that agrees with transformers on a tree. With none, the model must at least do chains."""

@@ -5,20 +5,21 @@
 - `head_beam.BeamDrafter` runs all levels at once on an accelerator.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from draftsmith.decode.tree import Drafter, Guesses
+from draftsmith.decode.tree import BatchedDrafter, Guesses
 from draftsmith.heads.base import Head
-from draftsmith.heads.context import CachedContext, Memory
-from draftsmith.target.backends.base import index_for
+from draftsmith.target.cache import index_for
 from draftsmith.target.signals import topk_logprobs
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(BatchedDrafter):
     """Collects the target's features until the head next drafts, so that a paused head costs nothing."""
 
     name = "head"
@@ -40,28 +41,28 @@ class HeadDrafter(Drafter):
         self.tokens = tokens
         self.unread.append(features)
 
-    def catch_up(self) -> None:
-        if self.unread:
-            features, start = self._take_unread()
-            self._remember(features, start)
-
-    def rewind(self, length: int) -> None:
+    def fork(self, length: int) -> Self:
         if length > self.length:
             self.catch_up()
-        self.length = length
-        self.unread = []
+        fork = copy.copy(self)
+        fork.tokens = []
+        fork.length = length
+        fork.unread = []
+        fork._inherit_cache(self)
+        return fork
 
     @abstractmethod
     def cache(self) -> list[Tensor]:
         """The tensors of the head's KV cache."""
 
     @abstractmethod
-    def _remember(self, features: Tensor, start: int) -> None:
-        """Write the positions from `start` to `length` to the KV cache."""
+    def _inherit_cache(self, source: Self) -> None:
+        """Give a new fork a KV cache of its own, with the first `length` positions of the source's."""
 
     def _take_unread(self) -> tuple[Tensor, int]:
         """The waiting features, `[positions, taps, width]`, and the position of the first. They count as cached."""
-        features = torch.cat(self.unread).to(self.head.dtype)
+        features = self.unread[0] if len(self.unread) == 1 else torch.cat(self.unread)
+        features = features.to(self.head.dtype)
         if self.tap_order is not None:
             features = features[:, index_for(features, self.tap_order)]
         start = self.length
@@ -81,14 +82,6 @@ class HeadDrafter(Drafter):
             pairs = zip(draft_ids, probabilities, strict=True)
             guesses.append([(vocabulary[int(id_)], probability) for id_, probability in pairs if probability >= 0])
         return guesses
-
-
-def remember_in_torch(head: Head, memory: Memory, features: Tensor, roots: list[int], start: int) -> Tensor:
-    """Write positions from `start` on to `memory`, a KV cache that grows. Returns the head's summary of each."""
-    device = head.vocabulary.device
-    end = start + len(features)
-    context = CachedContext(memory, torch.arange(start, end, device=device), end, causal=True)
-    return head.remember(features, torch.tensor(roots, device=device), context)
 
 
 def top_guesses(head: Head, state: Tensor, depth: int, count: int) -> Tensor:

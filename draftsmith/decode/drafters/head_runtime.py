@@ -31,7 +31,7 @@ class HeadRuntime:
         self._replace_linears(bits)
 
     def drafter(self) -> HeadDrafter:
-        """A new drafter for one sequence."""
+        """A new drafter, with a cache for it and its forks."""
         if self.kernel_layers and self.stack:
             return KernelDrafter(self.head, self.kernel_layers, self.stack)
         return TorchDrafter(self.head)

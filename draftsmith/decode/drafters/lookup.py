@@ -44,11 +44,9 @@ class LookupDrafter(Drafter):
                 self.index.setdefault(ngram, []).append(position)
             self.tokens.append(tokens[position])
 
-    def rewind(self, length: int) -> None:
-        while len(self.tokens) > length:
-            self.tokens.pop()
-            for ngram in self._ngrams_before(len(self.tokens)):
-                self.index[ngram].pop()
+    def fork(self, length: int) -> Drafter:
+        """It reads the whole text when it first observes, which costs no more than copying the index would."""
+        return LookupDrafter()
 
     def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
         guesses = []

@@ -1,13 +1,17 @@
 """Drafting with a small language model."""
 
+from collections.abc import Sequence
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.decode.sampling import Sampler
-from draftsmith.decode.tree import Drafter, Guesses, Node, Tree
+from draftsmith.decode.tree import BatchedDrafter, Drafter, Guesses, Node, Tree, split_rows
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
+from draftsmith.target.session import Feed, SessionPool
 from draftsmith.target.signals import topk_logprobs
 from draftsmith.target.target import Target
 
@@ -30,18 +34,18 @@ def require_same_tokens(target: Chat, draft: Chat, target_name: str, draft_name:
         )
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(BatchedDrafter):
     """Runs the draft model over each level of the tree. A node's note is its index among the pending nodes."""
 
     name = "model"
 
-    def __init__(self, model: Target, vocab_size: int) -> None:
+    def __init__(self, model: Target, vocab_size: int, pool: SessionPool | None = None) -> None:
         """`vocab_size` is the target's. The two models may pad their vocabularies to different sizes."""
         if not model.verifies_trees:
             raise UserError(f"{model.spec.name} cannot grow trees. Choose a drafter.model with plain attention.")
         self.model = model
         self.vocab_size = vocab_size
-        self.session = model.session()
+        self.session = (pool or model.pool()).open()
         self.tokens: list[int] = []
         self.depth = 0
 
@@ -51,8 +55,10 @@ class ModelDrafter(Drafter):
         room = self.model.spec.context - len(tokens)
         self.depth = max(0, min(MAX_DEPTH, room))
 
-    def rewind(self, length: int) -> None:
-        self.session.rewind(length)
+    def fork(self, length: int) -> Drafter:
+        fork = ModelDrafter(self.model, self.vocab_size, self.session.pool)
+        fork.session.inherit(self.session, length)
+        return fork
 
     def catch_up(self) -> None:
         self.session.keep([])
@@ -61,17 +67,20 @@ class ModelDrafter(Drafter):
         if self.depth and unread:
             self.session.prefill(self._clamp_ids(unread))
 
-    def expand(self, nodes: list[Node], count: int) -> list[Guesses]:
-        logprobs, ids = topk_logprobs(self._logits(nodes) * SHARPNESS, count)
+    @classmethod
+    def expand_all(cls, drafters: Sequence[Self], levels: list[list[Node]], count: int) -> list[list[Guesses]]:
+        feeds = [drafter._feed(nodes) for drafter, nodes in zip(drafters, levels, strict=True)]
+        logprobs, ids = topk_logprobs(drafters[0]._logits(feeds) * SHARPNESS, count)
         rows = zip(ids.tolist(), logprobs.exp().tolist(), strict=True)
-        return [list(zip(tokens, probabilities, strict=True)) for tokens, probabilities in rows]
+        guesses = [list(zip(tokens, probabilities, strict=True)) for tokens, probabilities in rows]
+        return split_rows(guesses, [len(nodes) for nodes in levels])
 
     def sample_chain(self, length: int, sampler: Sampler) -> Tree:
         """A chain drawn from the model's own distribution, as rejection sampling requires."""
         nodes = [Node(self.tokens[-1])]
         distributions = []
         for _ in range(min(length, self.depth)):
-            (logits,) = self._logits(nodes[-1:])
+            (logits,) = self._logits([self._feed(nodes[-1:])])
             distribution = sampler.draft_distribution(logits)
             distributions.append(distribution)
             nodes.append(Node(sampler.draw(distribution), parent=nodes[-1], source=self.name))
@@ -79,25 +88,25 @@ class ModelDrafter(Drafter):
         chain.draft_distributions = distributions
         return chain
 
-    def _logits(self, nodes: list[Node]) -> Tensor:
-        """`[nodes, the target's vocabulary]` for one level."""
-        is_root = nodes[0].parent is None
-        logits = self._read_root(nodes[0]) if is_root else self._read_level(nodes)
+    def _logits(self, feeds: list[Feed]) -> Tensor:
+        """`[nodes, the target's vocabulary]`"""
+        logits = self.session.pool.run(feeds).logits
         # A negative amount of padding cuts off the ids that the target lacks.
         return F.pad(logits, (0, self.vocab_size - logits.shape[1]), value=-torch.inf)
 
-    def _read_root(self, root: Node) -> Tensor:
-        """Drop the last round's tree, and commit the tokens that were accepted since, the root last."""
-        self.session.rewind(len(self.tokens) - 1)
-        root.notes[self.name] = -1
-        unread = self.tokens[len(self.session.tokens) :]
-        return self.session.prefill(self._clamp_ids(unread)).logits
+    def _feed(self, nodes: list[Node]) -> Feed:
+        """What the draft model reads for one level."""
+        session = self.session
+        if nodes[0].parent is None:
+            # Drop the last round's tree, and commit the tokens that were accepted since, the root last.
+            session.rewind(len(self.tokens) - 1)
+            nodes[0].notes[self.name] = -1
+            return Feed(session, self._clamp_ids(self.tokens[len(session.tokens) :]), logit_rows=1)
 
-    def _read_level(self, nodes: list[Node]) -> Tensor:
-        for index, node in enumerate(nodes, start=len(self.session.pending)):
+        for index, node in enumerate(nodes, start=len(session.pending)):
             node.notes[self.name] = index
         parents = [node.parent.notes[self.name] for node in nodes if node.parent]
-        return self.session.verify(self._clamp_ids([node.token for node in nodes]), parents).logits
+        return Feed(session, self._clamp_ids([node.token for node in nodes]), len(nodes), parents)
 
     def _clamp_ids(self, tokens: list[int]) -> list[int]:
         """An id that the draft model lacks is read as its last one, which can only spoil a guess."""

@@ -45,7 +45,7 @@ class DrafterWeights:
         return Target.load(self.spec.model)
 
     def drafter(self, name: str) -> Drafter:
-        """A new drafter for one sequence. `name` is one of `spec.names`."""
+        """A new drafter, with a cache for it and its forks. `name` is one of `spec.names`."""
         if name == "head":
             return self.head.drafter()
         if name == "model":

@@ -1,183 +1,246 @@
-// Grouped-query attention over the KV cache, with a causal, tree or sliding-window mask.
+// Grouped-query attention over the paged KV cache, with a causal, tree or sliding-window mask.
 //
-// With few rows there is too little work to go round, so a long context is cut into splits, as in Flash-Decoding.
-// `attend` gives each split an unnormalised result, and `merge_splits` combines them. Every thread of a parallel
-// region calls both.
+// A row's result is the same to the last bit in a prompt, in any tree, in any batch and on any number of threads.
+// So no sum is ever split: each runs over the positions in their order, and what is masked adds exactly 0.
 #pragma once
 
 #include <numeric>
 
+#include "batch.h"
 #include "floats.h"
-#include "structures.h"
 
-// A task takes a chunk of up to this many rows of one sequence.
-constexpr Int CHUNK_ROWS = 8;
-// With this many tasks for each thread, the work is even enough without splits.
+// With this many tasks for each thread, the work is even enough as it is.
 constexpr Int ENOUGH_TASKS_PER_THREAD = 4;
-constexpr Int SHORTEST_SPLIT = 2 * PANEL;
+// A shorter context is not worth sharing out.
+constexpr Int SHORTEST_SHARED_CONTEXT = 128;
 
-// A split's result for one query head is `head_dim` weighted values, followed by these.
-enum SplitTotal : Int { MAX_SCORE, WEIGHT_SUM, SPLIT_TOTALS };
-
-// Where one head's keys start in `pass.keys`, and its values in `pass.values`.
-static Int cache_offset(const Model& model, const Pass& pass, Int layer_index, Int sequence, Int kv_head) {
-    const Int slot = pass.first_slot + sequence;
-    const Int head_index = (layer_index * pass.slots + slot) * model.kv_heads + kv_head;
-    return head_index * pass.capacity * model.head_dim;
-}
-
-static Int count_splits(const Model& model, const Pass& pass, Int threads) {
-    // Splitting changes the rounding. A batch is never split, so that a sequence's results do not depend on how many
-    // others run beside it.
-    const Int tasks = pass.sequences * model.kv_heads * divide_up(pass.rows, CHUNK_ROWS);
-    if (pass.slots > 1 || tasks >= ENOUGH_TASKS_PER_THREAD * threads) {
-        return 1;
+// ROWS rows of `weights` times one panel of the values, from `column` on, summed over the rows `begin` to `end`.
+// `begin` starts a page.
+template <int ROWS, class Finish>
+static inline void value_tile(const float* weights, Int stride, Int first_query, const CachedHead& cached, Int column,
+                              Int begin, Int end, Finish& finish) {
+    Floats low_sums[ROWS] = {};
+    Floats high_sums[ROWS] = {};
+    weights += first_query * stride;
+    for (Int page_start = begin; page_start < end; page_start += PAGE_ROWS) {
+        const Int page_end = std::min(page_start + PAGE_ROWS, end);
+        const float* value = cached.value(page_start) + column;
+        const float* ahead = cached.value(page_end < end ? page_end : page_start) + column;
+        for (Int row = page_start; row < page_end; row++) {
+            prefetch(ahead);
+            prefetch(ahead + LANES);
+            const Floats low = at(value);
+            const Floats high = at(value + LANES);
+#pragma GCC unroll 16
+            for (int query = 0; query < ROWS; query++) {
+                const float weight = weights[query * stride + row];
+                low_sums[query] += low * weight;
+                high_sums[query] += high * weight;
+            }
+            value += cached.head_dim;
+            ahead += cached.head_dim;
+        }
     }
-    const Int splits_for_even_shares = threads / std::gcd(tasks, threads);
-    return std::clamp<Int>(pass.starts[0] / SHORTEST_SPLIT, 1, splits_for_even_shares);
+#pragma GCC unroll 16
+    for (int query = 0; query < ROWS; query++) {
+        finish(first_query + query, low_sums[query], high_sums[query]);
+    }
 }
 
-// Masks what one row of a sequence may not see, among its scores for the first `size` cache rows.
-static void apply_mask(float* scores, Int size, const Pass& pass, Int sequence, Int row, Int window) {
-    const Int start = pass.starts[sequence];
-    const Int position = pass.positions[sequence * pass.rows + row];
-    const Int causal_end = start + row + 1;
-    std::fill(scores + causal_end, scores + size, MASKED);
+// Calls the `value_tile` that was compiled for this number of rows.
+template <int ROWS = TILE_ROWS, class... Arguments>
+static inline void dispatch_value_tile(Int rows, Arguments&&... arguments) {
+    if (rows == ROWS) {
+        value_tile<ROWS>(arguments...);
+    } else if constexpr (ROWS > 1) {
+        dispatch_value_tile<ROWS - 1>(rows, arguments...);
+    }
+}
 
-    // Before the tree, if there is one, a cache row's index is its position.
-    const Int tree_start = pass.ancestors ? start + pass.rows - pass.pending : causal_end;
+// Turns one row's scores for the cache rows `begin` to `end` into unnormalised weights, and returns their sum.
+// `begin` and `end` are multiples of LANES.
+static float scores_to_weights(float* scores, Int begin, Int end, const Pass& pass, const Row& row, Int window) {
+    // A node's ancestors move to their positions, since the order of a sum changes its rounding.
+    const Int first_node = tree_start(*row.segment);
+    static thread_local std::vector<Int> scratch;
+    const Int path_length = row.segment->pending ? row.position - first_node + 1 : 0;
+    Int* path = reserve(scratch, path_length);
+    for (Int depth = path_length - 1, node = row.cache_row - first_node; depth >= 0; depth--) {
+        path[depth] = node;
+        node = pass.parents[row.segment->first_parent + node];
+    }
+    for (Int depth = 0; depth < path_length; depth++) {
+        scores[first_node + depth] = scores[first_node + path[depth]];
+    }
+
+    std::fill(scores + row.position + 1, scores + end, MASKED);
     if (window) {
-        const Int window_start = std::clamp<Int>(position - window + 1, 0, tree_start);
-        std::fill(scores, scores + window_start, MASKED);
+        std::fill(scores + begin, scores + std::max(begin, row.position - window + 1), MASKED);
     }
-    for (Int node = 0; node < causal_end - tree_start; node++) {
-        const bool on_path = pass.ancestors[row * pass.pending + node];
-        if (!on_path || (window && position - pass.pending_positions[node] >= window)) {
-            scores[tree_start + node] = MASKED;
-        }
+    const float weight_sum = unnormalised_softmax(scores + begin, end - begin).weight_sum;
+
+    // And back to where their values lie.
+    for (Int depth = path_length - 1; depth >= 0; depth--) {
+        const float weight = scores[first_node + depth];
+        scores[first_node + depth] = 0;
+        scores[first_node + path[depth]] = weight;
     }
+    return weight_sum;
 }
 
-// Reads the rotated queries in `qkv` [sequences * rows][qkv.outputs], and the cache, which has the new rows already.
-// Writes `split_results` [sequences * rows][heads][splits][head_dim + SPLIT_TOTALS].
-//
-// The query heads that share a KV head are folded into the rows of one product, so each key is read once for them all.
-static void attend(const Model& model, const Pass& pass, Int layer_index, const float* qkv, Int splits,
-                   float* split_results) {
-    const Layer& layer = model.layers[layer_index];
-    const Int head_dim = model.head_dim;
-    const Int group = model.heads / model.kv_heads;
-    const Int chunks = divide_up(pass.rows, CHUNK_ROWS);
-    const float scale = 1.f / std::sqrt(float(head_dim));
-    static thread_local std::vector<float> scratch;
-    float* queries = reserve(scratch, CHUNK_ROWS * group * (head_dim + pass.capacity + LANES));
+// A chunk of rows, with the query heads that share one KV head. Those are folded into the rows of one product, as
+// [rows][group], so that each key is read once for them all.
+struct AttentionTask {
+    const Model& model;
+    const Pass& pass;
+    const Layer& layer;
+    const Chunk chunk;
+    const Row* const rows;
+    const Int kv_head;
+    const Int group;
+    const Int queries;
+    const CachedHead cached;
+    Int begin = 0;  // no row of the chunk sees a cache row before this, which starts a page
+    Int end;        // nor one from this on
 
-#pragma omp for schedule(dynamic)
-    for (Int task = 0; task < pass.sequences * model.kv_heads * chunks * splits; task++) {
-        // The tasks are numbered as [sequences][kv_heads][chunks][splits].
-        const Int split = task % splits;
-        const Int chunk = task / splits % chunks;
-        const Int kv_head = task / splits / chunks % model.kv_heads;
-        const Int sequence = task / splits / chunks / model.kv_heads;
+    AttentionTask(const Model& model, const Pass& pass, const Batch& batch, Int layer_index, Int index)
+        : model(model),
+          pass(pass),
+          layer(model.layers[layer_index]),
+          chunk(batch.chunks[index / model.kv_heads]),
+          rows(&batch.rows[chunk.first_row]),
+          kv_head(index % model.kv_heads),
+          group(model.heads / model.kv_heads),
+          queries(chunk.rows * group),
+          cached(model, pass, *rows->segment, layer_index, kv_head),
+          end(rows[chunk.rows - 1].cache_row + 1) {
+        if (layer.window) {
+            const Int lowest_position = std::min(rows->position, tree_start(*rows->segment));
+            begin = std::max<Int>(0, lowest_position - layer.window + 1) / PAGE_ROWS * PAGE_ROWS;
+        }
+    }
 
-        const Int first_row = chunk * CHUNK_ROWS;  // within the sequence
-        const Int first_pass_row = sequence * pass.rows + first_row;
-        const Int rows = std::min(CHUNK_ROWS, pass.rows - first_row);
-        const Int query_count = rows * group;
-
-        // The chunk's last row sees `context` cache rows. This split takes whole panels of them, from `begin` to `end`.
-        const Int context = pass.starts[sequence] + first_row + rows;
-        const Int panels = divide_up(context, PANEL);
-        const Int begin = panels * split / splits * PANEL;
-        const Int end = panels * (split + 1) / splits * PANEL;
-
-        const Int offset = cache_offset(model, pass, layer_index, sequence, kv_head);
-        const float* keys = pass.keys + offset;      // [head_dim][capacity]
-        const float* values = pass.values + offset;  // [capacity][head_dim]
-        // A spare vector, as rows that are a power of two apart would share cache sets.
-        const Int score_stride = panels * PANEL + LANES;
-        float* scores = queries + query_count * head_dim;  // [query_count][score_stride]
-        auto result_of = [&](Int query) {
-            const Int row = first_pass_row + query / group;
-            const Int head = kv_head * group + query % group;
-            return split_results + ((row * model.heads + head) * splits + split) * (head_dim + SPLIT_TOTALS);
-        };
-
-        // 1. Gather the queries as [rows][group][head_dim].
-        for (Int row = 0; row < rows; row++) {
-            const float* group_queries = qkv + (first_pass_row + row) * layer.qkv.outputs + kv_head * group * head_dim;
-            std::memcpy(queries + row * group * head_dim, group_queries, group * head_dim * sizeof(float));
+    // Writes one of `parts` parts of `scores` [queries][stride], from the rotated queries in `qkv`.
+    void score(const float* qkv, Int part, Int parts, float* scores, Int stride) const {
+        const Int head_dim = model.head_dim;
+        const float scale = 1.f / std::sqrt(float(head_dim));
+        static thread_local std::vector<float> scratch;
+        float* gathered = reserve(scratch, queries * head_dim);
+        for (Int row = 0; row < chunk.rows; row++) {
+            const float* source = qkv + (chunk.first_row + row) * layer.qkv.outputs + kv_head * group * head_dim;
+            std::copy_n(source, group * head_dim, gathered + row * group * head_dim);
         }
 
-        // 2. Score the keys, a panel at a time. Meanwhile, prefetch the next keys, and the values for step 4.
-        for (Int column = begin; column < end; column += PANEL) {
-            if (column + PANEL < end) {
+        // A panel of keys at a time. Meanwhile the next keys are prefetched, and the values for `mix`.
+        const Int panels = divide_up(end - begin, PANEL);
+        const Int part_end = begin + panels * (part + 1) / parts * PANEL;
+        for (Int column = begin + panels * part / parts * PANEL; column < part_end; column += PANEL) {
+            if (column + PANEL < part_end) {
+                const float* next_keys = cached.key(column + PANEL);
                 for (Int i = 0; i < head_dim; i++) {
-                    const float* next_keys = keys + i * pass.capacity + column + PANEL;
-                    prefetch(next_keys);
-                    prefetch(next_keys + LANES);
+                    prefetch(next_keys + i * PAGE_ROWS);
+                    prefetch(next_keys + i * PAGE_ROWS + LANES);
                 }
             }
             auto store_scores = [&](Int query, Floats low, Floats high) {
-                float* panel_scores = scores + query * score_stride + column;
-                at(panel_scores) = low * scale;
-                at(panel_scores + LANES) = high * scale;
+                at(scores + query * stride + column) = low * scale;
+                at(scores + query * stride + column + LANES) = high * scale;
             };
-            float_panel<false>(queries, head_dim, query_count, keys + column, pass.capacity, /* length */ head_dim,
-                               /* ahead */ values + column * head_dim, PANEL * sizeof(float), store_scores);
-        }
-
-        // 3. Turn the scores into weights.
-        for (Int query = 0; query < query_count; query++) {
-            float* query_scores = scores + query * score_stride;
-            apply_mask(query_scores, panels * PANEL, pass, sequence, first_row + query / group, layer.window);
-            const SoftmaxTotals totals = unnormalised_softmax(query_scores + begin, end - begin);
-            float* result = result_of(query);
-            result[head_dim + MAX_SCORE] = totals.max_score;
-            result[head_dim + WEIGHT_SUM] = totals.weight_sum;
-        }
-
-        // 4. Sum the values by those weights. The cache rows past the context hold stale values, and are not read.
-        const Int length = std::min(context, end) - begin;
-        for (Int column = 0; column < head_dim; column += PANEL) {
-            auto store_values = [&](Int query, Floats low, Floats high) {
-                float* result = result_of(query) + column;
-                at(result) = low;
-                at(result + LANES) = high;
-            };
-            const float* panel = values + begin * head_dim + column;
-            float_panel<false>(scores + begin, score_stride, query_count, panel, head_dim, length,
-                               /* ahead */ panel + LANES, head_dim * sizeof(float), store_values);
+            float_panel<false>(gathered, head_dim, queries, cached.key(column), PAGE_ROWS, /* length */ head_dim,
+                               /* ahead */ cached.value(column), PANEL * sizeof(float), store_scores);
         }
     }
-}
 
-// Brings the splits of each head to one maximum, sums and normalises them. `output` is [rows][heads][head_dim].
-static void merge_splits(const Model& model, Int rows, Int splits, float* split_results, float* output) {
-    const Int head_dim = model.head_dim;
-    const Int stride = head_dim + SPLIT_TOTALS;
-#pragma omp for schedule(static)
-    for (Int head = 0; head < rows * model.heads; head++) {
-        float* begin = split_results + head * splits * stride;
-        float* end = begin + splits * stride;
+    // Turns `scores` into weights, and writes the columns `first_column` to `end_column` of each query head's result
+    // to `output` [rows][heads][head_dim]. The cache rows from `end` on hold stale values, and are not read.
+    void mix(float* scores, Int stride, Int first_column, Int end_column, float* output) const {
+        static thread_local std::vector<float> scratch;
+        float* weight_sums = reserve(scratch, queries);
+        for (Int query = 0; query < queries; query++) {
+            weight_sums[query] = scores_to_weights(scores + query * stride, begin, round_up(end, LANES), pass,
+                                                   rows[query / group], layer.window);
+        }
 
-        float max_score = MASKED;
-        for (float* split = begin; split < end; split += stride) {
-            max_score = std::max(max_score, split[head_dim + MAX_SCORE]);
-        }
-        // From here on, the place of a split's maximum holds the factor that corrects its weights.
-        const Int correction = head_dim + MAX_SCORE;
-        float weight_sum = 0;
-        for (float* split = begin; split < end; split += stride) {
-            split[correction] = std::exp(split[head_dim + MAX_SCORE] - max_score);
-            weight_sum += split[head_dim + WEIGHT_SUM] * split[correction];
-        }
-        for (Int i = 0; i < head_dim; i += LANES) {
-            Floats weighted = {};
-            for (float* split = begin; split < end; split += stride) {
-                weighted += at(split + i) * split[correction];
+        const Int tiles = divide_up(queries, TILE_ROWS);
+        for (Int column = first_column; column < end_column; column += PANEL) {
+            auto store_result = [&](Int query, Floats low, Floats high) {
+                const Int head = (chunk.first_row + query / group) * model.heads + kv_head * group + query % group;
+                at(output + head * model.head_dim + column) = low / weight_sums[query];
+                at(output + head * model.head_dim + column + LANES) = high / weight_sums[query];
+            };
+            for (Int tile = 0; tile < tiles; tile++) {
+                const Int first_query = queries * tile / tiles;
+                const Int height = queries * (tile + 1) / tiles - first_query;
+                dispatch_value_tile(height, scores, stride, first_query, cached, column, begin, end, store_result);
             }
-            at(output + head * head_dim + i) = weighted / weight_sum;
         }
     }
-}
+};
+
+// The attention of one pass. Every thread of a parallel region calls `run`, for each layer.
+//
+// With few rows there are too few tasks to go round, so each is shared out: its scores by positions, and then its
+// results by columns. Flash-Decoding would share both by positions, but that changes the rounding.
+class Attention {
+  public:
+    Attention(const Model& model, const Pass& pass, const Batch& batch, Int threads)
+        : model(model),
+          pass(pass),
+          batch(batch),
+          tasks(batch.chunks.size() * model.kv_heads),
+          // A spare vector, as rows that are a power of two apart would share cache sets.
+          stride(round_up(batch.longest, PAGE_ROWS) + LANES),
+          task_size(CHUNK_ROWS * model.heads / model.kv_heads * stride) {
+        const bool uneven = tasks < ENOUGH_TASKS_PER_THREAD * threads && batch.longest >= SHORTEST_SHARED_CONTEXT;
+        parts = uneven ? threads / std::gcd(tasks, threads) : 1;
+    }
+
+    // The floats that `run` needs for `shared_scores`.
+    Int shared_scores_size() const {
+        return parts > 1 ? tasks * task_size : 0;
+    }
+
+    // Reads the rotated queries in `qkv` [rows][qkv.outputs], and the cache, which has the new rows already.
+    // Writes `output` [rows][heads][head_dim].
+    void run(Int layer_index, const float* qkv, float* shared_scores, float* output) const {
+        static thread_local std::vector<float> scratch;
+        float* scores = reserve(scratch, task_size);
+        if (parts == 1) {
+#pragma omp for schedule(dynamic)
+            for (Int index = 0; index < tasks; index++) {
+                const AttentionTask task(model, pass, batch, layer_index, index);
+                task.score(qkv, 0, 1, scores, stride);
+                task.mix(scores, stride, 0, model.head_dim, output);
+            }
+            return;
+        }
+
+#pragma omp for schedule(static)
+        for (Int share = 0; share < tasks * parts; share++) {
+            const AttentionTask task(model, pass, batch, layer_index, share / parts);
+            task.score(qkv, share % parts, parts, shared_scores + share / parts * task_size, stride);
+        }
+        const Int panels = model.head_dim / PANEL;
+        const Int column_parts = std::min(parts, panels);
+#pragma omp for schedule(static)
+        for (Int share = 0; share < tasks * column_parts; share++) {
+            const Int index = share / column_parts;
+            const Int part = share % column_parts;
+            const AttentionTask task(model, pass, batch, layer_index, index);
+            // Each share works out the weights for itself, which is cheaper than waiting once more.
+            std::copy_n(shared_scores + index * task_size, task.queries * stride, scores);
+            const Int first_column = panels * part / column_parts * PANEL;
+            const Int end_column = panels * (part + 1) / column_parts * PANEL;
+            task.mix(scores, stride, first_column, end_column, output);
+        }
+    }
+
+  private:
+    const Model& model;
+    const Pass& pass;
+    const Batch& batch;
+    const Int tasks;
+    const Int stride;     // between the scores of one query and the next
+    const Int task_size;  // room for the scores of any task
+    Int parts;            // how many shares each task is cut into
+};

@@ -22,10 +22,10 @@ static void rms_norm(const float* input, const float* weight, Int size, float ep
 
 // Applies to one query or key head, in place, its norm if it has one, and RoPE. As in transformers, RoPE pairs each
 // value of the head's first half with one of its second half.
-static void norm_and_rotate(float* head, const float* norm, const Model& model, const Pass& pass, Int row) {
+static void norm_and_rotate(float* head, const float* norm, const Model& model, const Pass& pass, Int position) {
     const Int half = model.head_dim / 2;
-    const float* cos = pass.cos + pass.positions[row] * model.head_dim;
-    const float* sin = pass.sin + pass.positions[row] * model.head_dim;
+    const float* cos = pass.cos + position * model.head_dim;
+    const float* sin = pass.sin + position * model.head_dim;
     if (norm) {
         rms_norm(head, norm, model.head_dim, model.epsilon, head);
     }
@@ -37,30 +37,29 @@ static void norm_and_rotate(float* head, const float* norm, const Model& model, 
     }
 }
 
-// Rotates the queries and keys in `qkv` [sequences * rows][qkv.outputs], and writes keys and values to the cache.
-static void rotate_and_cache(const Model& model, const Pass& pass, Int layer_index, float* qkv) {
+// Rotates the queries and keys in `qkv` [rows][qkv.outputs], and writes keys and values to the cache.
+static void rotate_and_cache(const Model& model, const Pass& pass, const Batch& batch, Int layer_index, float* qkv) {
     const Layer& layer = model.layers[layer_index];
     const Int head_dim = model.head_dim;
 #pragma omp for schedule(static)
-    for (Int row = 0; row < pass.sequences * pass.rows; row++) {
-        float* queries = qkv + row * layer.qkv.outputs;
+    for (Int index = 0; index < pass.rows; index++) {
+        const Row& row = batch.rows[index];
+        float* queries = qkv + index * layer.qkv.outputs;
         for (Int head = 0; head < model.heads; head++) {
-            norm_and_rotate(queries + head * head_dim, layer.query_norm, model, pass, row);
+            norm_and_rotate(queries + head * head_dim, layer.query_norm, model, pass, row.position);
         }
 
-        const Int sequence = row / pass.rows;
-        const Int cache_row = pass.starts[sequence] + row % pass.rows;
         for (Int kv_head = 0; kv_head < model.kv_heads; kv_head++) {
             float* key = queries + (model.heads + kv_head) * head_dim;
             const float* value = key + model.kv_heads * head_dim;
-            norm_and_rotate(key, layer.key_norm, model, pass, row);
+            norm_and_rotate(key, layer.key_norm, model, pass, row.position);
 
-            const Int offset = cache_offset(model, pass, layer_index, sequence, kv_head);
-            float* cached_key = pass.keys + offset + cache_row;  // a column, as keys are transposed
+            const CachedHead cached(model, pass, *row.segment, layer_index, kv_head);
+            float* cached_key = cached.key(row.cache_row);
             for (Int i = 0; i < head_dim; i++) {
-                cached_key[i * pass.capacity] = key[i];
+                cached_key[i * PAGE_ROWS] = key[i];
             }
-            std::memcpy(pass.values + offset + cache_row * head_dim, value, head_dim * sizeof(float));
+            std::memcpy(cached.value(row.cache_row), value, head_dim * sizeof(float));
         }
     }
 }
@@ -71,7 +70,7 @@ static void tap_and_norm(const Model& model, const Pass& pass, Int tap, const fl
                          const float* side_norm = nullptr) {
     const Int width = model.width;
 #pragma omp for schedule(static)
-    for (Int row = 0; row < pass.sequences * pass.rows; row++) {
+    for (Int row = 0; row < pass.rows; row++) {
         const float* state = pass.hidden + row * width;
         for (Int i = 0; i < pass.tap_count; i++) {
             if (pass.taps[i] == tap) {
@@ -98,18 +97,18 @@ static void project_swiglu(const Layer& layer, const float* input, Int rows, flo
 
 // With `cache_only`, the last layer stops once its keys and values are written, and the states mean nothing.
 static void forward(const Model& model, const Pass& pass, Int threads, bool cache_only = false) {
-    const Int rows = pass.sequences * pass.rows;
-    const Int splits = count_splits(model, pass, threads);
+    const Int rows = pass.rows;
+    const Batch batch(pass);
+    const Attention attention(model, pass, batch, threads);
 
     // Three buffers, each with room for the widest rows of any stage. Only the first layer may have a side input.
     const Layer& first = model.layers[0];
     const Int buffer_size = rows * std::max({first.qkv.inputs, first.qkv.outputs, first.down.inputs});
-    const Int split_results_size = rows * model.heads * splits * (model.head_dim + SPLIT_TOTALS);
     static thread_local std::vector<float> scratch;
-    float* normed = reserve(scratch, 3 * buffer_size + split_results_size);
+    float* normed = reserve(scratch, 3 * buffer_size + attention.shared_scores_size());
     float* projected = normed + buffer_size;
     float* attended = projected + buffer_size;
-    float* split_results = attended + buffer_size;
+    float* shared_scores = attended + buffer_size;
 
 #pragma omp parallel num_threads(threads)
     {
@@ -117,12 +116,11 @@ static void forward(const Model& model, const Pass& pass, Int threads, bool cach
             const Layer& layer = model.layers[index];
             tap_and_norm(model, pass, index, layer.attention_norm, normed, layer.side_norm);
             project(layer.qkv, normed, rows, projected);
-            rotate_and_cache(model, pass, index, projected);
+            rotate_and_cache(model, pass, batch, index, projected);
             if (cache_only && index + 1 == model.layer_count) {
                 break;
             }
-            attend(model, pass, index, projected, splits, split_results);
-            merge_splits(model, rows, splits, split_results, attended);
+            attention.run(index, projected, shared_scores, attended);
             project_and_add(layer.out, attended, rows, pass.hidden);
 
             tap_and_norm(model, pass, NO_TAP, layer.mlp_norm, normed);

@@ -6,6 +6,7 @@
 //   integers.h     the same in 16-bit integers
 //   linear.h       products with packed, frozen weights
 //   product.h      products of two changing matrices, for training
+//   batch.h        where the rows of a ragged batch lie in the paged KV cache
 //   attention.h    attention over the KV cache
 //   decoder.h      a forward pass through Llama-style layers
 //   draft.h        drafting with a head made of such layers
@@ -41,21 +42,20 @@ extern "C" void draftsmith_forward(const Model* model, const Pass* pass, Int thr
     forward(*model, *pass, threads);
 }
 
-// Commits positions to a head's cache. See `remember`.
-extern "C" void draftsmith_remember(const Draft* draft, float* states, const Int* tokens, Int start, Int rows,
+// Writes positions to a head's cache, and computes no more than that takes. See `load_inputs`.
+extern "C" void draftsmith_remember(const Draft* draft, Pass* pass, const float* const* inputs, const Int* tokens,
                                     Int threads) {
-    remember(*draft, states, tokens, start, rows, threads);
+    load_inputs(*draft, *pass, inputs, tokens);
+    forward(*draft->model, *pass, threads, /* cache_only */ true);
 }
 
-// One level of a draft tree: runs its `rows` nodes, and guesses their children. See `step` and `guess`.
-// With no pending nodes, it guesses the children of the root, from the normed state `root` that `remember` left.
-extern "C" void draftsmith_expand(const Draft* draft, const float* root, const Int* tokens, const Int* parents,
-                                  Int length, Int pending, Int rows, Int top_k, float* guesses, Int threads) {
-    if (pending == 0) {
-        guess(*draft, root, rows, top_k, guesses, threads);
-        return;
-    }
-    std::vector<float> normed(rows * draft->model->width);
-    step(*draft, tokens, parents, length, pending, rows, normed.data(), threads);
-    guess(*draft, normed.data(), rows, top_k, guesses, threads);
+// One level of some draft trees: runs its nodes, and guesses their children. See `load_inputs` and `guess`.
+// `pass->features` receives the state that each node hands to its children.
+extern "C" void draftsmith_expand(const Draft* draft, Pass* pass, const float* const* inputs, const Int* tokens,
+                                  Int top_k, float* guesses, Int threads) {
+    load_inputs(*draft, *pass, inputs, tokens);
+    pass->taps = &draft->fed_back;
+    pass->tap_count = 1;
+    forward(*draft->model, *pass, threads);
+    guess(*draft, pass->hidden, pass->rows, top_k, guesses, threads);
 }

@@ -53,46 +53,49 @@ struct Model {
     double epsilon;  // of every RMSNorm
 };
 
-// `rows` new tokens for each of `sequences` sequences, which have the cache slots from `first_slot` on.
+// The KV cache is a pool of pages of this many rows, which is a multiple of every PANEL.
+constexpr Int PAGE_ROWS = 32;
+
+// One sequence's rows in a pass.
 //
-// Attention is causal unless `ancestors` is given. Then there is one sequence, and its last `pending` cache rows,
-// which end with the new ones, are the nodes of a tree. A row sees all before the tree, and its own path in it.
+// Attention is causal if `pending` is 0. Otherwise the sequence's last `pending` rows, which end with the new ones,
+// are the nodes of a tree. A node sees all before the tree, and its own path in it.
+struct Segment {
+    Int first_row;     // in the pass
+    Int rows;
+    Int start;         // the first new row, counted in the sequence
+    Int first_page;    // where the sequence's pages begin in `Pass::pages`
+    Int first_parent;  // where its nodes begin in `Pass::parents`
+    Int pending;
+};
+
+// A ragged batch.
 struct Pass {
-    float* hidden;                 // [sequences * rows][width]: embeddings in, normed final states out
-    const float* side;             // [sequences * rows][width]: the second input of a layer with `side_norm`, or null
-    const float* cos;              // [position][head_dim], of which RoPE reads the first half
-    const float* sin;              // the same
-    float* keys;                   // [layer_count][slots][kv_heads][head_dim][capacity]: transposed
-    float* values;                 // [layer_count][slots][kv_heads][capacity][head_dim]
-    const Int* starts;             // [sequences]: the cache row of each sequence's first new token
-    const Int* positions;          // [sequences * rows]
-    const uint8_t* ancestors;      // [rows][pending]: whether a row sees a node. Or null.
-    const Int* pending_positions;  // [pending], or null
+    const Segment* segments;  // [segment_count]
+    const Int* pages;         // the page tables of all segments
+    const Int* parents;       // of each node, counted in its own tree. A parent comes first, and -1 is none.
+    Int segment_count;
+    Int rows;           // of all segments
+    float* hidden;      // [rows][width]: embeddings in, normed final states out
+    const float* side;  // [rows][width]: the second input of a layer with `side_norm`, or null
+    const float* cos;   // [position][head_dim], of which RoPE reads the first half
+    const float* sin;   // the same
+    float* keys;        // [layer_count][kv_heads][page_count][head_dim][PAGE_ROWS]: transposed
+    float* values;      // [layer_count][kv_heads][page_count][PAGE_ROWS][head_dim]
+    Int page_count;
     // [tap_count]: the states to copy out. Tap i is the input of layer i. Tap `layer_count` is the state after the
     // final norm, as in transformers, and `layer_count + 1` is the state before that norm.
     const Int* taps;
-    float* features;  // [sequences * rows][tap_count][width]: where they go
-    Int sequences;
-    Int rows;
-    Int first_slot;
-    Int slots;
-    Int capacity;  // the rows allocated for each slot, which leave room to read a whole last panel
-    Int pending;
     Int tap_count;
+    float* features;  // [rows][tap_count][width]: where they go
 };
 
-// A head that drafts from its own last state and the embedding of the next token, with one sequence's cache.
+// A head that drafts from its own last state and the embedding of the next token.
 struct Draft {
     const Model* model;
     const Matrix* output;   // from a normed state to the logits of the draft vocabulary
     const void* embedding;  // [target's vocabulary][width]
-    const float* cos;       // these four are as in Pass, with one slot
-    const float* sin;
-    float* keys;
-    float* values;
-    float* states;   // [1 + pending][width]: what each node hands to its children. The root's comes first.
-    Int narrow;      // whether `embedding` is bfloat16, and not float32
-    Int capacity;    // as in Pass
-    Int vocabulary;  // the outputs of `output`, without its padding
-    Int fed_back;    // the tap that a node hands to its children
+    Int narrow;             // whether `embedding` is bfloat16, and not float32
+    Int vocabulary;         // the outputs of `output`, without its padding
+    Int fed_back;           // the tap that a node hands to its children
 };

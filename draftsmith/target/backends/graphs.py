@@ -28,12 +28,15 @@ def captures(device: torch.device) -> bool:
     return device.type == "cuda" and os.environ.get("DRAFTSMITH_GRAPHS") != "0"
 
 
+def coarse(size: int, least: int) -> int:
+    """`size` rounded up to a multiple of `least`, in two steps for each doubling, so that few graphs are needed."""
+    step = max(least, 2 ** (size.bit_length() - 2)) if size > 1 else least
+    return size + -size % step
+
+
 def coarse_span(end: int) -> int:
-    """How much of a cache a captured pass reads: 512, 768, 1024, 1536 and so on, so that few graphs are needed."""
-    if end <= SHORTEST_SPAN:
-        return SHORTEST_SPAN
-    step = 2 ** (end.bit_length() - 2)  # two steps for each doubling
-    return end + -end % step
+    """How much of a cache a captured pass reads: 512, 768, 1024, 1536 and so on."""
+    return max(SHORTEST_SPAN, coarse(end, 1))
 
 
 @dataclass

@@ -6,20 +6,16 @@ from transformers import PreTrainedModel
 
 from draftsmith.kernel import binding
 from draftsmith.kernel.linear import PanelLinear, fuse
-from draftsmith.kernel.stack import KernelCache, KernelStack, LayerParts, Sizes
-from draftsmith.target.backends.base import KVCache, Output, Step, layer_windows
-
-
-class _CpuCache(KVCache):
-    """The kernel's cache, whose rows are moved and copied as any other's."""
-
-    def __init__(self, kernel_cache: KernelCache) -> None:
-        super().__init__(kernel_cache.slots, kernel_cache.capacity, kernel_cache.blocks)
-        self.kernel_cache = kernel_cache
+from draftsmith.kernel.stack import KernelStack, LayerParts, Sizes
+from draftsmith.target.backends.base import Output, Segment, layer_windows, rows_with_logits
+from draftsmith.target.backends.kernel_cache import KernelCache, run_stack
+from draftsmith.target.cache import KVCache
 
 
 class LlamaCpuBackend:
     """Runs all the layers in one call of the kernel, on a packed copy of the weights."""
+
+    pads_trees = False
 
     def __init__(self, model: PreTrainedModel, stack: KernelStack) -> None:
         self.name = "tuned (CPU kernel, 16-bit)" if stack.bits else "tuned (CPU kernel)"
@@ -58,21 +54,14 @@ class LlamaCpuBackend:
         # The first argument gives only the dtype and the device of the tables.
         return self.body.rotary_emb(positions.float(), positions[None])
 
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
-        return _CpuCache(self.stack.new_cache(slots, capacity, self._rotary))
+    def new_cache(self) -> KVCache:
+        return KernelCache(self.stack, self._rotary)
 
-    def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
-        assert isinstance(cache, _CpuCache)
-        hidden = self.body.embed_tokens(step.tokens).float()  # [sequences, rows, width]
-        features = self.stack.run(
-            hidden,
-            cache.kernel_cache,
-            layers,
-            first_slot=step.first_slot,
-            starts=step.starts,
-            positions=step.positions,
-            ancestors=step.ancestors,
-            pending_positions=step.pending_positions,
-        )
-        final_states = hidden[:, -step.logit_rows :].flatten(0, 1)  # [sequences * logit rows, width]
+    def forward(self, segments: list[Segment], cache: KVCache, layers: tuple[int, ...]) -> Output:
+        assert isinstance(cache, KernelCache)
+        tokens = torch.tensor([token for segment in segments for token in segment.tokens])
+        hidden = self.body.embed_tokens(tokens).float()  # [rows, width]
+        features = run_stack(self.stack, cache, segments, hidden, layers)
+        wanted = rows_with_logits(segments)
+        final_states = hidden if len(wanted) == len(hidden) else hidden[wanted]
         return Output(self.unembed(final_states), features)

@@ -1,7 +1,9 @@
 """The tuned runtime for the Llama family, in torch: fused projections and operators, a static cache, CUDA graphs."""
 
 import functools
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,20 +12,27 @@ from transformers.modeling_layers import GradientCheckpointingLayer as DecoderLa
 
 from draftsmith.kernel.linear import FrozenLinear, fuse
 from draftsmith.target.backends import graphs
-from draftsmith.target.backends.base import KVCache, Output, Step, additive_mask, layer_windows, stack_features
+from draftsmith.target.backends.base import (
+    Output,
+    Segment,
+    additive_mask,
+    layer_windows,
+    rows_with_logits,
+    stack_features,
+)
 from draftsmith.target.backends.fused import Operators
+from draftsmith.target.backends.padding import Rectangle, is_prompt, similar_runs
+from draftsmith.target.cache import PAGE_ROWS, KVCache, index_for, lazy_zeros, read_pages, write_rows
 
 #: The model types whose layers the tuned runtimes compute.
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 #: These kinds of RoPE change their frequencies with the length of the text.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
-#: A captured pass has one row or a multiple of this many, which costs a GPU hardly more, and needs few graphs.
+#: A captured tree has one row or a multiple of this many, which costs a GPU hardly more, and needs few graphs.
 ROW_STEP = 16
-#: The largest tree that is captured. Prompts are captured only up to ROW_STEP rows, as a graph gives every logit.
-MOST_CAPTURED_ROWS = 128
-#: Growing a cache loses its graphs, so one that has graphs starts with this many rows.
-FIRST_CAPTURED_CACHE = 2048
+#: The most rows of a captured pass. Prompts are captured only up to ROW_STEP rows, as a graph gives every logit.
+MOST_CAPTURED_ROWS = 512
 #: torch.compile specialises on one row, and the next number that it meets stands for all others.
 WARM_UP_ROWS = (1, 7)
 
@@ -52,6 +61,15 @@ def _fuse_in_place(*linears: nn.Linear) -> FrozenLinear:
     return FrozenLinear(weight, bias)
 
 
+class _Attention(NamedTuple):
+    """How the rows of a pass attend. Products take the rows as a list, and attention takes a rectangle of cells."""
+
+    cache_rows: Tensor  # [rows]: where each is written
+    pages: Tensor | slice  # as `read_pages` takes them
+    cell_of_row: Tensor | None  # [rows], or None if every cell is a row
+    row_of_cell: Tensor  # [sequences, cells]
+
+
 class _Layer:
     """One decoder layer, from after its first norm to before its last residual addition.
 
@@ -78,49 +96,64 @@ class _Layer:
 
     def __call__(
         self,
-        state: Tensor,  # [sequences * rows, width]
+        state: Tensor,  # [rows, width]
         normed: Tensor,  # the same
-        cos_sin: Tensor,  # [sequences * rows, 2, head size]
-        cache: Tensor,  # [keys or values, sequences, kv heads, span, head size]
-        cache_rows: Tensor,  # [sequences, rows]
-        mask: Tensor,  # [sequences, 1, group * rows, span]
+        cos_sin: Tensor,  # [rows, 2, head size]
+        cache: Tensor,  # [keys or values, kv heads, pages, PAGE_ROWS, head size]
+        attention: _Attention,
+        mask: Tensor,  # [sequences, 1, group * cells, span]
     ) -> tuple[Tensor, Tensor]:
         """The state after attention, and what the MLP adds to it."""
         operators = self.operators
         qkv = operators.rotate(self.qkv(normed), cos_sin, self.heads + self.kv_heads, self.qk_norms, self.epsilon)
-        attended = self._attend(qkv, cache, cache_rows, mask)
+        attended = self._attend(qkv, cache, attention, mask)
         state, normed = operators.add_and_norm(state, self.out(attended), self.mlp_norm, self.epsilon)
         return state, self.down(operators.swiglu(self.gate_up(normed)))
 
-    def _attend(self, qkv: Tensor, cache: Tensor, cache_rows: Tensor, mask: Tensor) -> Tensor:
-        """Cache the keys and values of `qkv` `[sequences * rows, heads + 2 * kv heads, head size]`, and attend."""
-        sequences, rows = cache_rows.shape
+    def _attend(self, qkv: Tensor, cache: Tensor, attention: _Attention, mask: Tensor) -> Tensor:
+        """Cache the keys and values of `qkv` `[rows, heads + 2 * kv heads, head size]`, and attend."""
+        sequences, cells = attention.row_of_cell.shape
         head_dim = cache.shape[-1]
 
-        keys_values = qkv[:, self.heads :].view(sequences, rows, 2, self.kv_heads, head_dim)
-        keys_values = keys_values.permute(2, 0, 3, 1, 4)  # [keys or values, sequences, kv heads, rows, head size]
-        cache.scatter_(3, cache_rows[None, :, None, :, None].expand_as(keys_values), keys_values)
+        keys_values = qkv[:, self.heads :].unflatten(1, (2, self.kv_heads))
+        write_rows(cache, attention.cache_rows, keys_values.permute(1, 2, 0, 3))  # [2, kv heads, rows, head size]
+        cached = read_pages(cache, attention.pages, span=mask.shape[-1])
+        keys, values = cached.transpose(1, 2)  # each [sequences, kv heads, span, head size]
 
-        # Folding each group of query heads into the rows spares a copy of the cache for every head.
-        queries = qkv[:, : self.heads].view(sequences, rows, self.heads, head_dim)
-        queries = queries.transpose(1, 2)  # [sequences, heads, rows, head size]
-        queries = queries.reshape(sequences, self.kv_heads, -1, head_dim)  # [sequences, kv heads, group * rows, ...]
-        attended = F.scaled_dot_product_attention(queries, cache[0], cache[1], attn_mask=mask)
-        attended = attended.unflatten(2, (-1, rows))  # [sequences, kv heads, group, rows, head size]
-        attended = attended.permute(0, 3, 1, 2, 4)  # [sequences, rows, kv heads, group, head size]
-        return attended.reshape(sequences * rows, -1)
+        queries = qkv[:, : self.heads]
+        if attention.cell_of_row is not None:
+            queries = queries.index_select(0, attention.row_of_cell.flatten())
+        # Folding each group of query heads into the cells spares a copy of the cache for every head.
+        queries = queries.unflatten(0, (sequences, cells)).transpose(1, 2)  # [sequences, heads, cells, head size]
+        queries = queries.reshape(sequences, self.kv_heads, -1, head_dim)  # [sequences, kv heads, group * cells, ...]
+        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+        attended = attended.unflatten(2, (-1, cells))  # [sequences, kv heads, group, cells, head size]
+        attended = attended.permute(0, 3, 1, 2, 4)  # [sequences, cells, kv heads, group, head size]
+        attended = attended.reshape(sequences * cells, -1)
+        return attended if attention.cell_of_row is None else attended.index_select(0, attention.cell_of_row)
 
 
-class _StaticCache(KVCache):
-    """One block `[layers, keys or values, slots, kv heads, rows, head size]`, and the graphs that point into it."""
+def _list_rows(rectangle: Rectangle, count: int) -> tuple[Tensor, Tensor]:
+    """The rectangle as `count` rows: `[4, count]` with tokens, positions, cache rows and cells, and each cell's row.
 
-    def __init__(self, slots: int, capacity: int, block: Tensor) -> None:
-        super().__init__(slots, capacity, [block])
-        self.graphs = graphs.Graphs(block.device)
+    With room for all cells, they are the rows. Otherwise the tokens are, and the last is repeated as padding.
+    """
+    cells = np.arange(rectangle.tokens.size)
+    row_of_cell = cells
+    if count < len(cells):
+        token_cells = np.flatnonzero(rectangle.is_token)
+        row_of_cell = np.zeros_like(cells)
+        row_of_cell[token_cells] = np.arange(len(token_cells))
+        cells = np.pad(token_cells, (0, count - len(token_cells)), mode="edge")
+    columns = [array.ravel()[cells] for array in (rectangle.tokens, rectangle.positions, rectangle.cache_rows)]
+    # One tensor makes one transfer to the device.
+    return torch.from_numpy(np.stack([*columns, cells])), torch.from_numpy(row_of_cell.reshape(rectangle.tokens.shape))
 
 
 class LlamaTorchBackend:
-    """Runs on any device, on the model's own weights. On CUDA, the small passes of one sequence replay graphs."""
+    """Runs on any device, on the model's own weights. On CUDA, all passes but those of prompts replay graphs."""
+
+    pads_trees = False
 
     def __init__(self, model: PreTrainedModel, compiled: bool = False) -> None:
         self.body = model.model
@@ -138,74 +171,84 @@ class LlamaTorchBackend:
     def _warm_up(self) -> None:
         """Compile all that will ever be needed, so that decoding never waits for the compiler."""
         for rows in WARM_UP_ROWS:
-            cache = self.new_cache(slots=2, capacity=rows)  # With two slots, no graph is captured.
-            self.forward(Step.causal([0] * rows, start=0), cache, layers=())
+            cache = self.new_cache()
+            with torch.inference_mode():
+                self._run([Segment([cache.take_page()], [0] * rows, start=0)], cache, layers=())
 
     @property
     def name(self) -> str:
         return "tuned (compiled)" if self.operators.compiled else "tuned"
 
-    def new_cache(self, slots: int, capacity: int) -> KVCache:
-        rows = capacity
-        if slots == 1 and graphs.captures(self.device):
-            # A padded pass writes up to ROW_STEP rows beyond its own.
-            rows = graphs.coarse_span(max(FIRST_CAPTURED_CACHE, capacity + ROW_STEP))
-            capacity = rows - ROW_STEP
+    def new_cache(self) -> KVCache:
+        """One block `[layers, keys or values, kv heads, pages, PAGE_ROWS, head size]`."""
+        heads = (len(self.layers), 2, self.config.num_key_value_heads)
         head_dim = self.body.layers[0].self_attn.head_dim
-        shape = (len(self.layers), 2, slots, self.config.num_key_value_heads, rows, head_dim)
-        return _StaticCache(slots, capacity, self.unembed.weight.new_zeros(shape))
+        dtype, device = self.final_norm.dtype, self.device
+        cache = KVCache(device)
+        cache.add_block("all", lambda pages: lazy_zeros((*heads, pages, PAGE_ROWS, head_dim), dtype, device))
+        return cache
 
     @torch.inference_mode()
-    def forward(self, step: Step, cache: KVCache, layers: tuple[int, ...]) -> Output:
-        assert isinstance(cache, _StaticCache)
-        sequences, rows = step.tokens.shape
-        block = cache.blocks[0][:, :, step.first_slot : step.first_slot + sequences]
-        # One tensor `[3, sequences, rows]` makes one transfer to the device.
-        indices = torch.stack([step.tokens, step.positions, step.cache_rows(step.tokens.device)])
+    def forward(self, segments: list[Segment], cache: KVCache, layers: tuple[int, ...]) -> Output:
+        outputs = []
+        for run in similar_runs(segments):
+            most_rows = ROW_STEP if is_prompt(run[0]) else MOST_CAPTURED_ROWS
+            replays = cache.graphs.working and sum(len(segment.tokens) for segment in run) <= most_rows
+            outputs.append(self._replay(run, cache, layers) if replays else self._run(run, cache, layers))
+        return Output.join(outputs)
 
-        most_rows = MOST_CAPTURED_ROWS if step.logit_rows == rows else ROW_STEP
-        if cache.graphs.working and cache.slots == 1 and rows <= most_rows:
-            return self._replay(cache.graphs, step, block, layers, indices)
-        span = step.end
-        visible = [step.visible(span, window, self.device) for window in self.distinct_windows]
-        return self._compute(block[..., :span, :], layers, step.logit_rows, indices.to(self.device), *visible)
+    def _run(self, segments: list[Segment], cache: KVCache, layers: tuple[int, ...]) -> Output:
+        """Compute exactly these rows."""
+        rectangle = Rectangle.around(segments)
+        block = cache.blocks["all"]
+        rows, row_of_cell = _list_rows(rectangle, count=int(rectangle.is_token.sum()))
+        visible = [rectangle.visible(window) for window in self.distinct_windows]
+        inputs = [tensor.to(self.device) for tensor in (rows, row_of_cell, *visible)]
+        logit_rows = index_for(block, rows_with_logits(segments))
+        return self._compute(block, layers, logit_rows, rectangle.pages_to_read(self.device), *inputs)
 
-    def _replay(
-        self, recorded: graphs.Graphs, step: Step, block: Tensor, layers: tuple[int, ...], indices: Tensor
-    ) -> Output:
-        """Run one sequence's step as a graph, padded to one of a few shapes."""
-        rows = step.tokens.shape[1]
-        end = step.end
-        padding = 0 if rows == 1 else -rows % ROW_STEP
-        span = graphs.coarse_span(end + padding)
+    def _replay(self, segments: list[Segment], cache: KVCache, layers: tuple[int, ...]) -> Output:
+        """Run a graph, with the batch padded to one of a few shapes."""
+        lengths = [len(segment.tokens) for segment in segments]
+        cells = 1 if max(lengths) == 1 else graphs.coarse(max(lengths), ROW_STEP)
+        span = graphs.coarse_span(max(segment.end for segment in segments))
+        rectangle = Rectangle(segments, graphs.coarse(len(segments), 1), cells, span)
+        rows, row_of_cell = _list_rows(rectangle, count=graphs.coarse(sum(lengths), ROW_STEP))
+        visible = [rectangle.visible(window) for window in self.distinct_windows]
 
-        # The padding rows write past the end, where no real row looks. They see everything, so that none gives NaN.
-        indices = F.pad(indices, (0, padding))
-        _, _, cache_rows = indices
-        cache_rows[0, rows:] = torch.arange(end, end + padding)
-        visible = [step.visible(span, window, indices.device) for window in self.distinct_windows]
-        visible = [F.pad(mask, (0, 0, 0, padding), value=True) for mask in visible]
-
-        compute = functools.partial(self._compute, block[..., :span, :], layers, rows + padding)
-        logits, features = recorded.run(layers, compute, [indices, *visible])
-        return Output(logits[rows - step.logit_rows : rows], features[:rows])
+        compute = functools.partial(self._compute, cache.blocks["all"], layers, None)
+        inputs = [torch.from_numpy(rectangle.pages), rows, row_of_cell, *visible]
+        logits, features = cache.graphs.run(layers, compute, inputs)
+        token_rows = row_of_cell.numpy()[rectangle.is_token]
+        logits = logits.index_select(0, index_for(logits, token_rows[rows_with_logits(segments)].tolist()))
+        return Output(logits, features.index_select(0, index_for(features, token_rows.tolist())))
 
     def _compute(
-        self, block: Tensor, layers: tuple[int, ...], logit_rows: int, indices: Tensor, *visible: Tensor
+        self,
+        block: Tensor,
+        layers: tuple[int, ...],
+        logit_rows: Tensor | None,
+        pages: Tensor | slice,
+        rows: Tensor,
+        row_of_cell: Tensor,
+        *visible: Tensor,
     ) -> Output:
         """The pass itself. It never reads a tensor's value on the host, so that it can be captured.
 
-        `indices` stacks the tokens, positions and cache rows. `visible` has a mask for each distinct window.
+        `rows` and `row_of_cell` come from `_list_rows`. `visible` has a mask for each distinct window.
+        With no `logit_rows`, every row gets logits.
         """
-        tokens, positions, cache_rows = indices.unbind()  # each [sequences, rows]
+        tokens, positions, cache_rows, cells = rows.unbind()  # each [rows]
+        is_full = len(cells) == row_of_cell.numel()
+        attention = _Attention(cache_rows, pages, None if is_full else cells, row_of_cell)
         epsilon = self.config.rms_norm_eps
-        state = self.body.embed_tokens(tokens.flatten())  # [sequences * rows, width]
-        cos, sin = self.body.rotary_emb(state, positions)  # each [sequences, rows, head size]
-        cos_sin = torch.stack([cos.flatten(0, 1), sin.flatten(0, 1)], dim=1)  # [sequences * rows, 2, head size]
+        state = self.body.embed_tokens(tokens)  # [rows, width]
+        cos, sin = self.body.rotary_emb(state, positions[None])  # each [1, rows, head size]
+        cos_sin = torch.stack([cos[0], sin[0]], dim=1)  # [rows, 2, head size]
 
         group = self.config.num_attention_heads // self.config.num_key_value_heads
         masks = {
-            window: additive_mask(mask, state.dtype).repeat(1, 1, group, 1)  # [sequences, 1, group * rows, span]
+            window: additive_mask(mask, state.dtype).repeat(1, 1, group, 1)  # [sequences, 1, group * cells, span]
             for window, mask in zip(self.distinct_windows, visible, strict=True)
         }
 
@@ -216,10 +259,9 @@ class LlamaTorchBackend:
             state, normed = self.operators.add_and_norm(state, update, layer.attention_norm, epsilon)
             if index in layers:
                 tapped[index] = state
-            state, update = layer(state, normed, cos_sin, block[index], cache_rows, masks[window])
+            state, update = layer(state, normed, cos_sin, block[index], attention, masks[window])
         _, final = self.operators.add_and_norm(state, update, self.final_norm, epsilon)
         tapped[len(self.layers)] = final
 
-        final = final.unflatten(0, tokens.shape)  # [sequences, rows, width]
-        logits = self.unembed(final[:, -logit_rows:].flatten(0, 1))  # [sequences * logit rows, vocabulary]
+        logits = self.unembed(final if logit_rows is None else final.index_select(0, logit_rows))
         return Output(logits, stack_features([tapped[index] for index in layers], logits, rows=len(state)))
