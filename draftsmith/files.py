@@ -52,6 +52,11 @@ def _unwritable(path: Path, error: Exception) -> UserError:
     )
 
 
+def cache_folder() -> Path:
+    """Where this user's compiled kernel and packed weights are kept. All of it can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
+
+
 def os_error_advice(error: OSError) -> str:
     return f"{error}. Check the path, its permissions and free disk space."
 

@@ -91,7 +91,7 @@ def test_auto_passes_over_a_precision_that_changes_the_head(target, model_dir, t
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
 def test_the_check_finds_a_wrong_layout_at_every_precision(dtype, target, model_dir, tmp_path, monkeypatch):
     export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf", dtype=dtype)
-    monkeypatch.setattr(gguf_engine.llama_cpp, "halves_to_neighbours", lambda weight, head_dim: weight)
+    monkeypatch.setattr(gguf_engine.names, "halves_to_neighbours", lambda weight, head_dim: weight)
     with pytest.raises(UserError, match="does not compute what its source does"):
         export(make_head(target, "eagle3"), model_dir, tmp_path, "gguf", dtype=dtype)
 

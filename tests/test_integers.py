@@ -5,13 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_heads import document_of
-from tiny import make_head, make_model, make_tokenizer
+from tiny import make_head
 
 from draftsmith.kernel import binding, product
 from draftsmith.kernel.linear import PanelLinear
-from draftsmith.target.chat import Chat
-from draftsmith.target.session import Feed
-from draftsmith.target.target import Target
 from draftsmith.train.batches import Packer
 from draftsmith.train.config import LossConfig
 from draftsmith.train.objective import Objective
@@ -56,14 +53,3 @@ def test_training_gradients_are_those_of_float32(target):
             loss, _ = Objective(head, LossConfig())(batch)
         gradients.append(torch.autograd.grad(loss, list(head.parameters())))
     assert all(1e-6 < error(*pair) < 5e-3 for pair in zip(*gradients, strict=True))
-
-
-@torch.no_grad()
-def test_data_is_rounded_only_when_precision_is_left_to_us():
-    model, logits = make_model("qwen2"), []
-    for int16_batches in (False, True):
-        target = Target(model, Chat(make_tokenizer()), int16_batches=int16_batches)
-        pool = target.pool(for_data=True)
-        logits.append(pool.run([Feed(pool.open(), [1, 2, 3, 7], 1), Feed(pool.open(), [1, 5, 8], 1)]).logits)
-    assert error(logits[0][1], target.model(torch.tensor([[1, 5, 8]])).logits[0, -1]) < 1e-5
-    assert 1e-5 < error(logits[1], logits[0]) < 5e-3

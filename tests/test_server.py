@@ -14,7 +14,7 @@ import pytest
 from tiny import START, STOP, make_model, make_tokenizer, reference, write_rows
 
 from draftsmith.data.store import Store
-from draftsmith.export.engines.llama_cpp import IN_LAYERS
+from draftsmith.target.gguf.names import IN_LAYERS
 
 PROMPTS = [{"prompt": f"Question {index}"} for index in range(6)]
 

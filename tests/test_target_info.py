@@ -26,6 +26,7 @@ def is_tied(frozen):
 
 def assert_reads_what_loading_gives(source, monkeypatch, may_load=False):
     loaded = Target.load(source)
+    model = loaded.model
     if not may_load:
         monkeypatch.setattr(ModelSource, "load_model", None)
     random_state = torch.get_rng_state()
@@ -34,12 +35,12 @@ def assert_reads_what_loading_gives(source, monkeypatch, may_load=False):
     def assert_equal(ours, theirs):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
-    assert_equal(info.frozen.embedding, loaded.model.get_input_embeddings()(torch.arange(info.spec.vocab_size)))
+    assert_equal(info.frozen.embedding, model.get_input_embeddings()(torch.arange(info.spec.vocab_size)))
     assert_equal(info.frozen.embedding, loaded.frozen.embedding)
-    assert_equal(info.frozen.unembedding, loaded.model.get_output_embeddings().weight)
-    assert_equal(info.raw_embedding, loaded.model.get_input_embeddings().weight)
+    assert_equal(info.frozen.unembedding, model.get_output_embeddings().weight)
+    assert_equal(info.raw_embedding, model.get_input_embeddings().weight)
     assert is_tied(info.frozen) == is_tied(loaded.frozen)
-    assert info.architecture == loaded.architecture == type(loaded.model).__name__
+    assert info.architecture == loaded.architecture == type(model).__name__
     assert (info.stop_tokens, info.device, info.dtype) == (loaded.stop_tokens, loaded.device, loaded.dtype)
     assert vars(info.spec) == vars(loaded.spec) | {"fingerprint": ""}
     assert may_load or torch.equal(random_state, torch.get_rng_state())
@@ -127,7 +128,6 @@ def test_a_model_in_memory_is_used_as_it_is():
 
     target = Target.load(source)
     assert all(parameter.requires_grad for parameter in model.parameters())
-    assert not target.int16_batches
     assert TargetInfo.read(source).spec == target.spec
     other = ModelSource.from_model(make_model(seed=1, hidden_size=256), make_tokenizer(), TargetConfig())
     assert source.revision() == target.spec.fingerprint != other.revision()

@@ -19,6 +19,8 @@ def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str
         "template_args": source.settings.template_args,
         "vocabulary": digest(source.tokenizer.get_vocab()),
     }
+    if source.settings.bits:
+        target["quantization"] = source.settings.quantization
     data = {name: getattr(config, name) for name in SHAPING_SETTINGS}
     data["answered_by_server"] = bool(config.server.url)
     data["sources"] = sources

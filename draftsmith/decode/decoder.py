@@ -135,6 +135,7 @@ def load(
     depth: int | None = None,
     rule: str = "exact",
     runtime: str = "auto",
+    quantization: str = "none",
     template_args: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Decoder:
@@ -151,6 +152,7 @@ def load(
         dtype=str(dtype).removeprefix("torch."),
         device=str(device),
         runtime=runtime,
+        quantization=quantization,
         trust_remote_code=trust_remote_code,
         template_args=template_args or {},
     )

@@ -44,12 +44,12 @@ def sampler_and_stop(
     # `generate` has no tokenizer for stop strings when it calls a custom method, so they are added below.
     options = arguments | {"max_new_tokens": max_new_tokens, "stop_strings": None, "use_cache": False}
     try:
-        processors, criteria = target.model.generate(
+        processors, criteria = target.generation_model.generate(
             input_ids, attention_mask=torch.ones_like(input_ids), custom_generate=capture, **options
         )
     except ValueError as error:
         raise UserError(f"transformers refuses these generation settings: {first_line(error)}") from error
-    stop_strings = target.model.generation_config.stop_strings
+    stop_strings = target.generation_model.generation_config.stop_strings
     if stop_strings:
         criteria.append(StopStringCriteria(target.chat.tokenizer, stop_strings))
     sampler = Sampler(processors, sample=arguments["do_sample"], temperature=arguments.get("temperature", 1.0))
@@ -127,7 +127,7 @@ class CustomGenerate:
     def _check_call(
         self, model: PreTrainedModel, input_ids: Tensor, config: GenerationConfig, inputs: dict[str, Any]
     ) -> None:
-        if model is not self._target.model:
+        if model is not self._target.generation_model:
             raise UserError("This decoder belongs to another model object. Make it with draftsmith.load(model, ...).")
         if len(input_ids) != 1:
             raise UserError("draftsmith decodes one sequence at a time. Pass one prompt, without beams.")

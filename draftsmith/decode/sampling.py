@@ -23,7 +23,7 @@ def generate_arguments(target: Target, temperature: float, top_k: int | None, to
     arguments = {"do_sample": bool(temperature > 0), "num_beams": 1, "num_return_sequences": 1}
     if temperature == 0:
         return arguments
-    defaults = target.model.generation_config
+    defaults = target.generation_model.generation_config
     if top_k is None:
         # Left unset, transformers would keep only 50 tokens.
         top_k = defaults.top_k or 0

@@ -153,7 +153,7 @@ def _how_to_get_the_model(target: ExportTarget) -> str:
 def _serve_command(engine: Engine, job: Job, model: str, export: Path, model_note: str | None) -> str:
     notes = [engine.model_note(model), model_note, job.adapter.caveats.get(engine.name)]
     comment = printable(". ".join(note for note in notes if note))
-    command = engine.serve_command(job, model, export)
+    command = engine.serve_command(job, engine.model_word(model), export)
     return f"{command}  # {comment}" if comment else command
 
 

@@ -17,6 +17,7 @@ from draftsmith.target.spec import UNNAMED, TargetSpec
 # What a command has in place of a model that is not on disk.
 MERGED_PLACEHOLDER = "MERGED_MODEL"
 SAVED_PLACEHOLDER = "SAVED_MODEL"
+ORIGINAL_PLACEHOLDER = "ORIGINAL_MODEL"
 # Nearly all recent models are published in it.
 USUAL_DTYPE = "bfloat16"
 
@@ -42,7 +43,9 @@ class ExportTarget:
         adapter = settings.adapter
         if not adapter and name == anchored(made_for.model):
             adapter = made_for.adapter  # naming the base model again does not make it the head's target
-        return cls(replace(settings, name=name, adapter=anchored(adapter), device="cpu", device_map=None))
+        return cls(
+            replace(settings, name=name, adapter=anchored(adapter), device="cpu", device_map=None, quantization="none")
+        )
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Build csrc/kernel.cpp with the system's compiler on first use, and describe its structures to ctypes.
+"""Load the CPU kernel, which is built on first use, and describe its structures to ctypes.
 
 The structures mirror those of the same names in csrc/structures.h, which explains their fields.
 """
@@ -8,27 +8,14 @@ import enum
 import functools
 import os
 import subprocess
-import tempfile
 from ctypes import POINTER, c_double, c_int64, c_void_p
-from pathlib import Path
 
 from torch import Tensor
 
 from draftsmith.errors import first_line
-from draftsmith.files import digest
+from draftsmith.kernel.build import build
 from draftsmith.terminal import log
 
-SOURCE = Path(__file__).with_name("csrc") / "kernel.cpp"
-FLAGS = [
-    "-O2",
-    "-march=native",
-    "-std=c++17",
-    "-ffp-contract=fast",  # fused multiply-adds, without the reordering of -ffast-math
-    "-fno-strict-aliasing",  # floats are read as vectors and as integers
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-]
 #: The rows in a page of the KV cache, as in csrc/structures.h.
 PAGE_ROWS = 32
 
@@ -40,6 +27,9 @@ class Storage(enum.IntEnum):
     BFLOAT16 = 1
     INT16 = 2
     INT8 = 3
+    FLOAT16 = 4
+    GROUPED8 = 5
+    GROUPED4 = 6
 
 
 class Matrix(ctypes.Structure):
@@ -191,35 +181,10 @@ def library() -> ctypes.CDLL | None:
     if os.environ.get("DRAFTSMITH_NATIVE") == "0":
         return None
     try:
-        kernel = ctypes.CDLL(str(_build()))
+        kernel = ctypes.CDLL(str(build()))
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Running without the CPU kernel, which needs a C++ compiler with OpenMP (%s).", first_line(error))
+        log.warning("Running without the CPU kernel, which needs a C++ compiler (%s).", first_line(error))
         return None
     for name, arguments in ARGUMENTS.items():
         getattr(kernel, name).argtypes = list(arguments.values())
     return kernel
-
-
-def _build() -> Path:
-    """The shared library, which is compiled unless the user's cache folder has it."""
-    command = [os.environ.get("CXX", "c++"), *FLAGS]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
-    built = folder / f"kernel-{_build_key(command)}.so"
-    if built.exists():
-        return built
-    folder.mkdir(parents=True, exist_ok=True)
-    # Several processes may build at once, and none may load a file that is half written.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        output = Path(scratch, built.name)
-        subprocess.run([*command, str(SOURCE), "-o", str(output)], capture_output=True, check=True)
-        output.replace(built)
-    return built
-
-
-def _build_key(command: list[str]) -> str:
-    """A digest of all that the library depends on. Machines with different processors may share a home folder."""
-    sources = [path.read_text() for path in [SOURCE, *sorted(SOURCE.parent.glob("*.h"))]]
-    # The predefined macros name the compiler and this processor's instruction sets.
-    list_macros = [*command, "-dM", "-E", "-x", "c++", os.devnull]
-    macros = subprocess.run(list_macros, capture_output=True, text=True, check=True).stdout
-    return digest([sources, command, sorted(macros.splitlines())])

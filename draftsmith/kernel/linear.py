@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.kernel import binding
-from draftsmith.kernel.binding import Storage, address
+from draftsmith.kernel.binding import address
+from draftsmith.kernel.packing import Packed, pack
+from draftsmith.kernel.quantise import Weight
 
-#: The most that the length (L2 norm) of one output's integer weights may be. csrc/integers.h explains the limit.
-MAX_INTEGER_NORM = 64_000
 #: The number of input rows that oneDNN is told to expect, which is that of a typical tree.
 ONEDNN_ROWS = 16
 
@@ -27,40 +27,27 @@ def fuse(*linears: nn.Linear) -> tuple[Tensor, Tensor | None]:
 
 
 class PanelLinear(nn.Module):
-    """Products in the CPU kernel. They are exact in float32, unless `bits` asks for 16-bit or 8-bit integer weights.
+    """Products in the CPU kernel. They are exact in float32, unless the weight is `Grouped` or `bits` rounds it.
 
-    The weight is cut into panels of `2 * lanes` outputs. Each is stored input by input, in the order that the kernel
-    reads it; `Matrix` in csrc/structures.h has the layouts. Without fast integers, `bits` rounds to bfloat16.
+    A weight that is not packed yet is given to `pack`, with `bias` and `bits`.
     """
 
-    def __init__(self, kernel: ctypes.CDLL, weight: Tensor, bias: Tensor | None, bits: int | None = None) -> None:
+    def __init__(
+        self, kernel: ctypes.CDLL, weight: Weight | Packed, bias: Tensor | None = None, bits: int | None = None
+    ) -> None:
         super().__init__()
         self.kernel = kernel
-        self.out_features, self.in_features = weight.shape
-        lanes = kernel.draftsmith_lanes()
-        padding = -self.out_features % binding.panel_width(kernel)
-        weight = F.pad(weight.detach().float(), (0, 0, 0, padding))
-        self.bias = None if bias is None else F.pad(bias.detach().float(), (0, padding))
-        self.scales = None
-
-        panels = weight.view(-1, 2, lanes, self.in_features)  # [panels, low or high vector, lanes, inputs]
-        if bits and self.in_features % 2 == 0 and kernel.draftsmith_fast_integers():
-            storage = Storage.INT16 if bits == 16 else Storage.INT8
-            integers, self.scales = _quantise(weight, bits)
-            pairs = integers.view(-1, 2 * lanes, self.in_features // 2, 2)  # [panels, outputs, pairs of inputs, 2]
-            self.panels = pairs.transpose(1, 2).contiguous()  # [panels, pairs of inputs, outputs, 2]
-        elif bits or torch.equal(panels.bfloat16().float(), panels):
-            storage = Storage.BFLOAT16
-            self.panels = panels.bfloat16().permute(0, 3, 2, 1).contiguous()  # [panels, inputs, lanes, low or high]
-        else:
-            storage = Storage.FLOAT32
-            self.panels = panels.permute(0, 3, 1, 2).contiguous()  # [panels, inputs, low or high, lanes]
+        packed = weight if isinstance(weight, dict) else pack(kernel, weight, bias, bits)
+        self.out_features, self.in_features, storage = packed["layout"].tolist()
+        self.panels = packed["panels"]
+        self.scales = packed.get("scales")
+        self.bias = packed.get("bias")
         self.matrix = binding.Matrix(
             panels=address(self.panels),
             bias=address(self.bias),
             scales=address(self.scales),
             inputs=self.in_features,
-            outputs=self.out_features + padding,
+            outputs=len(self.panels) * binding.panel_width(kernel),
             storage=storage,
         )
 
@@ -78,14 +65,11 @@ class PanelLinear(nn.Module):
         return output[..., : self.out_features]
 
 
-def _quantise(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Symmetric quantisation for each output: integers `[outputs, inputs]`, and what one is worth, `[outputs]`."""
-    largest_integer = 2 ** (bits - 1) - 1
-    scale_for_sums = weight.norm(dim=1) / MAX_INTEGER_NORM
-    scale_for_values = weight.abs().amax(1) / largest_integer
-    scales = torch.maximum(scale_for_sums, scale_for_values).clamp_min(1e-30)  # A row may be all zeros.
-    integers = (weight / scales[:, None]).round()
-    return integers.to(torch.int16 if bits == 16 else torch.int8), scales
+class KernelLinear(PanelLinear):
+    """The same in a transformers model, whose states may be in half precision."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).to(x.dtype)
 
 
 class FrozenLinear(nn.Module):

@@ -10,10 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.kernel import binding
-from draftsmith.kernel.linear import PanelLinear, fuse
+from draftsmith.kernel.linear import PanelLinear
+from draftsmith.kernel.packing import Packed, pack
+from draftsmith.kernel.quantise import Weight, join, map_rows
 
 #: Gives the cosines and sines of RoPE, each `[positions, head size]`, for a vector of positions.
 Rotary = Callable[[Tensor], tuple[Tensor, Tensor]]
+#: A layer's packed matrices, each with the part of the layer and the projections that it joins.
+MATRICES = {
+    "qkv": ("attention", ("q_proj", "k_proj", "v_proj")),
+    "out": ("attention", ("o_proj",)),
+    "gate_up": ("mlp", ("gate_proj", "up_proj")),
+    "down": ("mlp", ("down_proj",)),
+}
 
 
 @dataclass
@@ -56,22 +65,49 @@ def integers(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(values)).from_buffer(array.array("q", values))
 
 
-def _fused(module: nn.Module, *projections: str) -> tuple[Tensor, Tensor | None]:
-    return fuse(*(getattr(module, name) for name in projections))
+def pack_matrices(
+    kernel: ctypes.CDLL, layer: LayerParts, bits: int | None, read: Callable[[nn.Linear], Weight] | None = None
+) -> dict[str, Packed]:
+    """A layer's `MATRICES`. `read` gives the weight of a projection that does not hold its own."""
+
+    def interleave(gate_up: Tensor) -> Tensor:
+        """Make each panel a vector of gate outputs and their up outputs, so that SwiGLU is applied in registers."""
+        halves = gate_up.unflatten(0, (2, -1, kernel.draftsmith_lanes()))  # [gate or up, panels, lanes, ...]
+        return halves.transpose(0, 1).reshape(gate_up.shape)  # [panels * 2 * lanes, ...]
+
+    packed = {}
+    for name, (part, projections) in MATRICES.items():
+        linears = [getattr(getattr(layer, part), projection) for projection in projections]
+        weight = join([read(linear) if read else linear.weight.data for linear in linears])
+        bias = None if linears[0].bias is None else torch.cat([linear.bias.data for linear in linears])
+        if name == "gate_up":
+            weight = map_rows(weight, interleave)
+            bias = None if bias is None else interleave(bias)
+        packed[name] = pack(kernel, weight, bias, bits)
+    return packed
 
 
 class KernelStack:
-    """A copy of some layers and their final norm in the kernel's layout. `bits` is as for `PanelLinear`."""
+    """A copy of some layers and their final norm in the kernel's layout.
+
+    `bits` is as for `pack`. With `matrices`, which `pack_matrices` made for each layer, only the norms are read.
+    """
 
     def __init__(
-        self, kernel: ctypes.CDLL, layers: list[LayerParts], final_norm: nn.Module, sizes: Sizes, bits: int | None
+        self,
+        kernel: ctypes.CDLL,
+        layers: list[LayerParts],
+        final_norm: nn.Module,
+        sizes: Sizes,
+        bits: int | None,
+        matrices: list[dict[str, Packed]] | None = None,
     ) -> None:
         self.kernel = kernel
         self.sizes = sizes
-        self.bits = bits
+        matrices = matrices or [pack_matrices(kernel, layer, bits) for layer in layers]
         # The kernel holds raw pointers into these, so they must live as long as the stack.
         self.owned: list[PanelLinear | Tensor] = []
-        self._layers = (binding.Layer * len(layers))(*map(self._pack_layer, layers))
+        self._layers = (binding.Layer * len(layers))(*map(self._describe_layer, layers, matrices))
         self.model = binding.Model(
             layers=ctypes.addressof(self._layers),
             final_norm=self._pack_norm(final_norm),
@@ -83,16 +119,12 @@ class KernelStack:
             epsilon=sizes.epsilon,
         )
 
-    def _pack_layer(self, layer: LayerParts) -> binding.Layer:
+    def _describe_layer(self, layer: LayerParts, matrices: dict[str, Packed]) -> binding.Layer:
         attention = layer.attention
-        gate_up, gate_up_bias = _fused(layer.mlp, "gate_proj", "up_proj")
-        if gate_up_bias is not None:
-            gate_up_bias = self._interleave(gate_up_bias)
+        linears = {name: PanelLinear(self.kernel, packed) for name, packed in matrices.items()}
+        self.owned += linears.values()
         return binding.Layer(
-            qkv=self._pack_matrix(*_fused(attention, "q_proj", "k_proj", "v_proj")),
-            out=self._pack_matrix(*_fused(attention, "o_proj")),
-            gate_up=self._pack_matrix(self._interleave(gate_up), gate_up_bias),
-            down=self._pack_matrix(*_fused(layer.mlp, "down_proj")),
+            **{name: linear.matrix for name, linear in linears.items()},
             attention_norm=self._pack_norm(layer.attention_norm),
             mlp_norm=self._pack_norm(layer.mlp_norm),
             query_norm=self._pack_norm(getattr(attention, "q_norm", None)),
@@ -101,10 +133,10 @@ class KernelStack:
             window=layer.window or 0,
         )
 
-    def _pack_matrix(self, weight: Tensor, bias: Tensor | None) -> binding.Matrix:
-        linear = PanelLinear(self.kernel, weight, bias, self.bits)
-        self.owned.append(linear)
-        return linear.matrix
+    @property
+    def storages(self) -> set[binding.Storage]:
+        """The number formats of its matrices."""
+        return {binding.Storage(part.matrix.storage) for part in self.owned if isinstance(part, PanelLinear)}
 
     def _pack_norm(self, norm: nn.Module | None) -> int | None:
         """The address of a norm's weight. None and `nn.Identity` give a null pointer."""
@@ -114,8 +146,3 @@ class KernelStack:
         weight = weight.detach().to(torch.float32, copy=True)
         self.owned.append(weight)
         return weight.data_ptr()
-
-    def _interleave(self, gate_up: Tensor) -> Tensor:
-        """Make each panel a vector of gate outputs and their up outputs, so that SwiGLU is applied in registers."""
-        halves = gate_up.unflatten(0, (2, -1, self.kernel.draftsmith_lanes()))  # [gate or up, panels, lanes, ...]
-        return halves.transpose(0, 1).reshape(gate_up.shape)  # [panels * 2 * lanes, ...]

@@ -1,15 +1,20 @@
 """Parameters, memory and disk of a run, estimated from the model's config alone."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from draftsmith.data.sizes import bytes_per_token, stored_layers
 from draftsmith.heads.base import Head
 from draftsmith.pipeline.training import sketch_head
 from draftsmith.pipeline.workspace import Workspace
-from draftsmith.target.devices import choose_device, choose_dtype
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.devices import choose_device, choose_dtype, kernel_runs
+from draftsmith.target.gguf.file import is_gguf
+from draftsmith.target.gguf.model import GgufModel
+from draftsmith.target.quantisation import bits_per_weight
 from draftsmith.target.source import read_config
 from draftsmith.target.spec import TargetSpec
 from draftsmith.train.config import ResolvedTrainConfig
@@ -28,7 +33,7 @@ class Estimate:
 
     target: TargetSpec
     target_parameters: int
-    target_bits: int
+    target_bits: float
     head_name: str
     head_parameters: int
     taps: tuple[int, ...]
@@ -43,7 +48,7 @@ class Estimate:
 
     @property
     def target_memory(self) -> int:
-        return self.target_parameters * self.target_bits // 8
+        return int(self.target_parameters * self.target_bits / 8)
 
     @property
     def disk_for_head(self) -> int:
@@ -56,7 +61,8 @@ def estimate(workspace: Workspace) -> Estimate:
     model_config = read_config(settings)
     spec = TargetSpec.from_config(str(settings.name), model_config)
     device = choose_device(settings.device)
-    value_bytes = choose_dtype(settings.dtype, device, model_config).itemsize
+    value_bytes = choose_dtype(settings.dtype, device, model_config, settings.loads_whole).itemsize
+    target_bits = _target_bits(settings, device, model_config, 8 * value_bytes)
     data = config.data.sized_for(device.type, spec.context)
     train = resolve_training(config.train, device, spec)
     processes = workspace.processes.count
@@ -70,7 +76,7 @@ def estimate(workspace: Workspace) -> Estimate:
 
     online = data.features == "online"
     shared_matrices = 2 * spec.vocab_size * spec.hidden_size
-    target_memory = (target_parameters if online else shared_matrices) * value_bytes
+    target_memory = target_parameters * target_bits / 8 if online else shared_matrices * value_bytes
     head_memory = head_parameters * TRAINING_BYTES / (processes if train.fsdp else 1)
     # A micro-batch holds at least one whole answer.
     micro_batch = max(train.batch_tokens / processes / train.accumulation, data.max_new_tokens)
@@ -78,7 +84,7 @@ def estimate(workspace: Workspace) -> Estimate:
     return Estimate(
         target=spec,
         target_parameters=target_parameters,
-        target_bits=8 * value_bytes,
+        target_bits=target_bits,
         head_name=type(head).__name__,
         head_parameters=head_parameters,
         taps=head.taps,
@@ -89,6 +95,14 @@ def estimate(workspace: Workspace) -> Estimate:
         rows=data.rows,
         disk_for_rows=(data.rows or 0) * data.max_new_tokens * disk_per_token,
     )
+
+
+def _target_bits(settings: TargetConfig, device: torch.device, config: PreTrainedConfig, dtype_bits: int) -> float:
+    """The CPU kernel holds weights in the bits that they are stored in, and transformers in those of the dtype."""
+    packed = device.type == "cpu" and not settings.loads_whole and kernel_runs(config)
+    if settings.bits or (packed and is_gguf(settings.name)):
+        return bits_per_weight(GgufModel(Path(str(settings.name))) if is_gguf(settings.name) else None, settings.bits)
+    return min(dtype_bits, 8 * config.dtype.itemsize) if packed and config.dtype else dtype_bits
 
 
 def _activation_bytes(head: Head, train: ResolvedTrainConfig) -> float:

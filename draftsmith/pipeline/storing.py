@@ -242,8 +242,11 @@ class DataStage:
     ) -> list[str]:
         """`any_dtype` is for a store that is only read: features in another precision serve training just as well."""
         key = store_key(self.workspace.source, self.data, sources, self.seed)
-        if only_target or any_dtype:
+        # What `auto` chooses depends on the machine and the release.
+        if only_target or any_dtype or self.workspace.source.settings.dtype == "auto":
             key["target"]["dtype"] = store.key["target"]["dtype"]
+        if only_target or any_dtype:
+            key["target"]["quantization"] = store.key["target"].get("quantization")
         # Weights that are held in memory have no files to compare, and weights in files no fingerprint until loaded.
         in_memory = self.workspace.source.in_memory or store.manifest.get("target_in_memory")
         other_revision = key["target"]["revision"] != store.key["target"]["revision"]

@@ -61,6 +61,8 @@ class Workspace:
         target = Target.load(self.source)
         dtype = str(target.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. Runtime: %s.", target.spec.name, target.device, dtype, target.runtime)
+        if (divergence := target.divergence()) is not None:
+            log.info("Its KL divergence from the unquantised model is %.2g nats a token, on a short text.", divergence)
         return target
 
     def resolve_data(self, config: Config) -> ResolvedDataConfig:

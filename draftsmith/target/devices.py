@@ -6,10 +6,11 @@ from transformers import PreTrainedConfig
 from draftsmith.errors import UserError, first_line
 from draftsmith.kernel import binding
 from draftsmith.kernel.linear import cpu_has_bfloat16
+from draftsmith.target.backends.llama_cpu import sizes_of
 from draftsmith.target.backends.llama_torch import FAMILY
 
-#: The widest model that can spare the memory for the CPU kernel's copies of its weights.
-KERNEL_WIDTH = 2048
+#: A wider model is too large for transformers to hold in float32, where bfloat16 is fast.
+WIDEST_IN_FLOAT32 = 2048
 
 
 def choose_device(name: str) -> torch.device:
@@ -33,16 +34,26 @@ def fast_bfloat16(device: torch.device) -> bool:
     return True
 
 
-def choose_dtype(name: str, device: torch.device, config: PreTrainedConfig) -> torch.dtype:
-    """The dtype that `target.dtype` names. `auto` is the one that runs this model best on this device."""
+def kernel_runs(config: PreTrainedConfig) -> bool:
+    """Whether there is a CPU kernel, and it can take a model of this family and these sizes."""
+    if config.model_type not in FAMILY or getattr(config, "quantization_config", None):
+        return False
+    kernel = binding.library()
+    return kernel is not None and sizes_of(config).fit(kernel)
+
+
+def choose_dtype(name: str, device: torch.device, config: PreTrainedConfig, whole: bool = False) -> torch.dtype:
+    """The dtype that `target.dtype` names. `auto` is the one that runs this model best on this device.
+
+    `whole` says that transformers must hold all of the model even where the CPU kernel can run it.
+    """
     if name != "auto":
         return getattr(torch, name)
     if device.type != "cpu":
         return torch.bfloat16 if fast_bfloat16(device) else torch.float16
     if not cpu_has_bfloat16():
         return torch.float32
-    # The CPU kernel reads 16-bit weights in float32 too, and is exact. But it holds the model three times over.
-    suits_kernel = config.model_type in FAMILY and config.hidden_size <= KERNEL_WIDTH
-    if suits_kernel and binding.library():
+    # The CPU kernel is exact in float32, and keeps 16-bit weights in 16 bits all the same.
+    if kernel_runs(config) and not (whole and config.hidden_size > WIDEST_IN_FLOAT32):
         return torch.float32
     return torch.bfloat16

@@ -30,7 +30,7 @@ class TargetInfo:
         A fingerprint needs every layer, so `spec.fingerprint` is empty unless the model is in memory.
         """
         if not source.in_memory:
-            return _StoredTargetInfo(source)
+            return StoredTargetInfo(source, build_skeleton(source))
         model = source.load_model()
         return TargetInfo(model, source.chat, replace(source.spec, fingerprint=fingerprint(model)))
 
@@ -38,6 +38,11 @@ class TargetInfo:
     def architecture(self) -> str:
         """The name of the model's class, such as `LlamaForCausalLM`."""
         return type(self._model).__name__
+
+    @property
+    def generation_model(self) -> PreTrainedModel:
+        """The model for its `generation_config`, and for what `generate` builds from that. It may lack its weights."""
+        return self._model
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -69,14 +74,15 @@ class TargetInfo:
         return self._model.get_input_embeddings(), self._model.get_output_embeddings()
 
 
-class _StoredTargetInfo(TargetInfo):
-    """Its model is a skeleton, whose two embedding layers are filled from the files on first use."""
+class StoredTargetInfo(TargetInfo):
+    """Its model is a skeleton, and the two embedding layers are read from the files on first use."""
 
-    def __init__(self, source: ModelSource) -> None:
-        super().__init__(build_skeleton(source), source.chat, source.spec)
+    def __init__(self, source: ModelSource, skeleton: PreTrainedModel) -> None:
+        TargetInfo.__init__(self, skeleton, source.chat, source.spec)
         self.device = source.device
+        self.dtype = source.dtype
         self._source = source
 
     @functools.cached_property
     def _embedding_layers(self) -> tuple[nn.Embedding, nn.Linear]:
-        return read_embedding_layers(self._source, self._model)
+        return read_embedding_layers(self._source)

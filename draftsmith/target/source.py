@@ -22,6 +22,8 @@ from draftsmith.paths import absolute, anchored
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype
+from draftsmith.target.gguf.file import is_gguf, split_paths
+from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -36,24 +38,27 @@ FEWEST_TOKENS = 3
 class ModelSource:
     """A model whose config and tokenizer are read, which is quick, and whose weights need not be.
 
-    Make one with `find` for a hub id or a folder, or with `from_model` for a model that is loaded already.
+    Make one with `find` for a hub id, a folder or a GGUF file, or with `from_model` for a model that is loaded already.
     """
 
     settings: TargetConfig
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     _model: PreTrainedModel | None = field(default=None, repr=False)
+    gguf: GgufModel | None = field(default=None, repr=False)
 
     @classmethod
     def find(cls, settings: TargetConfig) -> "ModelSource":
         """The model that `settings` names. Its own settings have absolute paths."""
         settings = replace(settings, name=_locate(settings.name, "model"), adapter=_locate(settings.adapter, "adapter"))
-        config = read_config(settings)
-        tokenizer_name = str(settings.name)
+        gguf = GgufModel(Path(str(settings.name))) if is_gguf(settings.name) else None
+        config = gguf.config if gguf else read_config(settings)
         # An adapter that was trained with its own chat template ships its own tokenizer.
         if settings.adapter and Path(settings.adapter, "tokenizer_config.json").exists():
-            tokenizer_name = settings.adapter
-        return cls(settings, config, _read_tokenizer(tokenizer_name, settings))
+            tokenizer = _read_tokenizer(settings.adapter, settings)
+        else:
+            tokenizer = gguf.tokenizer() if gguf else _read_tokenizer(str(settings.name), settings)
+        return cls(settings, config, tokenizer, gguf=gguf)
 
     @classmethod
     def from_model(
@@ -110,7 +115,7 @@ class ModelSource:
         """The precision that the model has, or will be loaded in."""
         if self._model is not None:
             return self._model.dtype
-        return choose_dtype(self.settings.dtype, self.device, self.config)
+        return choose_dtype(self.settings.dtype, self.device, self.config, self.settings.loads_whole)
 
     @property
     def auto_class(self) -> type[AutoModelForCausalLM]:
@@ -143,30 +148,37 @@ class ModelSource:
         except (OSError, ValueError) as error:
             raise _adapter_error(adapter, error) from error
 
-    def load_model(self) -> PreTrainedModel:
-        """The model with all its weights, and its adapter merged in."""
+    def load_model(self, device: torch.device | None = None) -> PreTrainedModel:
+        """The model with all its weights, and its adapter merged in. `device` stands in for its own."""
         if self._model is not None:
             return self._model
-        settings = self.settings
-        device = self.device
         self.adapter_weights()  # This raises without safetensors, where peft would go on to load a pickle.
+        device = device or self.device
         try:
-            model, report = self.auto_class.from_pretrained(
-                settings.name,
-                dtype=self.dtype,
-                device_map=settings.device_map or {"": device},
-                trust_remote_code=settings.trust_remote_code,
-                use_safetensors=True,
-                output_loading_info=True,
-            )
+            model = self.gguf.load_model(self.dtype, device) if self.gguf else self._load_pretrained(device)
+        except UserError:
+            raise
         except Exception as error:
             raise self.load_error(error) from error
+        adapter = self.settings.adapter
+        return _merge_adapter(model, adapter) if adapter else model
+
+    def _load_pretrained(self, device: torch.device) -> PreTrainedModel:
+        settings = self.settings
+        model, report = self.auto_class.from_pretrained(
+            settings.name,
+            dtype=self.dtype,
+            device_map=settings.device_map or {"": device},
+            trust_remote_code=settings.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
         missing = sorted(report["missing_keys"])
         if missing:
             raise UserError(
                 f"{settings.name} lacks {len(missing)} tensors, such as {missing[0]}. Use a whole checkpoint."
             )
-        return _merge_adapter(model, settings.adapter) if settings.adapter else model
+        return model
 
     def load_error(self, cause: Exception) -> UserError:
         """The error to raise when building the model or reading its weights fails."""
@@ -174,10 +186,12 @@ class ModelSource:
 
 
 def read_config(settings: TargetConfig) -> PreTrainedConfig:
-    """The config.json of the model that `settings` names."""
+    """The config of the model that `settings` names."""
     name = _locate(settings.name, "model")
     if not name:
         raise UserError("No model was named. Add target.name=<hub id or folder>.")
+    if is_gguf(name):
+        return GgufModel(Path(name)).config
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     except Exception as error:  # The hub client and JSON each raise their own kinds.
@@ -190,6 +204,11 @@ def read_config(settings: TargetConfig) -> PreTrainedConfig:
 def _locate(name: str | None, what: str) -> str | None:
     """A hub id as it is, or a path made absolute. A path that is missing is refused before the hub is asked."""
     name = anchored(name)
+    if name and is_gguf(name) and not Path(name).exists():
+        raise UserError(
+            f"Could not open the {what} {name!r}: there is no file {absolute(name)}. Correct the path. "
+            "For a file on the hub, run `hf download <repository> <file>`, and give the path that it prints."
+        )
     if name and _is_path(name) and not Path(name).exists():
         raise UserError(
             f"Could not open the {what} {name!r}: there is no folder {absolute(name)}. Correct the path, "
@@ -215,18 +234,29 @@ def _read_tokenizer(name: str, settings: TargetConfig) -> PreTrainedTokenizerBas
 
 def _revision_of(name: str, config_file: str) -> str:
     """The commit of a hub repository, or a digest of a folder's config and of samples of its weights."""
+    if is_gguf(name):
+        return digest(_samples_of(weight_files(name)))
     if not Path(name).is_dir():
         # The hub's cache keeps each file in a folder named after the commit.
         return Path(cached_file(name, config_file)).parent.name
-    samples = [Path(name, config_file).read_text()]
-    for file in sorted(Path(name).glob("*.safetensors")):
+    return digest([Path(name, config_file).read_text(), *_samples_of(weight_files(name))])
+
+
+def weight_files(name: str) -> list[Path]:
+    """The files that hold the weights of a local model or adapter. A hub id has none."""
+    return split_paths(Path(name)) if is_gguf(name) else sorted(Path(name).glob("*.safetensors"))
+
+
+def _samples_of(files: list[Path]) -> list[str]:
+    samples = []
+    for file in files:
         size = file.stat().st_size
         spacing = max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)
         with file.open("rb") as handle:
             for offset in range(0, size, spacing):
                 handle.seek(offset)
                 samples.append(handle.read(SAMPLE_BYTES).hex())
-    return digest(samples)
+    return samples
 
 
 def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
@@ -239,11 +269,13 @@ def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
 
 
 def _open_error(name: str, cause: Exception) -> UserError:
+    if (files := sorted(Path(name).glob("*.gguf"))) and not weight_files(name):
+        return UserError(f"{name} is a folder of GGUF files. Name one of them, such as {files[0]}.")
     if "trust_remote_code" in str(cause):
         return UserError(f"{name} needs its own code. If you trust it, add target.trust_remote_code=true.")
     return UserError(
-        f"Could not open the model {name!r}. Give a hub id or a folder with config.json and a tokenizer; "
-        f"log in for gated models. ({first_line(cause)})"
+        f"Could not open the model {name!r}. Give a hub id, a .gguf file, or a folder with config.json and a "
+        f"tokenizer; log in for gated models. ({first_line(cause)})"
     )
 
 

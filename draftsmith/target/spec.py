@@ -1,12 +1,16 @@
 """What heads need to know of a target, without its layers."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from draftsmith.kernel.linear import KernelLinear
+from draftsmith.kernel.quantise import GROUP, Grouped, Weight
 
 #: The name of a model object that does not say where it came from.
 UNNAMED = "the model"
@@ -108,13 +112,48 @@ class SharedEmbeddings:
 
 def fingerprint(model: nn.Module) -> str:
     """A hash of samples of every matrix, the same at any precision that the model is loaded in."""
+    # An offloaded matrix is on the meta device.
+    matrices = (parameter for parameter in model.parameters() if parameter.ndim >= 2 and not parameter.is_meta)
+    return fingerprint_of_samples(map(samples_of, matrices))
+
+
+def fingerprint_of_samples(samples: Iterable[Tensor]) -> str:
+    """The same from `samples_of` each matrix, in the order of the model's parameters."""
     hashed = hashlib.sha256()
-    for parameter in model.parameters():
-        if parameter.ndim < 2 or parameter.is_meta:  # An offloaded matrix is on the meta device.
-            continue
-        spacing = max(1, parameter.numel() // FINGERPRINT_SAMPLES)
-        samples = parameter.detach().flatten()[::spacing].float()
-        rounded = samples.bfloat16().float()
+    for values in samples:
+        rounded = values.bfloat16().float()
         rounded = torch.where(rounded.abs() < SMALLEST_SAMPLE, 0, rounded)
         hashed.update(rounded.cpu().numpy().tobytes())
     return hashed.hexdigest()[:16]
+
+
+def samples_of(weight: Weight) -> Tensor:
+    """Evenly spaced values of a matrix, copied out in float32."""
+    count = weight.shape.numel()
+    spacing = max(1, count // FINGERPRINT_SAMPLES)
+    if isinstance(weight, Grouped):
+        places = torch.arange(0, count, spacing)
+        return weight.integers.flatten()[places] * weight.scales.flatten()[places // GROUP].float()
+    if is_wrapped(weight):
+        weight = _first_inner_tensor(weight)
+        spacing = max(1, weight.numel() // FINGERPRINT_SAMPLES)
+    return weight.detach().flatten()[::spacing].to(torch.float32, copy=True)
+
+
+def is_quantised(model: nn.Module) -> bool:
+    """Whether a transformers model came quantised, or has been made so."""
+    if getattr(model.config, "quantization_config", None) or any(map(is_wrapped, model.parameters())):
+        return True
+    return any(isinstance(module, KernelLinear) for module in model.modules())
+
+
+def is_wrapped(weight: Tensor) -> bool:
+    """Whether a tensor stands for others, as torchao's do for integers and scales. It supports few operations."""
+    return hasattr(weight, "__tensor_flatten__")
+
+
+def _first_inner_tensor(weight: Any) -> Tensor:
+    while is_wrapped(weight):
+        names, _ = weight.__tensor_flatten__()
+        weight = getattr(weight, names[0])
+    return weight

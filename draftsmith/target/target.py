@@ -5,27 +5,27 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from draftsmith.errors import UserError
 from draftsmith.fallback import FastPath, find_fault
-from draftsmith.kernel import product
-from draftsmith.kernel.linear import cpu_has_bfloat16
 from draftsmith.target.backends.base import Backend
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
-from draftsmith.target.backends.llama_torch import LlamaTorchBackend, why_not_tuned
+from draftsmith.target.backends.llama_torch import LlamaTorchBackend, has_plain_projections, why_not_tuned
 from draftsmith.target.backends.recurrent import ChainPool
 from draftsmith.target.chat import Chat
-from draftsmith.target.devices import KERNEL_WIDTH
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import StoredTargetInfo, TargetInfo
+from draftsmith.target.packed import PackedModel
+from draftsmith.target.quantisation import check_quantisable, quantise_model
 from draftsmith.target.selfcheck import SelfCheck
 from draftsmith.target.session import Session, SessionPool, TreePool
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 from draftsmith.terminal import log
 
-#: A narrower model repays neither compiling nor 16-bit products.
+#: A narrower model repays neither compiling nor a second packing for data.
 TOY_WIDTH = 256
 
 #: Makes a runtime for a model, or returns None if this machine cannot run it.
@@ -35,9 +35,11 @@ BackendBuilder = Callable[[PreTrainedModel], Backend | None]
 class Target(TargetInfo):
     """A loaded model, which runs sequences in a `pool`.
 
-    `runtime` is the setting `target.runtime`. With `int16_batches`, the CPU kernel may write training data in 16-bit
-    integers, whose rounding that can afford. Decoding is never rounded by it.
+    `runtime` is the setting `target.runtime`. `spec` stands in for the one that is read from `model`.
     """
+
+    #: What was asked of a model whose runtime does not name it.
+    quantization = "none"
 
     def __init__(
         self,
@@ -46,31 +48,48 @@ class Target(TargetInfo):
         runtime: str = "auto",
         name: str | None = None,
         *,
-        adapter: str | None = None,
-        int16_batches: bool = False,
+        spec: TargetSpec | None = None,
     ) -> None:
-        spec = TargetSpec.from_config(name or model.name_or_path or UNNAMED, model.config, fingerprint(model))
-        super().__init__(model, chat, replace(spec, adapter=adapter))
-        self.model = model.eval()
-        self.int16_batches = int16_batches
+        spec = spec or TargetSpec.from_config(name or model.name_or_path or UNNAMED, model.config, fingerprint(model))
+        super().__init__(model.eval(), chat, spec)
         with torch.no_grad():
             #: The runtime that verifies trees, if `verifies_trees`.
             self.backend = self._choose_backend(runtime)
 
-    @classmethod
-    def load(cls, source: ModelSource) -> "Target":
+    @staticmethod
+    def load(source: ModelSource) -> "Target":
         """Load the model, if it is not in memory, and choose its runtime."""
         settings = source.settings
-        model = source.load_model()
-        if source.in_memory:
-            # The caller may go on training this model, and has chosen its precision.
-            return cls(model, source.chat, settings.runtime, source.name)
-        model.requires_grad_(False)
-        # Integer weights are one more copy of the model, which a wide one cannot spare.
-        int16_batches = settings.dtype == "auto" and TOY_WIDTH <= source.spec.hidden_size <= KERNEL_WIDTH
-        return cls(
-            model, source.chat, settings.runtime, source.name, adapter=settings.adapter, int16_batches=int16_batches
-        )
+        if (settings.bits or not source.in_memory) and (packed := PackedModel.open(source, settings.bits)):
+            return PackedTarget(packed)
+        if settings.bits:
+            check_quantisable(source)
+        # A model that is to be quantised may not fit on the device before that.
+        via_cpu = bool(settings.bits) and not settings.device_map
+        model = source.load_model(torch.device("cpu")) if via_cpu else source.load_model()
+        # A caller may go on training their own model.
+        if not source.in_memory:
+            model.requires_grad_(False)
+        # The fingerprint is that of the weights before they are quantised, so a head serves both.
+        spec = TargetSpec.from_config(source.name, model.config, fingerprint(model))
+        if settings.bits:
+            quantise_model(model, settings.bits, source.device if via_cpu else None)
+        target = Target(model, source.chat, settings.runtime, spec=replace(spec, adapter=settings.adapter))
+        target.quantization = settings.quantization
+        return target
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """The transformers model. A packed target builds it when it is first asked for, which costs its memory."""
+        return self._model
+
+    def modules(self) -> list[nn.Module]:
+        """All that holds its weights. The first has every parameter, some perhaps on the meta device."""
+        return [self._model]
+
+    def divergence(self) -> float | None:
+        """The KL divergence of a target that we quantised from its original, where that is known."""
+        return None
 
     @property
     def verifies_trees(self) -> bool:
@@ -80,14 +99,12 @@ class Target(TargetInfo):
     @property
     def runtime(self) -> str:
         """The runtime's name. tuning.json is keyed on it, so a new name discards stored tunings."""
-        return self.backend.name if self.backend else ChainPool.name
+        name = self.backend.name if self.backend else ChainPool.name
+        return name if self.quantization == "none" else f"{name}, {self.quantization}"
 
     def pool(self, layers: tuple[int, ...] = (), for_data: bool = False) -> SessionPool:
         """Sequences that share a cache. Their features are the entries `layers` of transformers' `hidden_states`."""
-        backend = self.backend
-        in_float_kernel = isinstance(backend, LlamaCpuBackend) and not backend.stack.bits
-        if for_data and self.int16_batches and in_float_kernel and product.available():
-            backend = LlamaCpuBackend.for_model(self.model, int16=True)
+        backend = self._data_backend() if for_data else self.backend
         if backend is None:
             return ChainPool(self.model, layers)
         return TreePool(backend, layers)
@@ -95,6 +112,10 @@ class Target(TargetInfo):
     def session(self, layers: tuple[int, ...] = ()) -> Session:
         """One sequence with a cache of its own."""
         return self.pool(layers).open()
+
+    def _data_backend(self) -> Backend | None:
+        """The runtime that writes training data."""
+        return self.backend
 
     def _choose_backend(self, runtime: str) -> Backend | None:
         """The first runtime that agrees with transformers on a tree. With none, the model must at least do chains."""
@@ -127,14 +148,51 @@ class Target(TargetInfo):
             return [GenericBackend]
 
         width = self.spec.hidden_size
-        # For a wide model in half precision, oneDNN has the processor's own bfloat16 instructions.
-        onednn_is_faster = width > KERNEL_WIDTH and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
         # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
         compiling_pays = width >= TOY_WIDTH and self.device.type == "cuda"
 
         builders: list[BackendBuilder] = []
-        if runtime == "auto" and not onednn_is_faster:
+        if runtime == "auto" and has_plain_projections(self.model):
             builders.append(LlamaCpuBackend.for_model)
         if runtime == "compiled" or (runtime == "auto" and compiling_pays):
             builders.append(functools.partial(LlamaTorchBackend, compiled=True))
         return [*builders, LlamaTorchBackend, GenericBackend]
+
+
+class PackedTarget(Target, StoredTargetInfo):
+    """A target that the CPU kernel runs from its packed weights alone."""
+
+    backend: LlamaCpuBackend
+
+    def __init__(self, packed: PackedModel) -> None:
+        source = packed.source
+        StoredTargetInfo.__init__(self, source, packed.skeleton)
+        self.spec = replace(self.spec, fingerprint=packed.fingerprint)
+        self.backend = packed.backend
+        self._packed = packed
+        if source.in_memory:
+            self._model = source.load_model()
+
+    @property
+    def model(self) -> PreTrainedModel:
+        if self._model is self._packed.skeleton:
+            model = self._packed.build_model().requires_grad_(False)
+            model.generation_config = self._model.generation_config
+            self._model = model
+        return self._model
+
+    def modules(self) -> list[nn.Module]:
+        linears = [part for part in self.backend.stack.owned if isinstance(part, nn.Module)]
+        return [self._packed.skeleton, *linears, self.backend.unembed]
+
+    def divergence(self) -> float | None:
+        return self._packed.divergence()
+
+    def _data_backend(self) -> Backend:
+        """With `target.dtype=auto`, data is written with 8-bit weights, whose rounding it can afford."""
+        source = self._source
+        may_round = source.settings.dtype == "auto" and not self.backend.quantised
+        if may_round and self.spec.hidden_size >= TOY_WIDTH and self._packed.kernel.draftsmith_fast_groups():
+            packed = PackedModel.open(source, bits=8, compare=False)
+            return packed.backend if packed else self.backend
+        return self.backend

@@ -63,8 +63,9 @@ class DrafterWeights:
                 for module in self.head.modules():
                     tensors += _tensors_in(module)
             elif isinstance(drafter, ModelDrafter):
-                parameters += _count_parameters(self.model.model)
-                tensors += _tensors_in(self.model.model)
+                modules = self.model.modules()
+                parameters += _count_parameters(modules[0])
+                tensors += [tensor for module in modules for tensor in _tensors_in(module) if not tensor.is_meta]
         borrowed = [self.target.frozen.embedding, self.target.frozen.unembedding]
         return Footprint(parameters, _count_bytes(tensors, borrowed))
 

@@ -12,10 +12,12 @@ from draftsmith.errors import UserError
 from draftsmith.export.config import FLOAT_DTYPES
 from draftsmith.export.engines.families import Families
 from draftsmith.export.job import Job
+from draftsmith.export.target import ORIGINAL_PLACEHOLDER
 from draftsmith.files import write_json
 from draftsmith.heads.adapters.base import Adapter, Checkpoint
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head
+from draftsmith.target.gguf.file import is_gguf
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -65,9 +67,13 @@ class Engine(ABC):
     def serve_command(self, job: Job, model: str, export: Path) -> str:
         """How to serve the target `model` with the head at `export`."""
 
+    def model_word(self, model: str) -> str:
+        """What the engine's command has for `model`: its name, or a placeholder if it is in another format."""
+        return ORIGINAL_PLACEHOLDER if is_gguf(model) else model
+
     def model_note(self, model: str) -> str | None:
-        """How `model` comes into a command that cannot name it."""
-        return None
+        """What that placeholder stands for."""
+        return f"{ORIGINAL_PLACEHOLDER} stands for the model that {model} was made from" if is_gguf(model) else None
 
 
 def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:

@@ -2,21 +2,21 @@
 
 import shlex
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from draftsmith.errors import UserError
 from draftsmith.export.config import GGUF_DTYPES
-from draftsmith.export.engines import families, llama_cpp
+from draftsmith.export.engines import families
 from draftsmith.export.engines.base import Engine, cast
 from draftsmith.export.engines.gguf_tokens import add_tokens
 from draftsmith.export.job import Job
 from draftsmith.heads.adapters.base import Adapter, GgufLayout
 from draftsmith.heads.adapters.mappings import EMBEDDING, has_reduced_vocabulary
 from draftsmith.heads.base import Head
+from draftsmith.target.gguf import names
+from draftsmith.target.gguf.file import import_gguf, is_gguf
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -49,16 +49,16 @@ class LlamaCpp(Engine):
 
     def write(self, job: Job, dtype: str, folder: Path) -> None:
         layout = job.adapter.gguf()
-        writer = _import_gguf().GGUFWriter(folder / FILE, layout.architecture)
+        writer = import_gguf().GGUFWriter(folder / FILE, layout.architecture)
         _add_metadata(writer, layout, job.head)
         if layout.takes_target_positions and _has_mrope(job):
             # All of the head's channels turn with the first axis, which is the place in the text.
             writer.add_rope_dimension_sections([layout.shape.head_dim // 2, 0, 0, 0])
         add_tokens(writer, job.target.source.tokenizer, job.head.target.vocab_size)
         for name, tensor in layout.tensors.items():
-            if layout.rotates_neighbours and name.endswith(llama_cpp.ROTATED):
-                tensor = llama_cpp.halves_to_neighbours(tensor, layout.shape.head_dim)
-            gguf_name = llama_cpp.gguf_name(name, layout.module_names)
+            if layout.rotates_neighbours and name.endswith(names.ROTATED):
+                tensor = names.halves_to_neighbours(tensor, layout.shape.head_dim)
+            gguf_name = names.gguf_name(name, layout.module_names)
             _add_tensor(writer, gguf_name, tensor.contiguous(), _dtype_for(tensor, dtype, name in layout.read_features))
         if has_reduced_vocabulary(job.head):
             writer.add_tensor(VOCABULARY_TENSOR, job.head.vocabulary.numpy())
@@ -72,9 +72,9 @@ class LlamaCpp(Engine):
 
         The tests hold those against llama.cpp's own converter.
         """
-        gguf = _import_gguf()
+        gguf = import_gguf()
         layout = job.adapter.gguf()
-        own_names = {llama_cpp.gguf_name(name, layout.module_names): name for name in layout.tensors}
+        own_names = {names.gguf_name(name, layout.module_names): name for name in layout.tensors}
         head = job.adapter.head_type(job.head.target, **job.head.builtin_options)
         tensors = dict(head.named_buffers())
         for stored in gguf.GGUFReader(folder / FILE).tensors:
@@ -83,8 +83,8 @@ class LlamaCpp(Engine):
                 continue
             name = own_names[stored.name]
             tensors[name] = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
-            if layout.rotates_neighbours and name.endswith(llama_cpp.ROTATED):
-                tensors[name] = llama_cpp.neighbours_to_halves(tensors[name], layout.shape.head_dim)
+            if layout.rotates_neighbours and name.endswith(names.ROTATED):
+                tensors[name] = names.neighbours_to_halves(tensors[name], layout.shape.head_dim)
         if EMBEDDING in tensors:
             tensors["own_embedding"] = tensors.pop(EMBEDDING)
         head.load_state_dict(tensors)
@@ -93,25 +93,20 @@ class LlamaCpp(Engine):
     def head_path(self, export: Path) -> Path:
         return export / FILE
 
-    def model_note(self, model: str) -> str:
-        return f"{TARGET_FILE} is a GGUF of {model}"
+    def model_word(self, model: str) -> str:
+        return model if is_gguf(model) else TARGET_FILE
+
+    def model_note(self, model: str) -> str | None:
+        return None if is_gguf(model) else f"{TARGET_FILE} is a GGUF of {model}"
 
     def serve_command(self, job: Job, model: str, export: Path) -> str:
         adapter = job.adapter
-        words = ["llama-server", "-m", TARGET_FILE, "-md", str(self.head_path(export))]
+        words = ["llama-server", "-m", model, "-md", str(self.head_path(export))]
         words += ["--spec-type", f"draft-{adapter.method}"]
         words += ["--spec-draft-n-max", str(adapter.draft_tokens)]
         # With sampling inside the head's graph, requests that run at once overwrite each other's drafts.
         words += ["--no-spec-draft-backend-sampling"]
         return shlex.join(words)
-
-
-def _import_gguf() -> ModuleType:
-    try:
-        import gguf
-    except ImportError as error:
-        raise UserError("export.format=gguf needs the gguf package. Install draftsmith[gguf].") from error
-    return gguf
 
 
 def _has_mrope(job: Job) -> bool:
@@ -160,7 +155,7 @@ def _dtype_for(tensor: Tensor, dtype: str, reads_features: bool) -> str:
 
 
 def _add_tensor(writer: "GGUFWriter", name: str, tensor: Tensor, dtype: str) -> None:
-    gguf = _import_gguf()
+    gguf = import_gguf()
     if dtype == "q8_0":
         kind = gguf.GGMLQuantizationType.Q8_0
         writer.add_tensor(name, gguf.quantize(cast(name, tensor, "float32").numpy(), kind), raw_dtype=kind)

@@ -7,18 +7,12 @@
 // The loops have the shape of those in floats.h, which explains `finish` and `ahead`.
 #pragma once
 
-#if defined(__SSE2__)
-#include <immintrin.h>
-#endif
-
 #include "vectors.h"
 
 constexpr float QUANTISED_NORM = 32000.f;
 
 // Two 16-bit integers that are neighbours along the summed axis. One instruction multiplies both and adds them.
 using Pair = int32_t;
-typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
-typedef int16_t HalfShorts __attribute__((vector_size(VECTOR_BYTES / 2), aligned(4)));
 typedef int8_t HalfBytes __attribute__((vector_size(VECTOR_BYTES / 2), aligned(4)));
 
 // `add_dots` adds to each lane of `sums` the dot product of that lane's pairs in `a` and `b`.

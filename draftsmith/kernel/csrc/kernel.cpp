@@ -4,6 +4,7 @@
 //   structures.h   what Python hands over, with every memory layout
 //   floats.h       the inner loops of products in float32
 //   integers.h     the same in 16-bit integers
+//   groups.h       the same with 8-bit and 4-bit weights that have a scale for each group
 //   linear.h       products with packed, frozen weights
 //   product.h      products of two changing matrices, for training
 //   batch.h        where the rows of a ragged batch lie in the paged KV cache
@@ -22,6 +23,11 @@ extern "C" Int draftsmith_lanes() {
 // Whether products in integers are faster than those in floats.
 extern "C" Int draftsmith_fast_integers() {
     return FAST_INTEGERS;
+}
+
+// Whether products with grouped weights are faster than those in floats, even for many rows.
+extern "C" Int draftsmith_fast_groups() {
+    return FAST_GROUPS;
 }
 
 // `output` = `left` @ `right`, or += with `add`. See `product`.

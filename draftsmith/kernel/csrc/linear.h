@@ -2,6 +2,7 @@
 #pragma once
 
 #include "floats.h"
+#include "groups.h"
 #include "integers.h"
 #include "structures.h"
 
@@ -10,6 +11,10 @@ constexpr int ROW_BLOCK = 128;
 // A single tile reads each weight once, so it prefetches a short way ahead in the same stream: this many words.
 // Several tiles read a panel again and again, and prefetch the next panel instead.
 constexpr Int SINGLE_TILE_LOOKAHEAD = 2048;
+// ROW_BLOCK for grouped weights.
+constexpr int GROUPED_ROW_BLOCK = 64;
+// From this many rows on, the threads share the work of quantising them. Below it, each does all and need not wait.
+constexpr Int SHARED_ROWS = 16;
 
 // How many weights a 32-bit word holds.
 static inline Int weights_per_word(Storage storage) {
@@ -19,10 +24,9 @@ static inline Int weights_per_word(Storage storage) {
     return storage == INT8 ? 4 : 2;
 }
 
-// `input` [rows][inputs] times the matrix, plus its bias. `finish(row, column, low, high)` stores PANEL results.
-// All threads have finished when it returns.
+// `multiply` for weights that have no scales, or one for each output.
 template <class Finish>
-static void multiply(const Matrix& matrix, const float* input, Int rows, Finish finish) {
+static void multiply_in_tiles(const Matrix& matrix, const float* input, Int rows, Finish finish) {
     const Int inputs = matrix.inputs;
     const Int pairs = inputs / 2;
     const Int panel_words = inputs * PANEL / weights_per_word(matrix.storage);
@@ -62,11 +66,16 @@ static void multiply(const Matrix& matrix, const float* input, Int rows, Finish 
             const Pair* pairs_ahead = reinterpret_cast<const Pair*>(ahead);
             switch (matrix.storage) {
                 case FLOAT32:
-                    float_panel<false>(block, inputs, block_rows, panel, PANEL, inputs, ahead, 2 * VECTOR_BYTES,
-                                       add_bias);
+                    float_panel<FLOAT32>(block, inputs, block_rows, panel, PANEL, inputs, ahead, 2 * VECTOR_BYTES,
+                                         add_bias);
                     break;
                 case BFLOAT16:
-                    float_panel<true>(block, inputs, block_rows, panel, LANES, inputs, ahead, VECTOR_BYTES, add_bias);
+                    float_panel<BFLOAT16>(block, inputs, block_rows, panel, LANES, inputs, ahead, VECTOR_BYTES,
+                                          add_bias);
+                    break;
+                case FLOAT16:
+                    float_panel<FLOAT16>(block, inputs, block_rows, panel, LANES, inputs, ahead, VECTOR_BYTES,
+                                         add_bias);
                     break;
                 case INT16:
                     integer_panel<false>(quantised, pairs, block_rows, pair_panel, pairs, pairs_ahead, dequantise);
@@ -74,10 +83,81 @@ static void multiply(const Matrix& matrix, const float* input, Int rows, Finish 
                 case INT8:
                     integer_panel<true>(quantised, pairs, block_rows, pair_panel, pairs, pairs_ahead, dequantise);
                     break;
+                default:
+                    break;
             }
         }
     }
+}
+
+// Quantises `input` [rows][groups * GROUP] as [groups][rows]. That lasts until the next call.
+template <int BITS>
+static const InputGroup* quantise_rows(const float* input, Int rows, Int groups) {
+    static thread_local std::vector<InputGroup> scratch;
+    InputGroup* quantised;
+    auto quantise = [&](Int row) {
+        for (Int group = 0; group < groups; group++) {
+            quantise_group<BITS>(input + (row * groups + group) * GROUP, quantised[group * rows + row]);
+        }
+    };
+    if (rows < SHARED_ROWS) {
+        quantised = reserve(scratch, rows * groups);
+        for (Int row = 0; row < rows; row++) {
+            quantise(row);
+        }
+        return quantised;
+    }
+#pragma omp single copyprivate(quantised)
+    quantised = reserve(scratch, rows * groups);
+#pragma omp for schedule(static)
+    for (Int row = 0; row < rows; row++) {
+        quantise(row);
+    }
+    return quantised;
+}
+
+// `multiply` for weights that have a scale for each group of inputs.
+template <int BITS, class Finish>
+static void multiply_in_groups(const Matrix& matrix, const float* input, Int rows, Finish finish) {
+    const Int groups = matrix.inputs / GROUP;
+    const Int blocks = divide_up(rows, GROUPED_ROW_BLOCK);
+    const char* panels = reinterpret_cast<const char*>(matrix.panels);
+    alignas(CACHE_LINE_BYTES) Floats sums[2 * GROUPED_ROW_BLOCK];  // [block_rows][low or high]
+
+    for (Int block = 0; block < blocks; block++) {
+        const Int first_row = rows * block / blocks;
+        const Int block_rows = rows * (block + 1) / blocks - first_row;
+        const InputGroup* quantised = quantise_rows<BITS>(input + first_row * matrix.inputs, block_rows, groups);
+        const auto multiply_panel = block_rows < HOLDING_ROWS ? grouped_panel<BITS, false> : grouped_panel<BITS, true>;
+        // This ends in a barrier, so no thread overwrites the quantised rows while another reads them.
+#pragma omp for schedule(static)
+        for (Int column = 0; column < matrix.outputs; column += PANEL) {
+            multiply_panel(quantised, block_rows, panels + column / PANEL * groups * GROUP_BYTES<BITS>, groups, sums);
+            for (Int row = 0; row < block_rows; row++) {
+                Floats low = sums[2 * row];
+                Floats high = sums[2 * row + 1];
+                if (matrix.bias) {
+                    low += at(matrix.bias + column);
+                    high += at(matrix.bias + column + LANES);
+                }
+                finish(first_row + row, column, low, high);
+            }
+        }
+    }
+}
+
+// `input` [rows][inputs] times the matrix, plus its bias. `finish(row, column, low, high)` stores PANEL results.
+// A row's results do not depend on the other rows, or on the threads. All of those have finished when it returns.
+template <class Finish>
+static void multiply(const Matrix& matrix, const float* input, Int rows, Finish finish) {
+    if (matrix.storage == GROUPED8) {
+        multiply_in_groups<8>(matrix, input, rows, finish);
+    } else if (matrix.storage == GROUPED4) {
+        multiply_in_groups<4>(matrix, input, rows, finish);
+    } else {
+        multiply_in_tiles(matrix, input, rows, finish);
 #pragma omp barrier
+    }
 }
 
 // Writes the product to `output` [rows][outputs].

@@ -4,16 +4,20 @@
 
 #include "vectors.h"
 
-enum Storage : Int { FLOAT32, BFLOAT16, INT16, INT8 };
+enum Storage : Int { FLOAT32, BFLOAT16, INT16, INT8, FLOAT16, GROUPED8, GROUPED4 };
 
 // A frozen weight, packed by linear.py. It is a row of panels, each of PANEL outputs and laid out as:
 //   FLOAT32       [inputs][PANEL]
+//   FLOAT16       the same
 //   BFLOAT16      [inputs][LANES][2]: a 32-bit word holds output `lane` in its low half, and `LANES + lane` in its high
 //   INT16, INT8   [inputs / 2][PANEL][2]: the weights of two neighbouring inputs lie side by side
+//   GROUPED8      for each group of 32 inputs: [PANEL] scales in float16, and then [8][PANEL][4] signed bytes
+//   GROUPED4      the same with [8][LANES][4] bytes. Each has output `lane` in its low half, and `LANES + lane` in its
+//                 high, both plus 8.
 struct Matrix {
     const float* panels;
     const float* bias;    // [outputs], or null
-    const float* scales;  // [outputs]: what the integer 1 is worth, or null for floats
+    const float* scales;  // [outputs]: what the integer 1 is worth in INT16 and INT8, or null
     Int inputs;
     Int outputs;  // padded to whole panels
     Storage storage;

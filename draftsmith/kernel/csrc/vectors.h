@@ -7,6 +7,12 @@
 #include <cstring>
 #include <vector>
 
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 // LANES is the number of floats in a vector. A product keeps two vectors of sums in registers for each of TILE_ROWS
 // rows: 16 of AVX-512's 32 registers, or 12 of the 16 that AVX and SSE have.
 #if defined(__AVX512F__)
@@ -31,6 +37,8 @@ using Int = int64_t;
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+typedef int16_t HalfShorts __attribute__((vector_size(VECTOR_BYTES / 2), aligned(4)));
 
 // 1.5 * 2^23. Floats of this size are 1 apart, so adding it rounds to the nearest integer, and leaves that integer
 // in the low bits.
@@ -43,6 +51,40 @@ static inline Floats& at(float* address) {
 
 static inline Floats at(const float* address) {
     return *reinterpret_cast<const Floats*>(address);
+}
+
+static inline Floats to_floats(Ints integers) {
+    return __builtin_convertvector(integers, Floats);
+}
+
+// The LANES float16 values from `halves` on.
+static inline Floats widen_halves(const uint16_t* halves) {
+#if defined(__AVX512F__)
+    return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(halves)));
+#elif defined(__F16C__)
+    return (Floats)_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
+#elif defined(__aarch64__)
+    return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
+#else
+    // The exponent's bias is 15 in float16, and 127 in float32.
+    const Bits bits = (Bits) __builtin_convertvector(*reinterpret_cast<const HalfShorts*>(halves), Ints);
+    const Floats magnitudes = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
+    return (Floats)((Bits)magnitudes | (bits & 0x80000000u));
+#endif
+}
+
+// a * b + c, rounded once where the processor can. Left to itself, a compiler may fuse one copy of a loop and not
+// another, and a row's result would then depend on the tile that it falls in.
+static inline Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+    return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
+#elif defined(__FMA__)
+    return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+#elif defined(__aarch64__)
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + c;
+#endif
 }
 
 static inline Int divide_up(Int value, Int step) {

@@ -1,6 +1,7 @@
 """The tuned runtime for the Llama family, in torch: fused projections and operators, a static cache, CUDA graphs."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from draftsmith.target.backends.base import (
 from draftsmith.target.backends.fused import Operators
 from draftsmith.target.backends.padding import Rectangle, is_prompt, similar_runs
 from draftsmith.target.cache import PAGE_ROWS, KVCache, index_for, lazy_zeros, read_pages, write_rows
+from draftsmith.target.spec import is_quantised, is_wrapped
 
 #: The model types whose layers the tuned runtimes compute.
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -46,14 +48,27 @@ def why_not_tuned(model: PreTrainedModel) -> str | None:
         return "its activation or rotary scaling is unusual"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it is spread over several devices"
-    projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
-    if any(type(projection) is not nn.Linear for projection in projections):
-        return "its projections are quantised or wrapped"
+    if not has_plain_projections(model) and not is_quantised(model):
+        return "its projections are wrapped"
     return None
 
 
-def _fuse_in_place(*linears: nn.Linear) -> FrozenLinear:
-    """Several projections of one input as one. The model keeps views of the fused matrix, so it is not held twice."""
+def _is_plain(linear: nn.Module) -> bool:
+    return type(linear) is nn.Linear and not is_wrapped(linear.weight)
+
+
+def has_plain_projections(model: PreTrainedModel) -> bool:
+    """Whether the layers' weights are ordinary tensors, which can be copied and joined."""
+    return all(_is_plain(module) for name, module in model.named_modules() if name.endswith("_proj"))
+
+
+def _fuse_in_place(*linears: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """Several projections of one input as one. The model keeps views of the fused matrix, so it is not held twice.
+
+    Quantised projections run as they are, one after another.
+    """
+    if not all(map(_is_plain, linears)):
+        return linears[0] if len(linears) == 1 else lambda x: torch.cat([linear(x) for linear in linears], dim=-1)
     weight, bias = fuse(*linears)
     views = weight.split([linear.out_features for linear in linears])
     for linear, view in zip(linears, views, strict=True):
@@ -164,7 +179,7 @@ class LlamaTorchBackend:
         self.operators = Operators(compiled)
         self.layers = [_Layer(layer, model.config, self.operators) for layer in self.body.layers]
         self.final_norm = self.body.norm.weight.data
-        self.unembed = FrozenLinear(*fuse(model.lm_head))
+        self.unembed = _fuse_in_place(model.lm_head)
         if compiled:
             self._warm_up()
 

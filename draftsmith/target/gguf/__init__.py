@@ -1,0 +1,1 @@
+"""GGUF, the format in which llama.cpp keeps a model with its tokenizer."""

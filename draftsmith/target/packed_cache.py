@@ -1,0 +1,155 @@
+"""Keep a model's packed weights on disk, so that a later start only maps them into memory.
+
+An entry is a folder: `weights.bin` has the tensors back to back, and `index.json` says where each lies. It is not
+safetensors, which can neither be written a tensor at a time nor align each to a cache line.
+"""
+
+import mmap
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import atomic, cache_folder, digest, read_json, write_json
+from draftsmith.terminal import log
+
+FORMAT_VERSION = 1
+WEIGHTS = "weights.bin"
+INDEX = "index.json"
+ALIGNMENT = 64
+#: A smaller model is packed in under a second, and is not worth a file.
+SMALLEST_CACHED_BYTES = 50e6
+#: The cache never takes the last of a disk.
+SPARE_DISK_BYTES = 2e9
+UNUSED_SECONDS = 30 * 24 * 3600
+
+#: Named parts, such as one packed matrix, each with its named tensors.
+Parts = dict[str, dict[str, Tensor]]
+#: Takes one part.
+Sink = Callable[[str, dict[str, Tensor]], None]
+#: Packs a model, and gives each part to the sink as soon as it is made.
+Pack = Callable[[Sink], None]
+
+
+def pack_in_memory(pack: Pack) -> Parts:
+    parts: Parts = {}
+    pack(parts.__setitem__)
+    return parts
+
+
+def worth_caching(size: float) -> bool:
+    return size >= SMALLEST_CACHED_BYTES and os.environ.get("DRAFTSMITH_PACKED_CACHE") != "0"
+
+
+@dataclass
+class CacheEntry:
+    """The packed form of one model at one precision."""
+
+    #: The model's hub id or path.
+    name: str
+    #: Tells this entry from the others of the model.
+    variant: Any
+    #: All else that the content depends on. An entry with another key is replaced.
+    key: Any
+
+    @property
+    def folder(self) -> Path:
+        readable = re.sub(r"[^\w.-]", "_", Path(self.name).name)[:60]
+        return cache_folder() / "packed" / f"{readable}-{digest([self.name, self.variant])}"
+
+    def read(self) -> Parts | None:
+        """The parts, which take memory only once they are used. None if the entry is missing, stale or damaged."""
+        try:
+            index = read_json(self.folder / INDEX, FORMAT_VERSION)
+            if index["key"] != digest(self.key):
+                return None
+            parts = _map_parts(self.folder / WEIGHTS, index["parts"])
+        except (UserError, OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+        if os.access(self.folder, os.W_OK):
+            os.utime(self.folder)  # It was last used now.
+        return parts
+
+    def fill(self, pack: Pack, size: float) -> Parts:
+        """Pack about `size` bytes into the entry. If they cannot be written, they are packed into memory."""
+        folder = self.folder
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # Of several processes that start together, one packs and the others read what it wrote.
+            with FileLock(folder.parent / ".lock"):
+                if parts := self.read():
+                    return parts
+                self.discard()
+                _remove_unused(folder.parent)
+                if shutil.disk_usage(folder.parent).free < size + SPARE_DISK_BYTES:
+                    raise OSError("the disk is too full")
+                log.info("Packing %s for this processor, once: %.1f GB in %s.", self.name, size / 1e9, folder)
+                return self._write(pack)
+        except (OSError, UserError) as error:
+            cause = error.__cause__ if isinstance(error, UserError) else error
+            if not isinstance(cause, OSError):
+                raise
+            log.warning(
+                "Every start packs %s again, as %s cannot be written (%s). Set XDG_CACHE_HOME to a folder with room.",
+                self.name,
+                folder.parent,
+                first_line(cause),
+            )
+            return pack_in_memory(pack)
+
+    def _write(self, pack: Pack) -> Parts:
+        places: dict[str, dict[str, Any]] = {}
+        with atomic(self.folder) as scratch:
+            scratch.mkdir()
+            with (scratch / WEIGHTS).open("wb") as handle:
+
+                def append(part: str, tensors: dict[str, Tensor]) -> None:
+                    places[part] = {}
+                    for name, tensor in tensors.items():
+                        places[part][name] = [str(tensor.dtype).removeprefix("torch."), tensor.shape, handle.tell()]
+                        handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                        handle.write(bytes(-handle.tell() % ALIGNMENT))
+
+                pack(append)
+            index = {"format_version": FORMAT_VERSION, "model": self.name, "key": digest(self.key), "parts": places}
+            write_json(scratch / INDEX, index)
+        return _map_parts(self.folder / WEIGHTS, places)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _map_parts(path: Path, places: dict[str, dict[str, Any]]) -> Parts:
+    """Processes that run one model share these pages, and the system may drop those that none is using."""
+    with path.open("rb") as handle:
+        mapping = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def view(dtype: str, shape: list[int], offset: int) -> Tensor:
+        count = torch.Size(shape).numel()
+        return torch.frombuffer(mapping, dtype=getattr(torch, dtype), count=count, offset=offset).view(shape)
+
+    return {part: {name: view(*place) for name, place in tensors.items()} for part, tensors in places.items()}
+
+
+def _remove_unused(root: Path) -> None:
+    """Drop the entries that have not been used for a month, and those of local models that are gone."""
+    for index in root.glob(f"*/{INDEX}"):
+        try:
+            model = Path(read_json(index)["model"])
+        except (UserError, KeyError):
+            continue
+        gone = model.is_absolute() and not model.exists()
+        if gone or time.time() - index.parent.stat().st_mtime > UNUSED_SECONDS:
+            shutil.rmtree(index.parent, ignore_errors=True)
+    # Only a killed process leaves these, as the caller holds the lock.
+    for partial in root.glob(".*.partial"):
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,108 @@
+"""Quantise a loaded transformers model by swapping its linear layers: for the kernel on a CPU, for torchao elsewhere.
+
+A Llama-style model on a CPU does not come this way. It is packed from its files, in packed.py.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.kernel import binding
+from draftsmith.kernel.linear import KernelLinear
+from draftsmith.kernel.quantise import GROUP, quantise
+from draftsmith.target.gguf.model import GgufModel
+from draftsmith.target.source import ModelSource
+from draftsmith.terminal import log
+
+SCALE_BITS = 16 / GROUP
+
+
+def bits_per_weight(gguf: GgufModel | None, bits: int | None) -> float:
+    """About how many bits a packed weight takes, with its share of a scale."""
+    if bits is None and gguf and gguf.quantised_kinds:
+        bits = 4 if "Q4_0" in gguf.quantised_kinds else 8
+    return bits + SCALE_BITS if bits else 16
+
+
+def check_quantisable(source: ModelSource) -> None:
+    """Refuse, before any weights are read, what `quantise_model` could not do."""
+    setting = f"target.quantization={source.settings.quantization}"
+    if source.in_memory:
+        raise UserError(
+            f"{setting} takes a model object only if the CPU kernel runs it, as it is otherwise used as it is. "
+            "Pass the model's name, or quantise it yourself."
+        )
+    if getattr(source.config, "quantization_config", None):
+        raise UserError(f"{source.name} is quantised already, and runs as it is. Leave out {setting}.")
+    if source.device.type != "cpu":
+        torchao_config(source.settings.bits, source.device, source.dtype)
+
+
+def quantise_model(model: PreTrainedModel, bits: int, device: torch.device | None) -> None:
+    """Swap the linear layers in place, and move the model to `device`. Heads borrow the output matrix, which stays."""
+    output = model.get_output_embeddings()
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and module is not output and module.in_features % GROUP == 0
+    }
+    _warn_of_the_rest(model, list(linears.values()))
+    if (device or model.device).type != "cpu":
+        swap_for_torchao(model, list(linears.values()), bits, device)
+        return
+    kernel = binding.library()
+    if kernel is None:
+        log.warning("Without the CPU kernel the weights are rounded, but take the memory and the time of floats.")
+    while linears:
+        name, linear = linears.popitem()
+        weight = quantise(linear.weight.data, bits)
+        if kernel is None:
+            linear.weight.data = weight.float().to(linear.weight.dtype)
+        else:
+            model.set_submodule(name, KernelLinear(kernel, weight, linear.bias))
+
+
+def _warn_of_the_rest(model: PreTrainedModel, linears: list[nn.Linear]) -> None:
+    shared = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    in_layers = sum(parameter.numel() for parameter in model.parameters() if parameter not in shared)
+    share = sum(linear.weight.numel() for linear in linears) / in_layers
+    if share < 0.9:
+        log.warning(
+            "Only %.0f%% of the layers' weights are quantised. The others, such as experts, are not plain linear "
+            "layers with a multiple of %d inputs.",
+            100 * share,
+            GROUP,
+        )
+
+
+def torchao_config(bits: int | None, device: torch.device, dtype: torch.dtype) -> Any:
+    """Weights alone are quantised, as a GPU that decodes waits for memory and not for arithmetic."""
+    try:
+        from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig, PerGroup
+    except ImportError as error:
+        raise UserError(f"target.quantization on {device.type} needs torchao. Install draftsmith[gpu].") from error
+    if bits == 8:
+        return Int8WeightOnlyConfig(granularity=PerGroup(GROUP), set_inductor_config=False)
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        raise UserError("target.quantization=int4 runs on a CPU, or on CUDA in bfloat16. Use int8, or another device.")
+    # This layout's kernel, tinygemm, is a part of torch.
+    return Int4WeightOnlyConfig(GROUP, int4_packing_format="tile_packed_to_4d", set_inductor_config=False)
+
+
+def swap_for_torchao(model: PreTrainedModel, linears: list[nn.Linear], bits: int, device: torch.device | None) -> None:
+    """Each layer is moved just before it is quantised, so the device never holds the whole model in floats."""
+    config = torchao_config(bits, device or model.device, model.dtype)
+    from torchao.quantization import quantize_
+
+    try:
+        for linear in linears:
+            quantize_(linear if device is None else linear.to(device), config)
+    except (RuntimeError, AssertionError, NotImplementedError) as error:
+        raise UserError(
+            f"torchao could not quantise this model here ({first_line(error)}). Leave out target.quantization."
+        ) from error
+    if device is not None:
+        model.to(device)

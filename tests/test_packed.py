@@ -1,0 +1,228 @@
+"""Targets that are packed from their files: held once, cached, and quantised."""
+
+import copy
+import logging
+import os
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import make_model, make_tokenizer, reference, save_model
+from transformers import AutoModelForCausalLM
+
+import draftsmith
+from draftsmith.kernel import binding
+from draftsmith.kernel.binding import Storage
+from draftsmith.kernel.quantise import quantise
+from draftsmith.target import packed_cache, packer, quantisation
+from draftsmith.target.backends.llama_torch import FAMILY
+from draftsmith.target.chat import Chat
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import fingerprint
+from draftsmith.target.target import Target
+
+pytestmark = pytest.mark.skipif(binding.library() is None, reason="needs the CPU kernel")
+PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
+
+
+def load_target(folder, **settings):
+    return Target.load(ModelSource.find(TargetConfig(name=str(folder), device="cpu", **settings)))
+
+
+def logits_of(target):
+    return target.session().prefill(PROMPT, every_logit=True).logits
+
+
+def error(ours, model):
+    with torch.no_grad():
+        exact = model(torch.tensor([PROMPT])).logits[0]
+    return float((ours - exact).norm() / exact.norm())
+
+
+def rounded(model, bits):
+    """A float model with the values of the quantised one."""
+    model = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(quantise(module.weight, 8 if name == "lm_head" else bits).float())
+    return model
+
+
+def forbid_loading(monkeypatch):
+    monkeypatch.setattr(ModelSource, "load_model", None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), list(zip(FAMILY, ["bfloat16", "float16", "float32", "bfloat16"], strict=True))
+)
+def test_a_model_decodes_exactly_from_its_stored_bits_without_being_loaded(kind, dtype, tmp_path, monkeypatch):
+    make_model(kind, tie_word_embeddings=kind == "qwen3").to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    with monkeypatch.context() as patch:
+        forbid_loading(patch)
+        target = load_target(tmp_path)
+        decoder = draftsmith.load(tmp_path, lookup=True, nodes=8, device="cpu")
+        assert decoder.generate(PROMPT, 20).tokens == reference(model, PROMPT, 20)
+    assert target.backend.stack.storages == {Storage[dtype.upper()]}
+    assert target.spec.fingerprint == fingerprint(model) == fingerprint(decoder.model)
+    assert reference(decoder.model, PROMPT, 20, custom_generate=decoder) == reference(model, PROMPT, 20)
+    decoder.model.generation_config.suppress_tokens = reference(model, PROMPT, 1)
+    assert decoder.generate(PROMPT, 1).tokens != reference(model, PROMPT, 1)
+
+
+def test_a_wide_model_runs_in_the_kernel(tmp_path):
+    sizes = {"hidden_size": 2112, "num_hidden_layers": 1, "initializer_range": 0.02}
+    target = load_target(save_model(tmp_path, **sizes))
+    assert (target.runtime, target.dtype) == ("tuned (CPU kernel)", torch.float32)
+    assert error(logits_of(target), make_model(**sizes)) < 1e-5
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("kind", FAMILY)
+def test_a_quantised_target_is_lossless_and_near_its_rounded_weights(kind, bits, tmp_path, monkeypatch):
+    model = make_model(kind, initializer_range=0.1)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.3)
+    model.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    forbid_loading(monkeypatch)
+    options = {"quantization": f"int{bits}", "device": "cpu"}
+    target = load_target(tmp_path, quantization=f"int{bits}")
+    assert target.runtime == f"tuned (CPU kernel, int{bits})"
+    assert target.spec.fingerprint == fingerprint(model)
+    assert error(logits_of(target), rounded(model, bits)) < 0.03
+    assert bits == 8 or error(logits_of(target), model) > 0.06
+    assert 0 < target.divergence() < (1e-3 if bits == 8 else 0.05)
+
+    plain = draftsmith.load(tmp_path, **options)
+    expected = plain.generate(PROMPT, 40).tokens
+    drafted = draftsmith.load(tmp_path, draft_model=tmp_path, lookup=True, nodes=13, **options).generate(PROMPT, 40)
+    assert drafted.tokens == expected and drafted.acceptance_length > 1.1
+    assert error(logits_of(target), plain.model) < 0.02
+
+
+def test_a_model_object_is_quantised_in_a_copy():
+    model = make_model()
+    before = fingerprint(model)
+    decoder = draftsmith.load(model, tokenizer=make_tokenizer(), quantization="int4")
+    assert decoder.generate(PROMPT, 20).tokens != reference(model, PROMPT, 20)
+    assert decoder.model is model and fingerprint(model) == before
+    with pytest.raises(draftsmith.UserError, match="Pass the model's name"):
+        draftsmith.load(make_model("gemma2"), tokenizer=make_tokenizer(), quantization="int4")
+    with pytest.raises(draftsmith.UserError, match="int8"):
+        draftsmith.load(model, tokenizer=make_tokenizer(), quantization="q8")
+
+
+def test_an_adapter_is_merged_before_quantising(model_dir, tmp_path):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), LoraConfig(r=4, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    logits = logits_of(load_target(model_dir, adapter=str(tmp_path), quantization="int8"))
+    assert error(logits, adapted.merge_and_unload()) < 0.1 < error(logits, make_model())
+
+
+@pytest.mark.parametrize(("kind", "runtime", "name"), [("granite", "auto", "generic"), ("llama", "eager", "tuned")])
+def test_other_runtimes_get_quantised_linear_layers(kind, runtime, name, tmp_path):
+    save_model(tmp_path, kind, initializer_range=0.1)
+    target = load_target(tmp_path, quantization="int4", runtime=runtime, dtype="float32")
+    model = make_model(kind, initializer_range=0.1)
+    assert target.runtime == f"{name}, int4"
+    assert target.spec.fingerprint == fingerprint(model)
+    assert error(logits_of(target), rounded(model, 4)) < 0.04 < error(logits_of(target), model)
+
+
+def test_a_model_that_torchao_quantised_runs_as_it_is():
+    pytest.importorskip("torchao")
+    model = make_model()
+    linears = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    quantisation.swap_for_torchao(model, linears, 8, torch.device("cpu"))
+    target = Target(model, Chat(make_tokenizer()))
+    assert target.runtime == "tuned"
+    assert error(logits_of(target), model) < 1e-5 < error(logits_of(target), make_model()) < 0.1
+
+
+@pytest.mark.skipif(not binding.library() or not binding.library().draftsmith_fast_groups(), reason="no fast bytes")
+def test_data_is_rounded_only_when_precision_is_left_to_us(tmp_path):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
+    save_model(tmp_path, **sizes)
+    errors = {}
+    for dtype in ("auto", "float32"):
+        target = load_target(tmp_path, dtype=dtype)
+        session = target.pool(for_data=True).open()
+        errors[dtype] = error(session.prefill(PROMPT, every_logit=True).logits, make_model(**sizes))
+        assert error(logits_of(target), make_model(**sizes)) < 1e-5
+    assert errors["float32"] < 1e-5 < errors["auto"] < 0.03
+
+
+@pytest.fixture
+def cached(model_dir, tmp_path, monkeypatch):
+    """A copy of the model, and a cache of its own that takes even so small a one."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(packed_cache, "SMALLEST_CACHED_BYTES", 0)
+    monkeypatch.setattr(packed_cache, "SPARE_DISK_BYTES", 0)
+    return shutil.copytree(model_dir, tmp_path / "model")
+
+
+def entries(model):
+    return sorted(model.parent.glob("cache/draftsmith/packed/*/weights.bin"))
+
+
+def test_a_second_start_reads_only_the_cache(cached, monkeypatch):
+    first = [load_target(cached, quantization=choice) for choice in ("none", "int4")]
+    assert len(entries(cached)) == 2
+    monkeypatch.setattr(packer.Packer, "run", None)
+    for before, choice in zip(first, ("none", "int4"), strict=True):
+        again = load_target(cached, quantization=choice)
+        assert torch.equal(logits_of(again), logits_of(before))
+        assert (again.spec, again.divergence()) == (before.spec, before.divergence())
+
+
+def test_a_change_that_the_revision_misses_is_packed_again(cached, monkeypatch):
+    monkeypatch.setattr(ModelSource, "revision", lambda source: "the same")
+    load_target(cached)
+    save_model(cached, seed=1)
+    assert error(logits_of(load_target(cached)), make_model(seed=1)) < 1e-5
+    assert len(entries(cached)) == 1
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeros", "index"])
+def test_a_damaged_entry_is_packed_again(damage, cached, caplog):
+    load_target(cached)
+    (file,) = entries(cached)
+    content = file.read_bytes()
+    middle = len(content) // 2
+    if damage == "index":
+        file.with_name("index.json").write_text("{")
+    else:
+        file.write_bytes(content[:middle] + (bytes(20_000) + content[middle + 20_000 :] if damage == "zeros" else b""))
+    assert error(logits_of(load_target(cached)), make_model()) < 1e-5
+    assert file.read_bytes() == content
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_without_room_for_the_cache_the_model_still_loads(cached, monkeypatch, caplog):
+    monkeypatch.setattr(packed_cache, "SPARE_DISK_BYTES", 1e18)
+    assert error(logits_of(load_target(cached)), make_model()) < 1e-5
+    assert "too full" in caplog.text and not entries(cached)
+
+
+def test_entries_that_are_old_or_orphaned_are_removed(cached):
+    moved = shutil.copytree(cached, cached.with_name("gone"))
+    load_target(cached, quantization="int8")
+    (old,) = entries(cached)
+    load_target(moved)
+    load_target(cached)
+    assert len(entries(cached)) == 3
+    shutil.rmtree(moved)
+    os.utime(old.parent, (0, 0))
+    load_target(cached, quantization="int4")
+    assert len(entries(cached)) == 2 and not old.exists()
+
+
+def test_a_store_is_not_continued_at_another_quantization(model_dir, tmp_path, cli):
+    words = [f"target.name={model_dir}", f"output_dir={tmp_path}", "data.max_new_tokens=8", "target.device=cpu"]
+    assert "KL divergence" in cli("data", *words, "data.rows=2", "target.quantization=int4").err
+    assert "int4" in cli("data", *words, "data.rows=4", "target.quantization=none", status=2).err
