@@ -34,6 +34,13 @@ def require_at_least(least: float, values: dict[str, float | None]) -> None:
             raise UserError(f"{key} must be at least {least}, not {value}.")
 
 
+def require_at_most(most: float, values: dict[str, float | None]) -> None:
+    """Refuse any of the named settings that is above `most`, or is NaN. None passes."""
+    for key, value in values.items():
+        if value is not None and not value <= most:
+            raise UserError(f"{key} must be at most {most}, not {value}.")
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message. One without text gives its type."""
     lines = str(error).strip().splitlines()

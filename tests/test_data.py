@@ -175,7 +175,7 @@ def test_a_store_too_large_for_the_disk_is_refused_first(model_dir, tmp_path, cl
 
 
 def test_a_mix_with_invented_prompts(model_dir, tmp_path, cli):
-    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "From the file", "answer": "ok"}] * 10)
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Row {row}", "answer": "ok"} for row in range(10)])
     (tmp_path / "mix.yaml").write_text(
         json.dumps({"data": {"regenerate": False, "mix": [{"path": str(path)}, {"weight": 1}]}})
     )

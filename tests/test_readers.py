@@ -116,7 +116,7 @@ def test_unusable_rows_are_reported_not_lost(tmp_path):
         ("a.jsonl", '\n{"prompt": "a", "question": "b"}', "line 2: prompt and question could each be"),
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: two keys differ only in letter case"),
         ("a.jsonl", '{"body": "a"}', "line 1: no prompt was found among body"),
-        ("a.jsonl", '{"messages": [{"role": "wizard", "content": "a"}]}', "line 1: the role 'wizard'"),
+        ("a.jsonl", "[54, 71]", "line 1: a message should be an object"),
         ("a.jsonl", b'{"prompt": "caf\xe9"}', "line 1: the text is not UTF-8"),
         ("a.jsonl", json.dumps({"prompt": "a" * 3 * MAX_ROW_CHARACTERS}), "line 1: the row is over the limit"),
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells under 2 columns"),

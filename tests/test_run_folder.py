@@ -128,7 +128,7 @@ def test_a_budget_covers_data_and_training_and_a_larger_one_goes_on(store, train
     (data, training), steps, rows = seconds(), len(metrics("a")), len(Store(Path(store)).entries)
     assert data > 0 and training == pytest.approx(max(1 - data, 0.15))
     spent = metrics("a")[-1]["seconds"]
-    assert f"Resuming from step {steps}" in train(*words, "budget=5s", "data.rows=200").err
+    assert f"Resuming from step {steps}" in train(*words, "budget=5s", f"data.rows={rows + 100}").err
     assert len(metrics("a")) > steps and len(Store(Path(store)).entries) > rows
     more_data, all_training = seconds()
     assert all_training == pytest.approx(spent + max(4 - (more_data - data), 0.6), abs=0.01)

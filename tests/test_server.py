@@ -1,8 +1,11 @@
 """Answers from servers on loopback that these tests start."""
 
+import contextlib
 import http.server
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -13,35 +16,62 @@ import httpx
 import pytest
 from tiny import START, STOP, make_model, make_tokenizer, reference, write_rows
 
+from draftsmith.data import connection
+from draftsmith.data import server as server_module
 from draftsmith.data.store import Store
 from draftsmith.target.gguf.names import IN_LAYERS
+from draftsmith.target.source import ModelSource
 
 PROMPTS = [{"prompt": f"Question {index}"} for index in range(6)]
 
 
+def reply(text="Fine.", **more):
+    return json.dumps({"choices": [{"text": text, "finish_reason": "stop", **more}]})
+
+
 @pytest.fixture
 def scripted():
-    """Its `plan` lists what to do with the next requests: a status to answer with, or `hang`."""
+    """Its `plan` lists what to do with the next requests, and `for_text` what to do whenever a prompt has a text.
+
+    That is a status to answer with, `hang`, `trickle`, or a status with a body and headers.
+    """
+    tokenizer = make_tokenizer()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            status = server.plan.pop(0) if server.plan else 200
-            if status == "hang":
-                time.sleep(1)
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append(request)
+            server.keys.append(self.headers["Authorization"])
+            prompt = tokenizer.decode(request["prompt"])
+            action = server.plan.pop(0) if server.plan else 200
+            action = next((value for text, value in server.for_text.items() if text in prompt), action)
+            if action == "hang":
+                ended.wait(30)
                 return
+            if not isinstance(action, tuple):
+                action = (200, None, {}) if action == "trickle" else (action, reply(), {})
+            status, body, headers = action
             self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"text": "Fine.", "finish_reason": "stop"}]}).encode())
+            with contextlib.suppress(OSError):
+                while body is None and not ended.wait(0.02):
+                    self.wfile.write(b" ")
+                self.wfile.write((body or "").encode())
 
         def log_message(self, *words):
             pass
 
+    ended = threading.Event()
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.plan = []
+    server.for_text = {}
     server.requests = []
+    server.keys = []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
+    ended.set()
     server.shutdown()
     server.server_close()
 
@@ -81,6 +111,112 @@ def test_the_server_invents_a_prompt_and_then_answers_it(scripted, model_dir, tm
     assert (opening, inventing["temperature"], inventing["max_tokens"]) == ("<s>user", 1.0, 30 - len(opener))
     assert make_tokenizer().decode(answering["prompt"]) == f"<s>user\n{opener}Fine.</s>\n<s>assistant\n"
     assert (answering["temperature"], answering["max_tokens"]) == (0.0, 90)
+
+
+def test_the_server_is_held_to_the_local_rule_for_a_short_start(scripted, model_dir, tmp_path, cli):
+    words = [word for word in words_for(model_dir, tmp_path, scripted.server_port) if "data.path" not in word]
+    # So short a prompt has room for no opener but "Why" or "Who".
+    cli(*words, "data.rows=4", "data.max_new_tokens=12", "data.system=Be brief.")
+    inventing = [request for request in scripted.requests if request["temperature"] == 1.0]
+    assert len(inventing) == 4
+    for request in inventing:
+        before, _, opener = make_tokenizer().decode(request["prompt"]).partition("<s>user\n")
+        assert (before, request["max_tokens"]) == ("<s>system\nBe brief.</s>\n", 4 - len(opener))
+        assert (request["logit_bias"][str(STOP)], request["top_k"], request["top_p"]) == (-100, 32, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("action", "reason"),
+    [
+        ((400, "over the model's length", {}), "status 400"),
+        (500, "status 500"),
+        ("hang", "no reply in time"),
+        ("trickle", "no reply in time"),
+        ((200, "<html>", {}), "a reply that is not JSON"),
+        ((200, "plain", {"Content-Encoding": "gzip"}), "DecodingError"),
+        ((200, '{"choices": []}', {}), "a reply that is not an OpenAI completion"),
+        ((200, reply("\ud800"), {}), "a reply that is not an OpenAI completion"),
+        ((200, reply("", token_ids=[999999, 1]), {}), "token ids outside the vocabulary"),
+    ],
+    ids=range(9),
+)
+def test_a_row_that_the_server_fails_on_is_named_and_counted(action, reason, scripted, model_dir, tmp_path, cli):
+    scripted.for_text = {"Question 3": action}
+    timeout = 0.7 if reason == "no reply in time" else 30
+    words = [
+        *words_for(model_dir, tmp_path, scripted.server_port),
+        "data.server.retries=0",
+        "data.server.concurrency=2",
+    ]
+    said = cli(*words, f"data.server.timeout={timeout}").err
+    assert "Question 3" in said
+    assert Store(tmp_path / "data").counts()["rows_dropped"] == {f"failed at the server: {reason}": 1}
+
+
+def test_a_server_that_refuses_everything_stops_the_run_and_keeps_the_key(
+    scripted, model_dir, tmp_path, cli, monkeypatch
+):
+    words = [*words_for(model_dir, tmp_path, scripted.server_port), "data.server.api_key_env=MOCK_KEY"]
+    scripted.for_text = {"": (400, "bad key made-up-key-123", {})}
+    monkeypatch.setenv("MOCK_KEY", "made-up-key-123\r")
+    said = cli(*words, status=2).err
+    assert "status 400: bad key HIDDEN" in said and scripted.keys[0] == "Bearer made-up-key-123"
+    monkeypatch.setenv("MOCK_KEY", "made-up\nkey-123")
+    said += cli(*words, status=2).err
+    assert "made-up" not in said
+    assert not any(b"made-up" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_an_answer_ends_at_its_first_stop_token(scripted, model_dir, tmp_path, cli):
+    scripted.for_text = {"": (200, reply("Fine.</s>\n<s>user\nAnd", finish_reason="length"), {})}
+    cli(*words_for(model_dir, tmp_path, scripted.server_port), "data.rows=1")
+    store = Store(tmp_path / "data")
+    assert make_tokenizer().decode(store.read(store.entries[0]).tokens).endswith("assistant\nFine.</s>")
+
+
+def test_retry_after_is_followed(scripted, model_dir, tmp_path, cli, monkeypatch):
+    waits = []
+    sleep = connection.asyncio.sleep
+    monkeypatch.setattr(connection.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    scripted.plan = [200, (429, "", {"Retry-After": "7"}), 503, 503]
+    cli(*words_for(model_dir, tmp_path, scripted.server_port), "data.server.concurrency=1")
+    assert [seconds for seconds in waits if seconds] == [7, 2, 8]
+
+
+@pytest.mark.parametrize("action", ["hang", "trickle"])
+def test_the_budget_ends_requests_that_do_not(action, scripted, model_dir, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(server_module, "FIRST_ANSWER_SECONDS", 0.0)
+    words = [*words_for(model_dir, tmp_path, scripted.server_port), "budget=0.3s"]
+    scripted.for_text = {"": action}
+    assert "no answer within the budget" in cli(*words, status=2).err
+    monkeypatch.undo()
+    scripted.for_text = {"Question 3": action}
+    assert " 0 dropped" in cli(*words).err
+    assert 0 < len(Store(tmp_path / "data").entries) < 6
+
+
+def test_ctrl_c_leaves_no_request_behind(scripted, model_dir, tmp_path, cli):
+    scripted.for_text = {"": "hang"}
+
+    def interrupt():
+        while not scripted.requests:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    before = {thread for thread in threading.enumerate() if not thread.daemon}
+    cli(*words_for(model_dir, tmp_path, scripted.server_port), status=130)
+    # Python waits at its exit for any other kind of thread.
+    assert {thread for thread in threading.enumerate() if not thread.daemon} <= before
+
+
+def test_online_data_from_a_server_does_not_load_the_weights(scripted, model_dir, target, tmp_path, cli, monkeypatch):
+    _, *words = [*words_for(model_dir, tmp_path, scripted.server_port), "data.features=online"]
+    with monkeypatch.context() as patch:
+        patch.delattr(ModelSource, "load_model")
+        cli("data", *words)
+    cli("train", *words, "train.max_steps=1")
+    assert Store(tmp_path / "data").spec.fingerprint == target.spec.fingerprint
 
 
 def write_tiny_gguf(path):

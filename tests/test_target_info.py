@@ -84,7 +84,7 @@ def test_stop_tokens_come_from_the_generation_config_if_there_is_one(stops, tmp_
         file.write_text(json.dumps({"eos_token_id": stops}))
     else:
         file.unlink()
-    assert assert_reads_what_loading_gives(find(tmp_path), monkeypatch).stop_tokens == set(stops or [STOP])
+    assert assert_reads_what_loading_gives(find(tmp_path), monkeypatch).stop_tokens == {*(stops or []), STOP}
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -4,22 +4,21 @@ import itertools
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from draftsmith.data.config import DataConfig
 from draftsmith.data.document import Document
-from draftsmith.data.invent import PROMPT_TEMPERATURE, Invention, row_rng
-from draftsmith.data.render import MIN_ANSWER_TOKENS
+from draftsmith.data.invent import MIN_CANDIDATES, PROMPT_TEMPERATURE, Invention, row_rng
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import PassLogits, Sampler, Stop
 from draftsmith.decode.scheduler import Limits
 from draftsmith.decode.sequence import Capture, Sequence
-from draftsmith.errors import UserError
 from draftsmith.target.cache import bytes_per_token
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
@@ -29,8 +28,6 @@ NumberedPrompt = tuple[int, list[int] | None]
 Candidates = list[tuple[int, float]]
 """The likeliest next tokens with their log-probabilities, best first."""
 
-MIN_CANDIDATES = 32  # sampling draws from this many tokens, or from data.top_k if that is more
-MIN_SUPERVISED_TOKENS = 8  # however short the budget, one answer gets this far
 MAX_GPU_BATCH = 256
 MAX_CPU_BATCH = 48
 CPU_KV_CACHE_BYTES = 1_200_000_000
@@ -119,40 +116,55 @@ class Answerer:
         self.max_length = config.max_length
         self.max_new_tokens = config.max_new_tokens
         self.stops = target.stop_tokens
-        self.invention = Invention(target.chat, self.stops, min(self.max_length, self.max_new_tokens))
+        self.invention = Invention(target.chat, self.stops, min(self.max_length, self.max_new_tokens), config.system)
 
         invented = [source.path is None for source in config.sources]
-        needed = self.invention.max_prompt_length + MIN_ANSWER_TOKENS
-        if any(invented) and needed > self.max_length:
-            raise UserError(f"Invented prompts need {needed} tokens with this chat template. Raise data.max_length.")
+        if any(invented):
+            self.invention.check_fits(self.max_length)
         # The tokens of KV cache for each sequence. Invented prompts are short, so more of them fit in a batch.
         self.capacity = self.max_length
         if all(invented):
             self.capacity = min(self.max_length, self.invention.max_prompt_length + self.max_new_tokens)
 
     def answer(self, prompts: Iterator[NumberedPrompt], out_of_time: Callable[[], bool]) -> Iterator[Document]:
-        """Yield documents as they finish. When time is out, answers that are under way are kept as far as they got."""
+        """Yield documents as they finish. When time is out, answers that are under way are kept as far as they got.
+
+        However short the budget, one answer is finished, as a head is scored only on whole ones.
+        """
         engine = self._new_engine()
         under_way: dict[Sequence, _Writer] = {}
         any_finished = False
-        while not (out_of_time() and (any_finished or _has_enough_to_train(under_way.values()))):
+        while not (out_of_time() and (any_finished or under_way)):
             for row, prompt in itertools.islice(prompts, engine.limits.sequences - len(under_way)):
                 sequence, writer = self._start(row, prompt)
                 under_way[sequence] = writer
                 engine.add(sequence)
+                if out_of_time():
+                    break
             if not under_way:
                 break
-            for sequence, _ in engine.step():
-                if sequence.error:
-                    raise sequence.error
-                if sequence.finished:
-                    any_finished = True
-                    yield self._document_of(sequence, under_way.pop(sequence))
+            for document in self._step(engine, under_way):
+                any_finished = True
+                yield document
 
+        if under_way and not any_finished:
+            furthest = max(under_way, key=lambda sequence: under_way[sequence].answer_tokens)
+            for sequence in under_way.keys() - {furthest}:
+                engine.abort(sequence)
+            while not furthest.finished:
+                yield from self._step(engine, under_way)
         for sequence, writer in under_way.items():
             # A label needs a root before it that the assistant wrote too.
             if writer.answer_tokens > 1:
-                yield self._document_of(sequence, writer)
+                yield replace(self._document_of(sequence, writer), cut=True)
+
+    def _step(self, engine: Engine, under_way: dict[Sequence, _Writer]) -> Iterator[Document]:
+        """One pass of the target, and the documents that it finishes."""
+        for sequence, _ in engine.step():
+            if sequence.error:
+                raise sequence.error
+            if sequence.finished:
+                yield self._document_of(sequence, under_way.pop(sequence))
 
     def _new_engine(self) -> Engine:
         """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
@@ -182,7 +194,3 @@ class Answerer:
                 signals.features, signals.teacher_ids[:, :top_k], signals.teacher_logprobs[:, :top_k]
             )
         return document
-
-
-def _has_enough_to_train(writers: Iterable[_Writer]) -> bool:
-    return any(writer.answer_tokens > MIN_SUPERVISED_TOKENS for writer in writers)

@@ -3,28 +3,33 @@
 import itertools
 from collections.abc import Iterator
 
+from draftsmith.data.duplicates import Duplicates
 from draftsmith.data.parts import Inputs, Part
 from draftsmith.data.sources import Row
+from draftsmith.data.store import Store
 
 
 class Backlog:
     """Making one counts the rows. That also reads the start of each file, so a bad one fails before any long work."""
 
-    def __init__(self, inputs: Inputs, parts: list[Part], done: set[int]) -> None:
+    def __init__(self, inputs: Inputs, parts: list[Part], store: Store | None) -> None:
         self.inputs = inputs
         #: All of the store's parts, those that are complete or whose files are gone included.
         self.parts = parts
-        #: The rows that the store has.
-        self.done = done
+        self.store = store
+        #: The rows that the store has, and those of them whose answers a deadline has cut.
+        self.done = store.rows_done if store else set()
+        self.cut = store.cut_entries if store else []
         # The newest come first, as they are most like the traffic to come.
-        self._open = [part for part in reversed(parts) if inputs.can_read(part) and part.rows != part.rows_among(done)]
+        readable = [part for part in reversed(parts) if inputs.can_read(part)]
+        self._open = [part for part in readable if part.rows != part.rows_among(self.done)]
         for part in self._open:
             if part.rows is None:
                 part.rows = inputs.count_rows(part)
 
     @property
     def size(self) -> int | None:
-        """None if the sources are endless, or too large to count."""
+        """How many rows are unread. None if the sources are endless, or too large to count."""
         size = 0
         for part in self._open:
             if part.rows is None:
@@ -32,7 +37,17 @@ class Backlog:
             size += part.rows - part.rows_among(self.done)
         return size
 
+    def cut_prompts(self) -> Iterator[tuple[int, list[int]]]:
+        """The prompts to answer again, each with its row's number. They come from the store, not from its files."""
+        for entry in self.cut:
+            assert self.store
+            document = self.store.read(entry, annotated=False)
+            yield entry.row, document.tokens[: document.first_answer.start]
+
     def rows(self, seed: int) -> Iterator[tuple[int, Row]]:
-        """Each with its number."""
-        numbered = itertools.chain.from_iterable(self.inputs.numbered_rows(part, seed) for part in self._open)
-        return ((row, content) for row, content in numbered if row not in self.done)
+        """The unread rows, each with its number."""
+        duplicates = Duplicates(self.inputs.config, self.store.digests if self.store else {})
+        for row, content in itertools.chain.from_iterable(self.inputs.numbered_rows(part, seed) for part in self._open):
+            checked = duplicates.checked(row, content)
+            if row not in self.done:
+                yield row, checked

@@ -1,63 +1,90 @@
-"""Fill a store: turn rows into documents, and write them in shards."""
+"""Turn rows into documents."""
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from draftsmith.data.answers import Answerer, NumberedPrompt
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document, annotate
-from draftsmith.data.readers.formats import Dropped
-from draftsmith.data.render import NO_ANSWER, prompt_to_answer, written_documents
+from draftsmith.data.duplicates import row_digest
+from draftsmith.data.prepare import Preparer
+from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.data.remarks import Remarks
+from draftsmith.data.render import MOST_SEPARATE_ANSWERS, NO_ANSWER
 from draftsmith.data.server import ServerAnswerer
-from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
 from draftsmith.data.sources import Row
-from draftsmith.data.store import Store, write_shard
+from draftsmith.target.info import TargetInfo
 from draftsmith.target.target import Target
-from draftsmith.terminal import log, progress
+from draftsmith.terminal import log
 
-#: A shard is written when it reaches this size or age, so a kill loses no more than that.
-SHARD_BYTES = 128 * 2**20
-SHARD_SECONDS = 60
-
-NumberedRows = Iterator[tuple[int, Row]]
+#: A row, or the prompt of an answer that an earlier deadline has cut.
+NumberedRows = Iterator[tuple[int, Row | list[int]]]
 OutOfTime = Callable[[], bool]
 
+#: However short the budget, the search for a first usable row may take this long.
+FIRST_ROW_SECONDS = 2.0
+#: So many dropped rows are named, and the others only counted.
+ROWS_NAMED = 5
 
-@dataclass(frozen=True)
-class Goal:
-    """When a store is full: at this many rows or seconds in all, or else at the end of its sources."""
 
-    rows: int | None
-    seconds: float | None
+def needs_weights(config: ResolvedDataConfig, layers: tuple[int, ...]) -> bool:
+    """Whether making rows runs the target here. If not, its memory is left to a server on the same GPU."""
+    writes_answers = config.regenerate or not all(source.path for source in config.sources)
+    return bool(layers) or (writes_answers and not config.server.url)
 
 
 class Builder:
     """Makes the documents of rows. `layers` are the hidden states to keep with them."""
 
-    def __init__(self, target: Target, config: ResolvedDataConfig, seed: int, layers: tuple[int, ...]) -> None:
+    def __init__(self, target: TargetInfo, config: ResolvedDataConfig, seed: int, layers: tuple[int, ...]) -> None:
+        """`target` is a whole `Target` if the work `needs_weights`."""
         self.target = target
         self.config = config
         self.seed = seed
         self.layers = layers
+        self.preparer = Preparer(target, config)
+        self.stops = target.stop_tokens
         #: For each row that gave no document and is in no shard yet, the reason.
         self.dropped: dict[int, str] = {}
+        #: On the rows that were yielded and are in no shard yet.
+        self.remarks = Remarks()
+        # For each row that is under way, its remarks and its digest.
+        self._under_way: dict[int, tuple[Remarks, int | None]] = {}
+        self._rows_named = 0
 
     def rows(self, rows: NumberedRows, out_of_time: OutOfTime) -> Iterator[list[Document]]:
-        """The documents of each row that is kept, as they are finished."""
+        """The documents of each row that is kept, as they are finished. A long text comes in several lists."""
         for documents in self._documents(rows, out_of_time):
             first = documents[0]
+            remarks, first.digest = self._under_way.pop(first.row)
             if not first.supervised_tokens:
-                self.dropped[first.row] = NO_ANSWER
-            elif self.layers and first.signals is None:
-                yield [annotate(self.target, document, self.layers, self.config.top_k) for document in documents]
+                self._drop(first.row, Dropped(NO_ANSWER))
+                continue
+            self.remarks.add(remarks)
+            if self.layers and first.signals is None:
+                yield from self._annotated(documents, out_of_time)
             else:
                 yield documents
+
+    def _annotated(self, documents: list[Document], out_of_time: OutOfTime) -> Iterator[list[Document]]:
+        assert isinstance(self.target, Target)
+        finished = []
+        for count, document in enumerate(documents, 1):
+            finished.append(annotate(self.target, document, self.layers, self.config.top_k))
+            if count == len(documents):
+                break
+            if out_of_time():
+                self.remarks.note("the time ran out before the row's end")
+                break
+            if len(finished) == MOST_SEPARATE_ANSWERS:
+                yield finished
+                finished = []
+        yield finished
 
     def _documents(self, rows: NumberedRows, out_of_time: OutOfTime) -> Iterator[list[Document]]:
         """Only answers that the local target writes come with their signals."""
         answered: list[list[Document]] = []
-        prompts = self._prompts(rows, answered)
+        prompts = self._prompts(rows, answered, out_of_time)
         if not self.config.regenerate and all(source.path for source in self.config.sources):
             for _ in prompts:
                 yield answered.pop()
@@ -65,107 +92,77 @@ class Builder:
                     return
             return
         for document in self._answer(filter(None, prompts), out_of_time):
+            self._note_ending(document)
             yield [document]
             while answered:
                 yield answered.pop()
         yield from answered
 
-    def _prompts(self, rows: NumberedRows, answered: list[list[Document]]) -> Iterator[NumberedPrompt | None]:
+    def _prompts(
+        self, rows: NumberedRows, answered: list[list[Document]], out_of_time: OutOfTime
+    ) -> Iterator[NumberedPrompt | None]:
         """The prompts to answer. A row that brings its own answers goes to `answered`, and yields None."""
-        chat = self.target.chat
-        max_length = self.config.max_length
+        patient_until = time.monotonic() + FIRST_ROW_SECONDS
         for row, content in rows:
             try:
-                if isinstance(content, Dropped):
-                    raise content
-                if content is None:
-                    yield row, None
-                elif self.config.regenerate:
-                    yield row, prompt_to_answer(chat, content, max_length)
-                else:
-                    answered.append(written_documents(chat, content, row, max_length, self.target.stop_tokens))
-                    yield None
+                prompt = self._start(row, content, answered)
             except Dropped as dropped:
-                self.dropped[row] = str(dropped)
+                self._drop(row, dropped)
+                if out_of_time() and time.monotonic() > patient_until:
+                    return
+            else:
+                patient_until = 0.0
+                yield prompt
+
+    def _start(self, row: int, content: Row | list[int], answered: list[list[Document]]) -> NumberedPrompt | None:
+        if isinstance(content, Dropped):
+            raise content
+        remarks = Remarks()
+        if not isinstance(content, Conversation):
+            if content is None:
+                remarks.note("the target invented the prompt")
+            self._under_way[row] = remarks, None
+            return row, content
+
+        self._under_way[row] = remarks, row_digest(content, self.config)
+        if self.config.regenerate:
+            return row, self.preparer.prompt(content, remarks)
+        documents = self.preparer.documents(content, row, remarks)
+        last = documents[-1]
+        if content.text is None and len(last.tokens) == self.config.max_length and last.tokens[-1] not in self.stops:
+            remarks.note(self._cut_by_length)
+        answered.append(documents)
+        return None
 
     def _answer(self, prompts: Iterator[NumberedPrompt], out_of_time: OutOfTime) -> Iterator[Document]:
-        target = self.target
         if self.config.server.url:
-            server = ServerAnswerer(target.chat, target.stop_tokens, self.config, target.spec.model, self.seed)
-            return server.answer(prompts, out_of_time)
-        return Answerer(target, self.config, self.layers, self.seed).answer(prompts, out_of_time)
+            return ServerAnswerer(self.target, self.config, self.seed, self._drop).answer(prompts, out_of_time)
+        assert isinstance(self.target, Target)
+        return Answerer(self.target, self.config, self.layers, self.seed).answer(prompts, out_of_time)
 
-
-class Filler:
-    """Adds one process's rows to a store, until they run out or the goal's time does."""
-
-    def __init__(self, store: Store, builder: Builder, goal: Goal, rank: int = 0, processes: int = 1) -> None:
-        self.store = store
-        self.builder = builder
-        self.goal = goal
-        self.rank = rank
-        self.processes = processes
-        self.token_bytes = bytes_per_token(store.spec, builder.layers, builder.config.top_k)
-        self.started = time.monotonic()
-        # These count all processes, by taking the others to be as fast as this one.
-        self.rows_done = len(store.rows_done)
-        self.new_tokens = 0
-        self.first_share = self._share_done()
-        self.checked_disk = False
-        self.unwritten: list[Document] = []
-        self.unwritten_tokens = 0
-        self.written_at = self.started
-
-    def fill(self, rows: NumberedRows) -> None:
-        try:
-            with progress("data") as show:
-                for documents in self.builder.rows(rows, lambda: self._share_of_time() >= 1):
-                    self._add(documents)
-                    speed = self.new_tokens / (time.monotonic() - self.started)
-                    show(self._share_done(), f"{self.rows_done:,} rows, {speed:,.0f} tokens/s")
-                    if self._shard_is_due():
-                        self._check_disk_once()
-                        self._write_shard()
-        finally:
-            self._write_shard()
-
-    def _add(self, documents: list[Document]) -> None:
-        tokens = sum(len(document.tokens) for document in documents)
-        self.unwritten += documents
-        self.unwritten_tokens += tokens
-        self.rows_done += self.processes
-        self.new_tokens += tokens * self.processes
-
-    def _share_of_time(self) -> float:
-        if not self.goal.seconds:
-            return 0.0
-        return (self.store.seconds + time.monotonic() - self.started) / self.goal.seconds
-
-    def _share_done(self) -> float:
-        share_of_rows = self.rows_done / self.goal.rows if self.goal.rows else 0.0
-        return max(self._share_of_time(), share_of_rows)
-
-    def _shard_is_due(self) -> bool:
-        is_large = self.unwritten_tokens * self.token_bytes > SHARD_BYTES
-        return is_large or time.monotonic() - self.written_at > SHARD_SECONDS
-
-    def _check_disk_once(self) -> None:
-        """Under a time budget, only the pace so far tells how large the store will be."""
-        share_made = self._share_done() - self.first_share
-        if self.checked_disk or share_made <= 0:
+    def _note_ending(self, document: Document) -> None:
+        """An answer that the model did not end met a limit."""
+        remarks, _ = self._under_way[document.row]
+        if document.cut or document.tokens[-1] in self.stops:
             return
-        self.checked_disk = True
-        needed = self.new_tokens * self.token_bytes * (1 - self.first_share) / share_made
-        log.info("At this pace the new rows take about %s.", size_in_words(needed))
-        check_disk(self.store.folder, needed)
+        if sum(document.loss_mask) >= self.config.max_new_tokens:
+            remarks.note(f"the answer ends at data.max_new_tokens={self.config.max_new_tokens}")
+        elif len(document.tokens) >= self.config.max_length:
+            remarks.note(self._cut_by_length)
+        else:
+            remarks.note("the server cut the answer short")
 
-    def _write_shard(self) -> None:
-        # Taken first, so that a write that fails is not tried again on the way out.
-        documents = self.unwritten
-        dropped = self.builder.dropped
-        self.unwritten = []
-        self.unwritten_tokens = 0
-        self.builder.dropped = {}
-        if documents or dropped:
-            write_shard(self.store.folder, documents, dropped, self.rank, time.monotonic() - self.written_at)
-        self.written_at = time.monotonic()
+    @property
+    def _cut_by_length(self) -> str:
+        length = self.config.max_length
+        is_context = length == self.target.spec.context
+        limit = f"the model's context of {length:,} tokens" if is_context else f"data.max_length={length}"
+        return f"the answer was cut by {limit}"
+
+    def _drop(self, row: int, dropped: Dropped) -> None:
+        self.dropped[row] = str(dropped)
+        self._under_way.pop(row, None)
+        if dropped.detail and self._rows_named < ROWS_NAMED:
+            self._rows_named += 1
+            last = " Further ones are only counted." if self._rows_named == ROWS_NAMED else ""
+            log.warning("A row is left out: %s%s", dropped.detail, last)

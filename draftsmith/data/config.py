@@ -1,13 +1,22 @@
 """The `data.*` settings."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlsplit
 
-from draftsmith.errors import UserError, require_at_least, require_choice
+from draftsmith.errors import UserError, require_at_least, require_at_most, require_choice
 
-COLUMNS = ("messages", "turns", "system", "prompt", "input", "answer", "text", "tools", "category")
+COLUMNS = (
+    "messages", "turns", "system", "history", "prompt", "input", "answer", "text", "tools", "documents",
+    "template_args", "category",
+)  # fmt: skip
 #: Settings that say how much is made, how fast and where, and not what a row holds.
-AMOUNTS = ("rows", "share", "batch_size", "store", "preview")
+AMOUNTS = ("rows", "share", "batch_size", "store", "preview", "on_error")
+# Far beyond any use.
+MOST_BATCH_SIZE = 4096
+MOST_CONCURRENCY = 4096
+MOST_TEMPERATURE = 100
 
 
 @dataclass
@@ -24,8 +33,8 @@ class Source:
     def __post_init__(self) -> None:
         for role in self.columns:
             require_choice("columns: the key", role, COLUMNS)
-        if not self.weight > 0:
-            raise UserError(f"The weight of a source must be above 0, not {self.weight}.")
+        if not 0 < self.weight < math.inf:
+            raise UserError(f"The weight of a source must be a number above 0, not {self.weight}.")
 
 
 @dataclass
@@ -39,18 +48,29 @@ class ServerConfig:
     api_key_env: str | None = None
     """The environment variable that holds the server's key."""
     concurrency: int = 16
-    """Requests at once."""
+    """Requests at once. A server on a GPU is faster with 128 or more."""
     retries: int = 4
     """How often a failed request is sent again."""
     timeout: float = 300.0
-    """Seconds to wait for a reply."""
+    """Seconds to wait for the whole of a reply."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"data.server.concurrency": self.concurrency})
         require_at_least(0, {"data.server.retries": self.retries})
         require_at_least(0.001, {"data.server.timeout": self.timeout})
-        if self.url and not self.url.startswith(("http://", "https://")):
-            raise UserError(f"data.server.url must start with http:// or https://, not {self.url!r}.")
+        require_at_most(MOST_CONCURRENCY, {"data.server.concurrency": self.concurrency})
+        if self.url and not _is_address(self.url):
+            raise UserError(
+                "data.server.url must start with http:// or https:// and a host, as in http://host:8000/v1."
+            )
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # such as a port that is no number
+        return False
 
 
 @dataclass
@@ -67,7 +87,12 @@ class DataConfig:
     streaming: bool = False
     """Stream a hub data set, and do not download it."""
     columns: dict[str, str] = field(default_factory=dict)
-    """Your names for the parts of a row, as in `data.columns.prompt=ticket`."""
+    """Your names for the parts of a row, as in `data.columns.prompt=ticket`. A dotted path, such as
+    `request.messages`, reaches into nested objects."""
+    system: str | None = None
+    """A system prompt for rows that have none, invented ones included."""
+    on_error: str = "stop"
+    """What a broken row does: `stop` the run with its file and line, or `skip`, which counts it and goes on."""
     mix: list[Source] = field(default_factory=list)
     """Several sources in place of `data.path`, each with its `path`, `split`, `subset`, `streaming`, `columns` and a
     `weight`."""
@@ -97,10 +122,13 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         require_choice("data.features", self.features, ["stored", "online"])
+        require_choice("data.on_error", self.on_error, ["stop", "skip"])
         require_at_least(1, {"data.rows": self.rows, "data.batch_size": self.batch_size, "data.top_k": self.top_k})
         require_at_least(2, {"data.max_new_tokens": self.max_new_tokens})
         require_at_least(4, {"data.max_length": self.max_length})
         require_at_least(0, {"data.temperature": self.temperature})
+        require_at_most(MOST_BATCH_SIZE, {"data.batch_size": self.batch_size})
+        require_at_most(MOST_TEMPERATURE, {"data.temperature": self.temperature})
         if not 0 < self.share < 1:
             raise UserError(f"data.share is the part of the budget spent on data, between 0 and 1, not {self.share}.")
         if self.mix and self.path:
@@ -111,6 +139,10 @@ class DataConfig:
     @property
     def sources(self) -> list[Source]:
         return self.mix or [Source(self.path, self.split, self.subset, self.streaming, self.columns)]
+
+    @property
+    def skips_broken_rows(self) -> bool:
+        return self.on_error == "skip"
 
     @property
     def describes_content(self) -> bool:

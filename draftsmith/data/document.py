@@ -1,5 +1,6 @@
 """A training document, and what the target knows about it."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +21,10 @@ class Document:
     """For each token, whether the assistant wrote it."""
     signals: TargetSignals | None = None
     """The target's features and likeliest next tokens, for all positions but the last."""
+    cut: bool = False
+    """Whether a deadline ended the answer."""
+    digest: int | None = None
+    """Tells its row from others with another content."""
 
     @property
     def supervised_tokens(self) -> int:
@@ -31,6 +36,11 @@ class Document:
         roots = self.loss_mask[1:]
         labels = self.loss_mask[2:]
         return sum(root and label for root, label in zip(roots, labels, strict=False))
+
+    @property
+    def answers(self) -> int:
+        """How many runs of tokens the assistant wrote."""
+        return sum(now and not before for before, now in itertools.pairwise([False, *self.loss_mask]))
 
     @property
     def first_answer(self) -> range:

@@ -6,6 +6,8 @@ The prompt starts with `start`, is sampled until an end token comes or `room` ru
 
 import random
 
+from draftsmith.data.render import MIN_ANSWER_TOKENS
+from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
 
 # Left to itself, a model asks few kinds of question. Most prompts therefore start with one of these.
@@ -18,6 +20,7 @@ OPENERS = (
 )  # fmt: skip
 OPENER_SHARE = 0.75
 PROMPT_TEMPERATURE = 1.0  # whatever the answers' is: greedy prompts would all be alike
+MIN_CANDIDATES = 32  # sampling draws from this many tokens, or from data.top_k if that is more
 MAX_PROMPT_TOKENS = 256
 MAX_BASE_PROMPT_TOKENS = 16  # a base model only needs a few words to continue from
 MIN_PROMPT_TOKENS = 4
@@ -31,8 +34,8 @@ def row_rng(seed: int, row: int) -> random.Random:
 class Invention:
     """The tokens around a first user turn. A base model has none, and starts from its start token."""
 
-    def __init__(self, chat: Chat, stops: set[int], max_answer_tokens: int) -> None:
-        before, after = chat.around_user_turn()
+    def __init__(self, chat: Chat, stops: set[int], max_answer_tokens: int, system: str | None = None) -> None:
+        before, after = chat.around_user_turn(system)
         special = {token for token, added in chat.tokenizer.added_tokens_decoder.items() if added.special}
         self.end_tokens = stops | special
         self.closing = chat.encode(after, opening=False)
@@ -41,9 +44,9 @@ class Invention:
         if chat.templated:
             self.opening = chat.encode(before) or [_start_token(chat)]
             self.max_tokens = min(third, MAX_PROMPT_TOKENS)
-            openers = [chat.encode(opener, opening=False) for opener in OPENERS]
+            openers = [chat.encode_after(before, opener) for opener in OPENERS]
         else:
-            self.opening = [_start_token(chat)]
+            self.opening = chat.encode(before) if system else [_start_token(chat)]
             self.max_tokens = min(third, MAX_BASE_PROMPT_TOKENS)
             openers = []
         self.openers = [opener for opener in openers if len(opener) < self.max_tokens]
@@ -63,9 +66,17 @@ class Invention:
         """How many more tokens may be sampled for an unfinished prompt."""
         return self.max_tokens - self._user_tokens(prompt)
 
+    def shortfall(self, prompt: list[int]) -> int:
+        """For how many more tokens the end tokens are held back."""
+        return max(0, MIN_PROMPT_TOKENS - self._user_tokens(prompt))
+
     def is_too_short(self, prompt: list[int]) -> bool:
-        """Whether end tokens should be held back. A server samples out of our reach, so its prompts may be shorter."""
-        return self._user_tokens(prompt) < MIN_PROMPT_TOKENS
+        return self.shortfall(prompt) > 0
+
+    def check_fits(self, max_length: int) -> None:
+        needed = self.max_prompt_length + MIN_ANSWER_TOKENS
+        if needed > max_length:
+            raise UserError(f"Invented prompts need {needed} tokens with this chat template. Raise data.max_length.")
 
     def is_end(self, token: int) -> bool:
         """Whether a sampled token ends the prompt. It is not kept: `closing` takes its place."""

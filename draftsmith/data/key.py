@@ -6,7 +6,7 @@ from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.files import digest
 from draftsmith.target.source import ModelSource
 
-#: A setting that joins these must be None in the key wherever it is at its default, or every stored key would differ.
+#: A new setting must be left out of the key wherever it is at its default, or every stored key would differ.
 SHAPING_SETTINGS = ("regenerate", "max_length", "max_new_tokens", "temperature", "features", "top_k")
 
 
@@ -24,4 +24,6 @@ def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str
     data = {name: getattr(config, name) for name in SHAPING_SETTINGS}
     data["answered_by_server"] = bool(config.server.url)
     data["sources"] = sources
+    if config.system:
+        data["system"] = digest(config.system)
     return {"target": target, "data": data, "seed": seed}

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from draftsmith.data.config import Source
+from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.readers.records import source_files
 from draftsmith.data.sources import Files, Row, check_sources, mix
 from draftsmith.data.store import PART_ROWS, Store
@@ -55,10 +55,11 @@ class LocalFile(NamedTuple):
 class Inputs:
     """The sources in the settings, and the files that they name today."""
 
-    def __init__(self, sources: list[Source]) -> None:
-        self.sources = sources
-        self.paths = [anchored(source.path) for source in sources]
-        self.files = [_local_files(source) for source in sources]
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+        self.sources = config.sources
+        self.paths = [anchored(source.path) for source in self.sources]
+        self.files = [_local_files(source) for source in self.sources]
 
     def identity(self) -> dict[str, dict[str, Any]]:
         """The sources as a new store's key has them."""
@@ -117,11 +118,11 @@ class Inputs:
         return True
 
     def count_rows(self, part: Part) -> int | None:
-        return check_sources(*self._readers(part))
+        return check_sources(*self._readers(part), self.config.skips_broken_rows)
 
     def numbered_rows(self, part: Part, seed: int) -> Iterator[tuple[int, Row]]:
         sources, files = self._readers(part)
-        return enumerate(mix(sources, seed, files), part.first_row)
+        return enumerate(mix(sources, seed, files, self.config.skips_broken_rows), part.first_row)
 
     def _readers(self, part: Part) -> tuple[list[Source], Files]:
         """The sources that a part draws from. A hub data set belongs to the first part, invented prompts to each."""

@@ -1,6 +1,7 @@
 """Show a row as training will see it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,29 +9,44 @@ from rich.text import Text
 
 from draftsmith.data.build import Builder
 from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.remarks import reasons_in_words
 from draftsmith.data.sources import check_sources, mix, refuse_empty_sources
 from draftsmith.errors import UserError
 from draftsmith.target.target import Target
-from draftsmith.terminal import printable
+from draftsmith.terminal import log, printable
 
 ROWS_TRIED = 100
 
 
 def preview(load_target: Callable[[], Target], config: ResolvedDataConfig, seed: int) -> Text:
-    """The first usable row, its supervised tokens in green and between ⟦ ⟧."""
+    """The first usable row, its supervised tokens in green and between ⟦ ⟧. What was left out of it is logged."""
     refuse_empty_sources(config.sources)
-    check_sources(config.sources)
+    check_sources(config.sources, skip_broken=config.skips_broken_rows)
+    if not all(source.path for source in config.sources):
+        log.info("With no %s, the target invents its own prompts.", "path in a source" if config.mix else "data.path")
     target = load_target()
-    builder = Builder(target, replace(config, batch_size=1), seed, layers=())
-    rows = itertools.islice(enumerate(mix(config.sources, seed)), ROWS_TRIED)
+    one_at_a_time = replace(config, batch_size=1, server=replace(config.server, concurrency=1))
+    builder = Builder(target, one_at_a_time, seed, layers=())
+    rows = itertools.islice(enumerate(mix(config.sources, seed, skip_broken=config.skips_broken_rows)), ROWS_TRIED)
     documents = next(builder.rows(rows, out_of_time=lambda: False), None)
+    dropped = reasons_in_words(Counter(builder.dropped.values()))
     if documents is None:
-        raise UserError(f"None of the first rows can be used: {', '.join(set(builder.dropped.values()))}.")
+        raise UserError(f"None of the first rows can be used: {dropped}.")
+    if dropped:
+        log.info("Dropped before this row: %s.", dropped)
+    for line in builder.remarks.lines():
+        log.info("%s", line)
+
     text = Text()
     for document in documents:
-        marked = zip(document.tokens, document.loss_mask, strict=True)
-        for supervised, run in itertools.groupby(marked, key=lambda pair: pair[1]):
-            words = printable(target.chat.decode([token for token, _ in run], special=True))
+        shown = ""
+        end = 0
+        for supervised, run in itertools.groupby(document.loss_mask):
+            end += len(list(run))
+            # Decoded alone, a run would lose a space at its start to some tokenizers.
+            so_far = target.chat.decode(document.tokens[:end], special=True)
+            words = printable(so_far[len(shown) :])
+            shown = so_far
             if supervised:
                 text.append(f"⟦{words}⟧", style="green")
             else:

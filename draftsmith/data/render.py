@@ -1,34 +1,44 @@
 """Turn conversations into tokens and loss masks, for any chat template."""
 
+import bisect
+import itertools
+from dataclasses import replace
+
 from draftsmith.data.document import Document
+from draftsmith.data.exchange import Exchange, exchange_at, render
 from draftsmith.data.readers.formats import Conversation, Dropped
-from draftsmith.errors import UserError
-from draftsmith.target.chat import Chat, shared_length
+from draftsmith.target.chat import Chat
 
 MIN_ANSWER_TOKENS = 2  # a root and a label
 # The reasons under which dropped rows are counted.
 TOO_LONG = "prompt fills data.max_length"
 NO_ANSWER = "no answer of two tokens or more"
-REFUSED = "refused by the chat template"
+
+#: Where each answer needs a document of its own, a row's cost grows with the square of their number.
+MOST_SEPARATE_ANSWERS = 32
+# For a first guess at how many turns fit.
+MOST_CHARACTERS_PER_TOKEN = 8
+CHARACTERS_AROUND_A_MESSAGE = 16
 
 
 def prompt_to_answer(chat: Chat, conversation: Conversation, max_length: int) -> list[int]:
-    """The generation prompt of the last turn that fits. A plain document is a prompt, or a base model's opening."""
+    """The generation prompt of the last turn that fits. A plain document is a base model's opening."""
     if conversation.text is not None:
-        # This comes first for chat models too: a template that refuses one plain turn stops the run here.
-        tokens = chat.prompt_tokens(conversation.text)
-        if not chat.templated:
-            return tokens[: max_length // 2]
-        conversation = Conversation([{"role": "user", "content": conversation.text}])
-
-    # The target may write the turn after the last message, or replace any answer to a user or a tool.
+        return chat.prompt_tokens(conversation.text)[: max_length // 2]
+    # The target may write the turn after the last message, or replace any answer.
     roles = [message["role"] for message in conversation.messages] + ["assistant"]
-    for turn in reversed(range(1, len(roles))):
-        if roles[turn] == "assistant" and roles[turn - 1] in ("user", "tool"):
-            tokens = chat.encode(_render(chat, conversation, turn, reply=True))
-            if len(tokens) + MIN_ANSWER_TOKENS <= max_length:
-                return tokens
-    raise Dropped(TOO_LONG)
+    turns = [turn for turn in _assistant_turns(roles) if roles[turn - 1] != "assistant"]
+    count, prompt = _fitting_turns(chat, conversation, turns, max_length)
+    if not count:
+        raise Dropped(TOO_LONG)
+    return prompt
+
+
+def answer_turns(conversation: Conversation) -> list[int]:
+    """The indices of the answers to learn from. OpenAI's files for fine-tuning give the others a weight of 0."""
+    messages = conversation.messages
+    turns = _assistant_turns([message["role"] for message in messages])
+    return [turn for turn in turns if messages[turn].get("weight") != 0]
 
 
 def written_documents(
@@ -39,43 +49,14 @@ def written_documents(
     Each answer follows the very tokens of its generation prompt. Where a template rewrites earlier turns,
     the later answer starts a document of its own.
     """
-    documents: list[Document] = []
     if conversation.text is not None:
         documents = _text_documents(chat, conversation.text, row, max_length)
-
-    reason = NO_ANSWER
-    for turn, message in enumerate(conversation.messages):
-        if message["role"] != "assistant" or turn == 0:
-            continue
-        prompt_text = _render(chat, conversation, turn, reply=True)
-        answered_text = _render(chat, conversation, turn + 1, reply=False)
-        prompt = chat.encode(prompt_text)
-        if len(prompt) + MIN_ANSWER_TOKENS > max_length:
-            reason = TOO_LONG
-            break
-        answer = _answer_tokens(chat, prompt_text, answered_text, message["content"], stops)
-        answer = answer[: max_length - len(prompt)]
-
-        loss_mask: list[bool] = []
-        if documents and _starts_with(prompt, documents[-1].tokens):
-            # The turn extends the document so far, whose answers stay supervised.
-            loss_mask = documents.pop().loss_mask
-        loss_mask += [False] * (len(prompt) - len(loss_mask))
-        loss_mask += [True] * len(answer)
-        documents.append(Document(row, prompt + answer, loss_mask))
-
+    else:
+        documents = _chat_documents(chat, conversation, row, max_length, stops)
     supervised = [document for document in documents if document.supervised_tokens]
     if not supervised:
-        raise Dropped(reason)
+        raise Dropped(NO_ANSWER)
     return supervised
-
-
-def _render(chat: Chat, conversation: Conversation, turns: int, reply: bool) -> str:
-    """The first `turns` messages as text; with `reply`, up to where the assistant starts to write."""
-    try:
-        return chat.render(conversation.messages[:turns], reply, conversation.tools)
-    except UserError as error:
-        raise Dropped(REFUSED) from error
 
 
 def _text_documents(chat: Chat, text: str, row: int, max_length: int) -> list[Document]:
@@ -89,28 +70,92 @@ def _text_documents(chat: Chat, text: str, row: int, max_length: int) -> list[Do
     return documents
 
 
+def _chat_documents(
+    chat: Chat, conversation: Conversation, row: int, max_length: int, stops: set[int]
+) -> list[Document]:
+    turns = answer_turns(conversation)
+    count, last_prompt = _fitting_turns(chat, conversation, turns, max_length)
+    if turns and not count:
+        raise Dropped(TOO_LONG)
+    turns = turns[:count]
+
+    documents = []
+    earlier = _joined_answers(chat, conversation, turns[:-1], row, stops) if count > 2 else None
+    if earlier and _starts_with(last_prompt, earlier.tokens):
+        documents.append(earlier)
+        turns = turns[-1:]
+    for turn in turns[:MOST_SEPARATE_ANSWERS]:
+        prompt, answer = exchange_at(chat, conversation, turn, stops)
+        if not documents or not _starts_with(prompt, documents[-1].tokens):
+            documents.append(Document(row, [], []))
+        # A turn that extends the document so far leaves its answers supervised.
+        document = documents[-1]
+        _extend(document, Exchange(prompt[len(document.tokens) :], answer[: max(0, max_length - len(prompt))]))
+    return documents
+
+
+def _joined_answers(
+    chat: Chat, conversation: Conversation, turns: list[int], row: int, stops: set[int]
+) -> Document | None:
+    """One document for these answers in linear time, if the template only ever appends. The caller checks that.
+
+    Each answer is rendered after a short stand-in for its history: the opening, and the answer before it.
+    """
+    messages = conversation.messages
+    opening = messages[: turns[0]]
+    document = Document(row, [], [])
+    first = exchange_at(chat, conversation, turns[0], stops)
+    _extend(document, first)
+    answer = first.answer
+    for previous, turn in itertools.pairwise(turns):
+        short = replace(conversation, messages=opening + messages[previous : turn + 1])
+        known = first.prompt + answer
+        try:
+            prompt, answer = exchange_at(chat, short, len(short.messages) - 1, stops)
+        except Dropped:
+            return None
+        if not _starts_with(prompt, known):
+            return None
+        _extend(document, Exchange(prompt[len(known) :], answer))
+    return document
+
+
+def _extend(document: Document, more: Exchange) -> None:
+    document.tokens += more.prompt + more.answer
+    document.loss_mask += [False] * len(more.prompt) + [True] * len(more.answer)
+
+
+def _assistant_turns(roles: list[str]) -> list[int]:
+    """A greeting before the user's first words answers nothing."""
+    first_question = roles.index("user") if "user" in roles else len(roles)
+    return [turn for turn in range(first_question, len(roles)) if roles[turn] == "assistant"]
+
+
+def _fitting_turns(chat: Chat, conversation: Conversation, turns: list[int], max_length: int) -> tuple[int, list[int]]:
+    """How many of the turns have a prompt that leaves room for an answer, and the prompt of the last that does.
+
+    An interpolation search on the messages' sizes, so that a row of any length takes a few renderings.
+    """
+    room = max_length - MIN_ANSWER_TOKENS
+    message_sizes = (len(message["content"]) + CHARACTERS_AROUND_A_MESSAGE for message in conversation.messages)
+    size_before = list(itertools.accumulate(message_sizes, initial=len(str(conversation.tools))))
+    sizes = [size_before[turn] for turn in turns]
+
+    fitting = 0  # so many turns are known to fit
+    most = len(turns)  # and no more than so many can
+    prompt: list[int] = []
+    size_that_fits = float(room * MOST_CHARACTERS_PER_TOKEN)
+    while fitting < most:
+        count = min(most, max(fitting + 1, bisect.bisect_right(sizes, size_that_fits)))
+        tokens = chat.encode(render(chat, conversation, turns[count - 1], reply=True))
+        if len(tokens) <= room:
+            fitting = count
+            prompt = tokens
+        else:
+            most = count - 1
+        size_that_fits = sizes[count - 1] * room / max(1, len(tokens))
+    return fitting, prompt
+
+
 def _starts_with(tokens: list[int], prefix: list[int]) -> bool:
     return tokens[: len(prefix)] == prefix
-
-
-def _answer_tokens(chat: Chat, prompt_text: str, answered_text: str, content: str, stops: set[int]) -> list[int]:
-    """The tokens that the model would have written after the prompt, up to and with its stop token."""
-    start = _answer_start(prompt_text, answered_text, content.strip())
-    tokens = chat.encode(answered_text[start:], opening=False)
-    # What follows the last stop token, often a newline, is the template's and not the model's.
-    stop_positions = [position for position, token in enumerate(tokens) if token in stops]
-    if stop_positions:
-        return tokens[: stop_positions[-1] + 1]
-    return tokens
-
-
-def _answer_start(prompt_text: str, answered_text: str, content: str) -> int:
-    """Where the answer begins in the text of the answered conversation."""
-    if answered_text.startswith(prompt_text):
-        return len(prompt_text)
-    # The template writes a finished turn unlike an open one, as thinking modes do. The answer then begins
-    # with its content or, if that is not found, where the two texts part.
-    parting = shared_length(prompt_text, answered_text)
-    if not content:
-        return parting
-    return max(parting, answered_text.rfind(content))

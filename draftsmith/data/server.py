@@ -1,118 +1,171 @@
 """Answers from an OpenAI-compatible server. Prompts go as token ids, so the server's own template plays no part."""
 
+import asyncio
 import itertools
-import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from typing import Any
 
-import httpx
-
 from draftsmith.data.answers import NumberedPrompt
-from draftsmith.data.config import DataConfig
+from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.connection import FATAL_STATUSES, Connection, Failure
 from draftsmith.data.document import Document
-from draftsmith.data.invent import PROMPT_TEMPERATURE, Invention, row_rng
-from draftsmith.errors import UserError, first_line
-from draftsmith.target.chat import Chat
+from draftsmith.data.invent import MIN_CANDIDATES, PROMPT_TEMPERATURE, Invention, row_rng
+from draftsmith.data.readers.formats import Dropped
+from draftsmith.errors import UserError
+from draftsmith.target.info import TargetInfo
+from draftsmith.terminal import log
 
-RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
-FIRST_RETRY_SECONDS = 0.5  # each further retry waits twice as long
-MAX_RETRY_SECONDS = 30.0
 SEED_BITS = 31  # fits a signed 32-bit integer
+CLOCK_SECONDS = 0.1  # between looks at the deadline
+#: However short the budget, the first answer is waited for this long.
+FIRST_ANSWER_SECONDS = 3.0
+#: After so many failed rows and no other, the fault is not the rows'.
+MOST_FAILURES_AT_FIRST = 200
+BANNED = -100  # as a bias on a logit, in OpenAI's API
+MOST_BANNED_TOKENS = 300
+PROMPT_END_TOKENS = 24  # name a row in a message
 
 
 class ServerAnswerer:
     """Writes documents through a server's `/v1/completions`. They come without signals."""
 
-    def __init__(self, chat: Chat, stops: set[int], config: DataConfig, model: str, seed: int) -> None:
-        assert config.max_length and config.max_new_tokens, "The lengths come from DataConfig.sized_for."
-        self.chat = chat
-        self.stops = stops
+    def __init__(
+        self, target: TargetInfo, config: ResolvedDataConfig, seed: int, drop: Callable[[int, Dropped], None]
+    ) -> None:
+        """`drop` is told of each row that the server fails on while it answers others."""
+        self.chat = target.chat
+        self.stops = target.stop_tokens
+        self.vocab_size = target.spec.vocab_size
         self.config = config
         self.seed = seed
-        self.max_length = config.max_length
-        self.max_new_tokens = config.max_new_tokens
-        self.invention = Invention(chat, stops, min(self.max_length, self.max_new_tokens))
-        self.model = config.server.model or model
-        base_url = str(config.server.url).rstrip("/").removesuffix("/v1")
-        self.url = f"{base_url}/v1/completions"
-        self.headers = _authorization(config.server.api_key_env)
+        self.drop = drop
+        self.model = config.server.model or target.spec.model
+        self.connection = Connection(config.server)
+        self.invention = Invention(self.chat, self.stops, min(config.max_length, config.max_new_tokens), config.system)
+        if not all(source.path for source in config.sources):
+            self.invention.check_fits(config.max_length)
 
     def answer(self, prompts: Iterator[NumberedPrompt], out_of_time: Callable[[], bool]) -> Iterator[Document]:
-        """Yield documents as they finish. When time is out, requests that are under way are waited for."""
-        server = self.config.server
-        limits = httpx.Limits(max_connections=server.concurrency)
-        pool = ThreadPoolExecutor(server.concurrency)
-        running: set[Future[Document]] = set()
-        any_finished = False
-        try:
-            with httpx.Client(headers=self.headers, timeout=server.timeout, limits=limits) as client:
-                while True:
-                    while len(running) < server.concurrency:
-                        # However short the budget, the first rows are answered.
-                        if any_finished and out_of_time():
-                            break
-                        prompt = next(prompts, None)
-                        if prompt is None:
-                            break
-                        running.add(pool.submit(self._document, client, *prompt))
-                    if not running:
-                        return
-                    finished, running = wait(running, return_when=FIRST_COMPLETED)
-                    any_finished = True
-                    # Failures go last, so that the rows that finished with them are kept.
-                    for future in sorted(finished, key=lambda future: future.exception() is not None):
+        """Yield documents as they finish. When time is out, the requests that are under way are given up."""
+        running: dict[Future[Document], int] = {}
+        patient_until = time.monotonic() + FIRST_ANSWER_SECONDS
+        answers = 0
+        failures = 0
+        with _event_loop(self.connection) as loop:
+            while not out_of_time() or (not answers and time.monotonic() < patient_until):
+                for row, prompt in itertools.islice(prompts, self.config.server.concurrency - len(running)):
+                    running[asyncio.run_coroutine_threadsafe(self._document(row, prompt), loop)] = row
+                if not running:
+                    return
+                finished, _ = wait(running, CLOCK_SECONDS, return_when=FIRST_COMPLETED)
+                # Failures go last, so that the rows that finished with them are kept.
+                for future in sorted(finished, key=lambda future: future.exception() is not None):
+                    row = running.pop(future)
+                    error = future.exception()
+                    if isinstance(error, Dropped):
+                        failures += 1
+                        if not answers and failures >= MOST_FAILURES_AT_FIRST:
+                            raise self._no_answer(str(error.__cause__))
+                        self.drop(row, error)
+                    else:
+                        answers += 1
                         yield future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        if running and not answers:
+            log.warning("The server at %s gave no answer before the time ran out.", self.connection.address)
 
-    def _document(self, client: httpx.Client, row: int, prompt: list[int] | None) -> Document:
+    async def _document(self, row: int, prompt: list[int] | None) -> Document:
         rng = row_rng(self.seed, row)
-        if prompt is None:
-            prompt = self._invent_prompt(client, rng)
-        room = min(self.max_new_tokens, self.max_length - len(prompt))
-        answer = self._complete(client, prompt, room, self.config.temperature, rng)
+        try:
+            if prompt is None:
+                prompt = await self._invent_prompt(rng)
+            room = min(self.config.max_new_tokens, self.config.max_length - len(prompt))
+            answer = await self._complete(prompt, room, self.config.temperature, rng)
+        except Failure as failure:
+            if failure.status in FATAL_STATUSES or not await self._answers_others():
+                raise self._no_answer(str(failure)) from None
+            words = self.chat.decode((prompt or [])[-PROMPT_END_TOKENS:]).strip()
+            detail = f"the server failed on a prompt of {len(prompt or []):,} tokens that ends {words!r} ({failure})."
+            raise Dropped(f"failed at the server: {failure.kind}", detail) from failure
         loss_mask = [False] * len(prompt) + [True] * len(answer)
         return Document(row, prompt + answer, loss_mask)
 
-    def _invent_prompt(self, client: httpx.Client, rng: random.Random) -> list[int]:
-        invention = self.invention
-        start = invention.start(rng)
-        sampled = self._complete(client, start, invention.room(start), PROMPT_TEMPERATURE, rng)
-        kept = itertools.takewhile(lambda token: not invention.is_end(token), sampled)
-        return [*start, *kept, *invention.closing]
+    async def _answers_others(self) -> bool:
+        """Tells a row's fault from the server's, by the smallest request there is."""
+        request = self._request(self.invention.opening[:1], room=1, temperature=0.0, seed=0)
+        try:
+            self._answer_in(await self.connection.post_once(request), room=1)
+        except Failure:
+            return False
+        return True
 
-    def _complete(
-        self, client: httpx.Client, prompt: list[int], room: int, temperature: float, rng: random.Random
+    def _no_answer(self, problem: str) -> UserError:
+        return UserError(
+            f"The server at {self.connection.address} gave no answer ({problem}). Check data.server.url, .model, "
+            ".api_key_env and .timeout. Finished rows are kept, and the same command goes on from them."
+        )
+
+    async def _invent_prompt(self, rng: random.Random) -> list[int]:
+        invention = self.invention
+        prompt = invention.start(rng)
+        if shortfall := min(invention.shortfall(prompt), invention.room(prompt)):
+            prompt += await self._sample_words(prompt, shortfall, rng, may_end=False)
+        if invention.room(prompt) > 0:
+            prompt += await self._sample_words(prompt, invention.room(prompt), rng, may_end=True)
+        return prompt + invention.closing
+
+    async def _sample_words(self, prompt: list[int], room: int, rng: random.Random, may_end: bool) -> list[int]:
+        ends = [*sorted(self.stops), *sorted(self.invention.end_tokens - self.stops)]
+        banned = [] if may_end else [token for token in ends if token < self.vocab_size][:MOST_BANNED_TOKENS]
+        sampled = await self._complete(prompt, room, PROMPT_TEMPERATURE, rng, banned)
+        return list(itertools.takewhile(lambda token: not self.invention.is_end(token), sampled))
+
+    async def _complete(
+        self, prompt: list[int], room: int, temperature: float, rng: random.Random, banned: list[int] | None = None
     ) -> list[int]:
         """Up to `room` tokens after the prompt, with the stop token if the model wrote one."""
-        max_tokens = max(1, room)  # servers refuse a request for no tokens
-        request = {
+        request = self._request(prompt, room, temperature, rng.getrandbits(SEED_BITS))
+        if banned:
+            request["logit_bias"] = {str(token): BANNED for token in banned}
+        return self._answer_in(await self.connection.post(request), room)
+
+    def _request(self, prompt: list[int], room: int, temperature: float, seed: int) -> dict[str, Any]:
+        return {
             "model": self.model,
             "prompt": prompt,
-            "max_tokens": max_tokens,
+            "max_tokens": room,
+            "seed": seed,
+            "stop_token_ids": sorted(self.stops),
+            # As the local target samples. Left out, these would be the server's own defaults or the model's.
             "temperature": temperature,
-            "seed": rng.getrandbits(SEED_BITS),
+            "top_k": max(self.config.top_k, MIN_CANDIDATES),
+            "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
             # vLLM returns the ids when asked for them, and llama.cpp inside the log-probabilities.
             "return_token_ids": True,
             "logprobs": 1,
             "skip_special_tokens": False,
         }
-        response = self._post(client, request)
-        try:
-            choice = response.json()["choices"][0]
-            tokens = self._tokens_of(choice)
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-            raise UserError(f"The reply from {self.url} is not an OpenAI completion. Check data.server.url.") from error
 
-        # Some servers leave out the stop token, which a head must learn too.
-        stop_token = self.chat.tokenizer.eos_token_id
-        has_stop_token = bool(tokens) and tokens[-1] in self.stops
-        if choice.get("finish_reason") == "stop" and not has_stop_token and stop_token is not None:
-            tokens.append(stop_token)
-        return tokens[:max_tokens]
+    def _answer_in(self, reply: Any, room: int) -> list[int]:
+        try:
+            choice = reply["choices"][0]
+            tokens = self._tokens_of(choice)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Failure("a reply that is not an OpenAI completion") from None
+        # Some servers do not know the template's end of turn. Some leave out the stop token, which a head must learn.
+        stop = next((position for position, token in enumerate(tokens) if token in self.stops), None)
+        if stop is not None:
+            tokens = tokens[: stop + 1]
+        elif choice.get("finish_reason") == "stop" and self.stops:
+            known = (self.chat.end_of_turn, self.chat.tokenizer.eos_token_id, *sorted(self.stops))
+            tokens.append(next(token for token in known if token in self.stops))
+        return tokens[:room]
 
     def _tokens_of(self, choice: dict[str, Any]) -> list[int]:
         """The ids that the server reports, if they spell its text. Otherwise its text, tokenised."""
@@ -120,37 +173,35 @@ class ServerAnswerer:
         logprobs = choice.get("logprobs") or {}
         entries = logprobs.get("content") or []
         reported = choice.get("token_ids") or [entry["id"] for entry in entries if "id" in entry]
-        if reported and self.chat.decode(reported, special=True).strip().startswith(text.strip()):
-            return reported
+        if not all(type(token) is int and 0 <= token < self.vocab_size for token in reported):
+            raise Failure("token ids outside the vocabulary", "it may serve another model")
+        spelled = self.chat.decode(reported, special=True).strip()
+        if reported and spelled.startswith(text.strip()):
+            return list(reported)
         return self.chat.encode(text, opening=False)
 
-    def _post(self, client: httpx.Client, request: dict[str, Any]) -> httpx.Response:
-        """Send a request, and retry with exponential backoff where the fault may pass."""
-        delay = FIRST_RETRY_SECONDS
-        for attempt in range(self.config.server.retries + 1):
-            if attempt:
-                time.sleep(delay)
-                delay = min(2 * delay, MAX_RETRY_SECONDS)
-            try:
-                response = client.post(self.url, json=request)
-            except httpx.TransportError as error:
-                problem = f"{type(error).__name__}: {first_line(error)}"
-                continue
-            if response.is_success:
-                return response
-            problem = f"status {response.status_code}: {response.text[:200]}"
-            if response.status_code not in RETRIED_STATUSES:
-                break
-        raise UserError(
-            f"The server at {self.url} gave no answer ({problem}). Check data.server.url, .model and .timeout. "
-            "Finished rows are kept, and the same command goes on from them."
-        )
 
+@contextmanager
+def _event_loop(connection: Connection) -> Iterator[asyncio.AbstractEventLoop]:
+    """A loop in a thread of its own, so that requests go on while the caller works. Leaving cancels them all."""
+    loop = asyncio.new_event_loop()
 
-def _authorization(variable: str | None) -> dict[str, str]:
-    """The header that carries the key in an environment variable, if one is named."""
-    if not variable:
-        return {}
-    if variable not in os.environ:
-        raise UserError(f"data.server.api_key_env names {variable}, which is not set. Export the key in it.")
-    return {"Authorization": f"Bearer {os.environ[variable]}"}
+    async def shut_down() -> None:
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await connection.close()
+
+    def run() -> None:
+        loop.run_forever()
+        loop.run_until_complete(shut_down())
+        loop.close()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join(timeout=1.0)

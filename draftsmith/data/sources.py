@@ -17,10 +17,23 @@ Files = Sequence[list[Path] | None]
 
 SHUFFLED_ROWS = 1000
 CHECK_SECONDS = 3.0
+BROKEN = "broken"
 
 
 def read_conversations(source: Source, files: list[Path] | None = None) -> Iterator[Conversation | Dropped]:
     return (to_conversation(where, record, source.columns) for where, record in read_records(source, files))
+
+
+def _training_rows(source: Source, files: list[Path] | None, skip_broken: bool) -> Iterator[Row]:
+    """A broken row raises, or with `skip_broken` is dropped."""
+    for where, record in read_records(source, files):
+        try:
+            row = to_conversation(where, record, source.columns)
+        except UserError as error:
+            if not skip_broken:
+                raise UserError(f"{error} To count such rows and go on, add data.on_error=skip.") from None
+            row = Dropped(BROKEN, detail=str(error))
+        yield row
 
 
 def _shuffled(rows: Iterator[Row], rng: random.Random) -> Iterator[Row]:
@@ -34,12 +47,13 @@ def _shuffled(rows: Iterator[Row], rng: random.Random) -> Iterator[Row]:
     yield from window
 
 
-def mix(sources: list[Source], seed: int, files: Files | None = None) -> Iterator[Row]:
+def mix(sources: list[Source], seed: int, files: Files | None = None, skip_broken: bool = False) -> Iterator[Row]:
     """Draw rows by weight. It ends when every file has, so that invented prompts cannot swamp a small file."""
     rng = random.Random(seed)
     streams: list[tuple[Source, Iterator[Row]]] = []
     for source, own_files in zip(sources, files or [None] * len(sources), strict=True):
-        rows = _shuffled(read_conversations(source, own_files), rng) if source.path else itertools.repeat(None)
+        conversations = _training_rows(source, own_files, skip_broken)
+        rows = _shuffled(conversations, rng) if source.path else itertools.repeat(None)
         streams.append((source, rows))
     only_invented = not any(source.path for source in sources)
     while only_invented or any(source.path for source, _ in streams):
@@ -51,7 +65,7 @@ def mix(sources: list[Source], seed: int, files: Files | None = None) -> Iterato
             del streams[index]
 
 
-def check_sources(sources: list[Source], files: Files | None = None) -> int | None:
+def check_sources(sources: list[Source], files: Files | None = None, skip_broken: bool = False) -> int | None:
     """Read for a few seconds, so that a bad file fails before any long work. Returns the rows, if all were seen."""
     total = 0
     saw_all = True
@@ -60,7 +74,7 @@ def check_sources(sources: list[Source], files: Files | None = None) -> int | No
             saw_all = False
             continue
         deadline = time.monotonic() + CHECK_SECONDS / len(sources)
-        for _ in read_conversations(source, own_files):
+        for _ in _training_rows(source, own_files, skip_broken):
             total += 1
             if time.monotonic() > deadline:
                 saw_all = False

@@ -2,47 +2,47 @@
 
 import copy
 import itertools
-import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.data.document import Document
-from draftsmith.errors import UserError, first_line
+from draftsmith.data.remarks import Remarks
+from draftsmith.data.shards import (
+    LOSS_MASK_TENSOR,
+    SIGNAL_TENSORS,
+    Entry,
+    Mismatch,
+    checksum,
+    opened,
+    read_contents,
+    read_spans,
+    write_shard,
+)
+from draftsmith.errors import UserError
 from draftsmith.files import atomic, digest, read_json, write_json
 from draftsmith.target.record import recorded_target, target_record
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.spec import SharedEmbeddings, TargetSpec
 
+__all__ = ["Entry", "Store", "write_shard"]
+
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 FROZEN = "frozen.safetensors"
 SHARDS = "shard-*.safetensors"
-#: The names in a shard of the three tensors of `TargetSignals`, and of the loss mask.
-SIGNAL_TENSORS = ("features", "teacher_ids", "teacher_logprobs")
-LOSS_MASK_TENSOR = "written"
 
 #: The files that a store takes in at one time are a part, and each part has this many row numbers.
 PART_ROWS = 10**10
 HELD_OUT_EVERY = 32
 MOST_HELD_OUT_ROWS = 32
-
-
-class Entry(NamedTuple):
-    """Where a document lies. Sorting entries gives an order that does not depend on how they were batched."""
-
-    row: int
-    start: int
-    length: int
-    supervised_tokens: int
-    shard: str
+#: A store of up to this size is checked whole before training. Any store is checked as it is read.
+CHECKED_AHEAD_BYTES = 2**31
 
 
 class TokenStats(NamedTuple):
@@ -67,18 +67,25 @@ class Store:
         self.key: dict[str, Any] = self.manifest["key"]
         #: The indices into `hidden_states` that are stored. There are none with `data.features=online`.
         self.layers: tuple[int, ...] = tuple(self.manifest["layers"])
-        self.entries: list[Entry] = []
         #: For each row that gave no document, the reason.
         self.dropped: dict[int, str] = {}
-        seconds_by_rank: Counter[int] = Counter()
+        #: For each row from a file, what tells it from its duplicates.
+        self.digests: dict[int, int] = {}
+        self.remarks = Remarks()
+        # With the cut answers that have been finished since, on which earlier runs may still train.
+        self._all_entries: list[Entry] = []
+        seconds_by_rank: defaultdict[int, float] = defaultdict(float)
         for path in sorted(folder.glob(SHARDS)):
-            with self._open(path.name) as shard:
-                notes = json.loads(shard.metadata()["notes"])
-                index = shard.get_tensor("index").tolist()
-            self.entries += [Entry._make([*fields, path.name]) for fields in index]
-            self.dropped |= {int(row): reason for row, reason in notes["dropped"].items()}
-            seconds_by_rank[notes["rank"]] += notes["seconds"]
-        self.entries.sort()
+            contents = read_contents(path)
+            self._all_entries += contents.entries
+            self.dropped |= contents.dropped
+            self.digests |= contents.digests
+            self.remarks.add(contents.remarks)
+            seconds_by_rank[contents.rank] += contents.seconds
+        self._all_entries.sort()
+        self.entries = _furthest(self._all_entries)
+        for entry in self.entries:
+            self.dropped.pop(entry.row, None)  # a cut answer stays, if the attempt to finish it failed
         #: The wall time that making it took. Processes work side by side, so the slowest counts.
         self.seconds = float(max(seconds_by_rank.values(), default=0))
 
@@ -94,7 +101,7 @@ class Store:
         if not torch.equal(frozen.embedding, frozen.unembedding):
             tensors["unembedding"] = frozen.unembedding.cpu().contiguous()
         with atomic(folder / FROZEN) as scratch:
-            save_file(tensors, scratch)
+            save_file(tensors, scratch, {name: str(checksum(tensor)) for name, tensor in tensors.items()})
         manifest = {"format_version": FORMAT_VERSION, **target_record(spec, folder), "key": key, "layers": layers}
         write_json(folder / MANIFEST, manifest | {"finished": None})
 
@@ -110,6 +117,11 @@ class Store:
     @property
     def rows_done(self) -> set[int]:
         return {entry.row for entry in self.entries} | self.dropped.keys()
+
+    @property
+    def cut_entries(self) -> list[Entry]:
+        """The answers that a deadline ended. They are finished when the store grows."""
+        return [entry for entry in self.entries if entry.cut]
 
     @property
     def is_finished(self) -> bool:
@@ -136,7 +148,9 @@ class Store:
     def remember_rows(self) -> None:
         """Note which rows it holds before it grows, so that `as_of` can give them to the runs that use them."""
         earlier = self.manifest.get("earlier_rows", {}) | {self.identity: _as_ranges(self.rows_done)}
-        self.update_manifest(earlier_rows=earlier)
+        cut_lengths = {str(entry.row): entry.length for entry in self.cut_entries}
+        cut = self.manifest.get("earlier_cut", {}) | {self.identity: cut_lengths}
+        self.update_manifest(earlier_rows=earlier, earlier_cut=cut)
 
     def as_of(self, identity: str) -> "Store | None":
         """The store as it was when it had that `identity`, if it still holds those documents."""
@@ -145,65 +159,80 @@ class Store:
         ranges = self.manifest.get("earlier_rows", {}).get(identity, [])
         rows = {row for start, end in ranges for row in range(start, end)}
         earlier = copy.copy(self)
-        earlier.entries = [entry for entry in self.entries if entry.row in rows]
+        cut_lengths = self.manifest.get("earlier_cut", {}).get(identity, {})
+        earlier.entries = _furthest(
+            [
+                entry
+                for entry in self._all_entries
+                if entry.row in rows and cut_lengths.get(str(entry.row)) == (entry.length if entry.cut else None)
+            ]
+        )
         earlier.dropped = {row: reason for row, reason in self.dropped.items() if row in rows}
         return earlier if earlier.identity == identity else None
 
     def split(self) -> tuple[list[Entry], list[Entry]]:
-        """Entries to train on, and entries held out: the last rows of each part. A single row serves as both."""
+        """Entries to train on, and entries held out: the last whole rows of each part.
+
+        A single row serves as both, and so do cut answers where there is no other.
+        """
         rows = sorted({entry.row for entry in self.entries})
+        cut_rows = {entry.row for entry in self.cut_entries}
         held_out_rows: set[int] = set()
         for _, part in itertools.groupby(rows, key=lambda row: row // PART_ROWS):
             part_rows = list(part)
             count = min(MOST_HELD_OUT_ROWS, len(part_rows) // HELD_OUT_EVERY)
             if not held_out_rows:
                 count = max(1, count)
-            held_out_rows.update(part_rows[len(part_rows) - count :])
+            whole_rows = [row for row in part_rows if row not in cut_rows]
+            held_out_rows.update(whole_rows[max(0, len(whole_rows) - count) :])
         training = [entry for entry in self.entries if entry.row not in held_out_rows]
         held_out = [entry for entry in self.entries if entry.row in held_out_rows]
         # Scoring may take only the first few, and the newest part is most like the traffic to come.
         held_out.sort(key=lambda entry: -(entry.row // PART_ROWS))
-        return training or held_out, held_out
+        return training or held_out, held_out or training
 
     def frozen(self) -> SharedEmbeddings:
-        with self._open(FROZEN) as file:
-            embedding = file.get_tensor("embedding")
-            tied = "unembedding" not in set(file.keys())
-            return SharedEmbeddings(embedding, embedding if tied else file.get_tensor("unembedding"))
+        with opened(self.folder / FROZEN, fix="Make the store again elsewhere") as file:
+            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+            checksums = file.metadata() or {}
+            if any(checksums[name] != str(checksum(tensors[name])) for name in tensors.keys() & checksums.keys()):
+                raise Mismatch
+            return SharedEmbeddings(tensors["embedding"], tensors.get("unembedding", tensors["embedding"]))
 
     def read(self, entry: Entry, annotated: bool = True) -> Document:
         """The document, with its signals if they are stored and `annotated` asks for them."""
-        span = slice(entry.start, entry.start + entry.length)
-        with self._open(entry.shard) as shard:
-            tokens = shard.get_slice("tokens")[span].tolist()
-            loss_mask = shard.get_slice(LOSS_MASK_TENSOR)[span].tolist()
-            if not annotated or not self.layers:
-                return Document(entry.row, tokens, loss_mask)
-            signals = TargetSignals(*(shard.get_slice(name)[span][:-1].clone() for name in SIGNAL_TENSORS))
-        return Document(entry.row, tokens, loss_mask, signals)
+        signal_names = SIGNAL_TENSORS if annotated and self.layers else ()
+        tokens, loss_mask, *signals = read_spans(self.folder, entry, ("tokens", LOSS_MASK_TENSOR, *signal_names))
+        document = Document(entry.row, tokens.tolist(), loss_mask.tolist(), cut=entry.cut)
+        if signals:
+            document.signals = TargetSignals(*(signal[:-1] for signal in signals))
+        return document
 
     def token_stats(self, entry: Entry) -> TokenStats:
-        span = slice(entry.start, entry.start + entry.length)
-        with self._open(entry.shard) as shard:
-            tokens = shard.get_slice("tokens")[span].long()
-            loss_mask = shard.get_slice(LOSS_MASK_TENSOR)[span].clone()
-            if not self.layers:
-                return TokenStats(tokens, loss_mask, tokens[:0], torch.empty(0))
-            ids = shard.get_slice("teacher_ids")[span][:-1]  # [positions, top_k]
-            logprobs = shard.get_slice("teacher_logprobs")[span][:-1]  # [positions, top_k]
-            has_teacher = logprobs.any(1)  # a prompt's positions hold zeros
-            candidates = ids[has_teacher].flatten().long()
-            return TokenStats(tokens, loss_mask, candidates, logprobs[has_teacher].flatten().float().exp())
+        teacher_names = ("teacher_ids", "teacher_logprobs") if self.layers else ()
+        tokens, loss_mask, *teacher = read_spans(self.folder, entry, ("tokens", LOSS_MASK_TENSOR, *teacher_names))
+        if not teacher:
+            return TokenStats(tokens.long(), loss_mask, tokens[:0].long(), torch.empty(0))
+        ids, logprobs = (tensor[:-1] for tensor in teacher)  # [positions, top_k]
+        has_teacher = logprobs.any(1)  # a prompt's positions hold zeros
+        candidates = ids[has_teacher].flatten().long()
+        return TokenStats(tokens.long(), loss_mask, candidates, logprobs[has_teacher].flatten().float().exp())
 
-    @contextmanager
-    def _open(self, name: str) -> Iterator[Any]:
-        # Files are opened for each read, so that mapped pages do not pile up in the process.
-        try:
-            with safe_open(self.folder / name, "pt") as file:
-                yield file
-        except (SafetensorError, OSError) as error:
-            fix = "Make the store again elsewhere" if name == FROZEN else "Delete it and run `draftsmith data` again"
-            raise UserError(f"{self.folder / name} is cut off or damaged ({first_line(error)}). {fix}.") from error
+    def check_if_small(self) -> None:
+        """Find damage before any long work, where that takes only seconds."""
+        if sum(path.stat().st_size for path in self.folder.glob(SHARDS)) <= CHECKED_AHEAD_BYTES:
+            for entry in self.entries:
+                self.read(entry)
+
+
+def _furthest(entries: list[Entry]) -> list[Entry]:
+    """Without the cut answers that a later filling has finished, or taken further. The entries are sorted."""
+    kept = []
+    for _, group in itertools.groupby(entries, key=lambda entry: entry.row):
+        versions = list(group)
+        whole = [entry for entry in versions if not entry.cut]
+        kept += whole or [max(versions, key=lambda entry: entry.length)]
+    return kept
 
 
 def _as_ranges(rows: Iterable[int]) -> list[list[int]]:
@@ -215,28 +244,3 @@ def _as_ranges(rows: Iterable[int]) -> list[list[int]]:
         else:
             ranges.append([row, row + 1])
     return ranges
-
-
-def write_shard(folder: Path, documents: list[Document], dropped: dict[int, str], rank: int, seconds: float) -> None:
-    """The documents lie end to end. `index` has a row for each: the first four fields of its `Entry`."""
-    starts = itertools.accumulate((len(document.tokens) for document in documents), initial=0)
-    index = [
-        [document.row, start, len(document.tokens), document.supervised_tokens]
-        for document, start in zip(documents, starts, strict=False)
-    ]
-    tensors = {
-        "index": torch.tensor(index, dtype=torch.long).reshape(-1, 4),
-        "tokens": torch.tensor([token for document in documents for token in document.tokens], dtype=torch.int32),
-        LOSS_MASK_TENSOR: torch.tensor([bit for document in documents for bit in document.loss_mask], dtype=torch.bool),
-    }
-    signals = []
-    for document in documents:
-        if document.signals:
-            # The last token has no signals. A row is repeated in their place, so that all tensors share offsets.
-            signals += [document.signals, document.signals.rows(-1)]
-    if signals:
-        tensors |= dict(zip(SIGNAL_TENSORS, TargetSignals.join(signals), strict=True))
-    first_row = min([*(document.row for document in documents), *dropped])
-    notes = json.dumps({"dropped": dropped, "rank": rank, "seconds": seconds})
-    with atomic(folder / f"shard-{first_row:09d}.safetensors") as scratch:
-        save_file(tensors, scratch, {"notes": notes})

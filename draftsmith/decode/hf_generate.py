@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, PreTrainedModel, StopStringCriteria
+from transformers.cache_utils import Cache
 from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from draftsmith.decode.generation import Round
 from draftsmith.decode.prompt import check_prompt
-from draftsmith.decode.sampling import LogitsProcessor, Sampler, Stop, StoppingCriterion
+from draftsmith.decode.sampling import LogitsProcessor, Sampler, Stop, StoppingCriterion, stop_arguments
 from draftsmith.errors import UserError, first_line
 from draftsmith.target.target import Target
+from draftsmith.target.windows import check_stray_window
 
 UNSUPPORTED_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 UNSUPPORTED_INPUT_PREFIXES = ("inputs_embeds", "pixel", "input_features")
@@ -40,9 +42,11 @@ def sampler_and_stop(
     ) -> tuple[list[LogitsProcessor], list[StoppingCriterion]]:
         return list(logits_processor), list(stopping_criteria)
 
+    check_stray_window(target.model.config, prompt)
     input_ids = torch.tensor([prompt], device=target.device)
     # `generate` has no tokenizer for stop strings when it calls a custom method, so they are added below.
     options = arguments | {"max_new_tokens": max_new_tokens, "stop_strings": None, "use_cache": False}
+    options |= stop_arguments(target, prompt)
     try:
         processors, criteria = target.generation_model.generate(
             input_ids, attention_mask=torch.ones_like(input_ids), custom_generate=capture, **options
@@ -116,6 +120,7 @@ class CustomGenerate:
     def _complete(self, prompt: list[int], sampler: Sampler, stop: Stop, streamer: BaseStreamer | None) -> list[int]:
         """The prompt with its continuation."""
         check_prompt(prompt, self._target.spec)
+        check_stray_window(self._target.model.config, prompt)
         tokens = list(prompt)
         for round_ in self._decode(prompt, sampler, stop):
             tokens += round_.tokens
@@ -139,7 +144,24 @@ class CustomGenerate:
         attention_mask = inputs.get("attention_mask")
         if attention_mask is not None and not attention_mask.all():
             unsupported.append("padding")
+        unsupported += _earlier_text(input_ids, inputs)
         if unsupported:
             raise UserError(
                 f"draftsmith does not support {', '.join(unsupported)}. Leave it out, or use plain generate."
             )
+
+
+def _earlier_text(input_ids: Tensor, inputs: dict[str, Any]) -> list[str]:
+    """The inputs that say that `input_ids` are not all there is to read, from position 0 on."""
+    length = input_ids.shape[-1]
+    caches = [value for value in inputs.values() if isinstance(value, Cache)]
+    if any(getattr(cache, "_is_user_defined", False) and cache.get_seq_length() for cache in caches):
+        return ["a prefilled cache"]
+    mask = inputs.get("attention_mask")
+    if mask is not None and mask.shape[-1] != length:
+        return ["an attention_mask of another length than input_ids"]
+    positions = inputs.get("position_ids")
+    if positions is None or (mask is not None and not mask.all()):  # `generate` derives them from any padding
+        return []
+    from_zero = positions.shape[-1] == length and bool((positions.cpu() == torch.arange(length)).all())
+    return [] if from_zero else ["position_ids"]

@@ -65,6 +65,12 @@ class PassLogits:
         return self.logits.argmax(-1).tolist()
 
 
+def stop_arguments(target: Target, prompt: list[int]) -> dict[str, Any]:
+    """The arguments that make `model.generate` end a chat's answer at the template's end of turn too."""
+    stops = target.stop_tokens
+    return {"eos_token_id": sorted(stops)} if stops and target.chat.awaits_answer(prompt) else {}
+
+
 @dataclass
 class Sampler:
     """Turns the target's logits into scores, and draws tokens. The default is plain greedy decoding."""

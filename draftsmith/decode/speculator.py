@@ -96,6 +96,8 @@ class Speculator:
         with self._borrowed_engine() as engine:
             for sequence, round_ in engine.run(sequences):
                 rounds[sequence].append(round_)
+        for sequence in sequences:
+            self._warn_if_cut(sequence)
         return list(rounds.values())
 
     def _rounds(self, sequence: Sequence) -> Iterator[Round]:
@@ -105,6 +107,12 @@ class Speculator:
                     yield round_
             except GeneratorExit:
                 engine.abort(sequence)  # The reader has left between two steps, so the engine is sound.
+        self._warn_if_cut(sequence)
+
+    def _warn_if_cut(self, sequence: Sequence) -> None:
+        spec = self.target.spec
+        if sequence.finish_reason == "length" and len(sequence.tokens) > spec.context:
+            log.warning("The answer was cut, as the context of %s is %d tokens.", spec.name, spec.context)
 
     @contextlib.contextmanager
     def _borrowed_engine(self) -> Iterator[Engine]:

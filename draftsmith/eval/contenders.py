@@ -11,7 +11,7 @@ from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import clock
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.generation import Generation
-from draftsmith.decode.sampling import generate_arguments
+from draftsmith.decode.sampling import generate_arguments, stop_arguments
 from draftsmith.decode.speculator import Speculator
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
@@ -19,6 +19,7 @@ from draftsmith.eval.examples import tree_to_draw
 from draftsmith.eval.results import GENERATE, PLAIN
 from draftsmith.eval.turns import Answer
 from draftsmith.target.target import Target
+from draftsmith.terminal import log
 
 BASELINE_NAMES = {
     "generate": GENERATE,
@@ -135,7 +136,7 @@ class Transformers(Contender):
             streamer=stopwatch,
             tokenizer=target.chat.tokenizer,
             return_dict_in_generate=False,
-            **(sampling | self.options),
+            **(sampling | stop_arguments(target, prompt) | self.options),
         )
         started, first_token = stopwatch.times[:2]
         return Answer(
@@ -179,13 +180,14 @@ def check_lineup(config: EvalConfig, available: list[str]) -> None:
 
 def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> Lineup:
     speculators = _speculators(weights, tree, config)
+    baselines = _runnable_baselines(config, weights)
     lineup = Lineup(speculative=[], baselines=[])
     for temperature in dict.fromkeys(config.temperatures):
         for name, speculator in speculators.items():
             # Each contender has caches of its own, so none profits from another's reading of the prompt.
             lineup.speculative.append(Draftsmith(name, temperature, config, speculator.twin()))
         lineup.baselines.append(plain_decoding(weights, config, temperature))
-        for baseline in dict.fromkeys(config.baselines):
+        for baseline in baselines:
             options = _transformers_options(baseline, weights)
             lineup.baselines.append(
                 Transformers(BASELINE_NAMES[baseline], temperature, config, weights.target, options)
@@ -229,6 +231,14 @@ def _speculator_name(speculator: Speculator) -> str:
     if speculator.rule.lossy:
         parts.append("typical acceptance (lossy)")
     return ", ".join(parts)
+
+
+def _runnable_baselines(config: EvalConfig, weights: DrafterWeights) -> list[str]:
+    baselines = list(dict.fromkeys(config.baselines))
+    if "assistant" in baselines and weights.model.spec.vocab_size != weights.target.spec.vocab_size:
+        log.warning("The assistant baseline is skipped, as transformers needs both embeddings to have the same size.")
+        baselines.remove("assistant")
+    return baselines
 
 
 def _transformers_options(baseline: str, weights: DrafterWeights) -> dict[str, Any]:

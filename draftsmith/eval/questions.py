@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,13 @@ class Question:
     """The row's own id, or else its number."""
     origin: str
     """`eval.path`, `BUNDLED` or `IN_MEMORY`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The row's own arguments for the chat template."""
 
 
 def prompt_tokens(chat: Chat, question: Question, messages: list[Message]) -> list[int]:
     """The prompt for the turn of `question` whose history is `messages`."""
-    return chat.encode(chat.render(messages, reply=True, tools=question.tools))
+    return chat.encode(chat.render(messages, reply=True, tools=question.tools, arguments=question.arguments))
 
 
 def read_questions(
@@ -122,6 +124,7 @@ def _to_question(row: Conversation, number: int, origin: str, max_turns: int | N
         category=row.category or "all",
         label=number if row.label is None else row.label,
         origin=origin,
+        arguments=row.arguments,
     )
 
 

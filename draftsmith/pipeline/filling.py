@@ -4,13 +4,15 @@ import itertools
 from dataclasses import asdict, dataclass
 
 from draftsmith.data.backlog import Backlog
-from draftsmith.data.build import Builder, Filler, Goal
+from draftsmith.data.build import Builder, needs_weights
 from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.fill import Filler, Goal
 from draftsmith.data.key import store_key
 from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.pipeline.workspace import Workspace
+from draftsmith.target.info import TargetInfo
 from draftsmith.terminal import log
 
 
@@ -32,14 +34,16 @@ class Filling:
         count = self._count()
         if count is not None and not self.goal.seconds:
             self._check_disk(count)
-        builder = Builder(self.workspace.target, self.data, self.seed, self.layers)
+        runs_target = needs_weights(self.data, self.layers)
+        target = self.workspace.target if runs_target else TargetInfo.read(self.workspace.source)
+        builder = Builder(target, self.data, self.seed, self.layers)
 
         with processes.main_writes() as is_main:
             if is_main:
-                self._open_store(run_id)
+                self._open_store(run_id, target)
         store = Store(folder)
         processes.wait_for_all()
-        wanted = itertools.islice(self.backlog.rows(self.seed), count)
+        wanted = itertools.chain(self.backlog.cut_prompts(), itertools.islice(self.backlog.rows(self.seed), count))
         own_share = ((row, content) for row, content in wanted if row % processes.count == processes.rank)
         expected = Goal(None if count is None else len(self.backlog.done) + count, self.goal.seconds)
         Filler(store, builder, expected, processes.rank, processes.count).fill(own_share)
@@ -67,10 +71,10 @@ class Filling:
         log.info("The new rows will take about %s.", size_in_words(needed))
         check_disk(self.workspace.store_folder, needed)
 
-    def _open_store(self, run_id: str | None) -> None:
+    def _open_store(self, run_id: str | None, target: TargetInfo) -> None:
         store = self.workspace.existing_store()
         if store is None or not store.entries:
-            store = self._create_store(store)
+            store = self._create_store(store, target)
         elif store.rows_done != self.backlog.done:
             raise UserError(f"Another run has just added to {store.folder}. Run the same command again.")
         elif store.is_finished:
@@ -85,12 +89,12 @@ class Filling:
             parts=[asdict(part) for part in self.backlog.parts],
         )
 
-    def _create_store(self, empty: Store | None) -> Store:
+    def _create_store(self, empty: Store | None, target: TargetInfo) -> Store:
         workspace = self.workspace
         if empty:
             empty.discard()
         key = store_key(workspace.source, self.data, self.backlog.inputs.identity(), self.seed)
-        Store.create(workspace.store_folder, workspace.target.spec, workspace.target.frozen, key, self.layers)
+        Store.create(workspace.store_folder, target.spec, target.frozen, key, self.layers)
         store = Store(workspace.store_folder)
         store.update_manifest(target_in_memory=workspace.source.in_memory)
         return store

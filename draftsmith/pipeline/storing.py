@@ -4,22 +4,23 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from draftsmith.conf.schema import Config, flatten, within
 from draftsmith.data.backlog import Backlog
-from draftsmith.data.build import Goal
 from draftsmith.data.config import AMOUNTS, DataConfig
+from draftsmith.data.fill import Goal
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.data.key import store_key
 from draftsmith.data.parts import Inputs, Part
+from draftsmith.data.remarks import reasons_in_words
 from draftsmith.data.sizes import stored_layers
 from draftsmith.data.sources import refuse_empty_sources
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError, suggest
-from draftsmith.files import differences
+from draftsmith.files import differences, digest
 from draftsmith.paths import absolute
 from draftsmith.pipeline.budget import Extension, rows_for_steps
 from draftsmith.pipeline.filling import Filling
@@ -45,16 +46,23 @@ class DataSummary:
     tokens: int
     supervised_tokens: int
     seconds: float
+    #: How many of the kept rows have an answer that the deadline ended.
+    rows_cut: int
+    columns_used: list[str]
+    columns_left_out: list[str]
+    #: What else was left out or cut, and in how many rows.
+    notes: dict[str, int]
 
     @classmethod
     def of(cls, store: Store) -> "DataSummary":
-        return cls(store.folder, **store.counts())
+        return cls(store.folder, **store.counts(), rows_cut=len(store.cut_entries), **vars(store.remarks))
 
     @property
     def tally(self) -> str:
         tally = f"{self.rows_read} rows read, {self.rows_kept} kept, {sum(self.rows_dropped.values())} dropped"
-        reasons = ", ".join(f"{count} {reason}" for reason, count in self.rows_dropped.items())
-        return f"{tally} ({reasons})" if reasons else tally
+        if self.rows_dropped:
+            tally += f" ({reasons_in_words(self.rows_dropped)})"
+        return f"{tally}, {self.rows_cut} cut by the deadline" if self.rows_cut else tally
 
 
 class DataStage:
@@ -79,6 +87,9 @@ class DataStage:
         store = workspace.existing_store()
         #: The store so far. One without documents counts as none, so that other settings can be tried in its place.
         self.store = store if store and store.entries else None
+        if self.store and config.data.max_length is None:
+            # The default ends at the context, which the store may know as shorter.
+            self.data = replace(self.data, max_length=min(self.data.max_length, self.store.spec.context))
         self.seed = self._data_seed()
         self.parts: list[Part] = []
         #: The rows to choose from, or None if the store is taken as it is.
@@ -99,7 +110,18 @@ class DataStage:
                 charged = self.for_training or self.config.budget is not None
                 store = filling.run(run_id(self.workspace.folder), self.config.seconds, charged)
         assert store is not None
+        self._report(store)
+        store.check_if_small()
+        if self.for_training and not store.spec.fingerprint:
+            self._record_fingerprint(store)
+        return store
+
+    def _report(self, store: Store) -> None:
         summary = DataSummary.of(store)
+        if not summary.rows_read and self.data.server.url:
+            raise UserError(
+                "The server at data.server.url gave no answer within the budget. Check it, or raise budget."
+            )
         if not store.entries:
             raise UserError(
                 f"No row can be trained on: {summary.tally}. "
@@ -107,7 +129,17 @@ class DataStage:
             )
         tokens = f"{summary.tokens:,} tokens, {summary.supervised_tokens:,} supervised"
         log.info("Data: %s; %s, in %s.", summary.tally, tokens, store.folder)
-        return store
+        for line in store.remarks.lines():
+            log.info("%s", line)
+        if summary.rows_cut:
+            log.info("Cut answers are not held out, and are finished when the store grows.")
+
+    def _record_fingerprint(self, store: Store) -> None:
+        """A store that was made without the target's weights learns them when training first loads them."""
+        store.spec = replace(store.spec, fingerprint=self.workspace.target.spec.fingerprint)
+        with self.workspace.processes.main_writes() as is_main:
+            if is_main:
+                store.update_manifest(target=store.manifest["target"] | {"fingerprint": store.spec.fingerprint})
 
     def seconds_spent(self, store: Store) -> float:
         """The part of this run's budget, or of what was just added to it, that went into `store`."""
@@ -152,12 +184,14 @@ class DataStage:
         return self.store.key["seed"] if self.store and not seed_is_for_data else self.config.seed
 
     def _first_backlog(self) -> Backlog:
-        inputs = Inputs(self.data.sources)
+        inputs = Inputs(self.data)
         refuse_empty_sources(self.data.sources)
         if not any(source.path for source in self.data.sources):
             self._say_prompts_are_invented()
+        elif not all(source.path for source in self.data.sources):
+            log.info("For the source in data.mix that has no path, the target invents prompts.")
         self.parts = [inputs.first_part()]
-        return Backlog(inputs, self.parts, done=set())
+        return Backlog(inputs, self.parts, store=None)
 
     def _say_prompts_are_invented(self) -> None:
         if self.config.data.store and self.for_training:
@@ -182,7 +216,7 @@ class DataStage:
 
     def _backlog_of(self, store: Store) -> Backlog | None:
         """None if no row is to be added to `store`. Raises if it cannot serve these settings."""
-        inputs = Inputs(self.data.sources)
+        inputs = Inputs(self.data)
         self.parts = inputs.parts_of(store)
         sources = inputs.identity_beside(store, self.parts)
         if self.data.path and absolute(self.data.path) == absolute(given_prompts_folder(self.folder)):
@@ -203,8 +237,8 @@ class DataStage:
             return None
         elif not self._would_grow(store):
             return None
-        backlog = Backlog(inputs, self.parts, store.rows_done)
-        return None if store.is_finished and backlog.size == 0 else backlog
+        backlog = Backlog(inputs, self.parts, store)
+        return None if store.is_finished and backlog.size == 0 and not backlog.cut else backlog
 
     def _must_grow(self, store: Store) -> bool:
         if not store.is_finished:
@@ -222,7 +256,7 @@ class DataStage:
 
     def _falls_short(self, store: Store) -> bool:
         goal = self._goal()
-        lacks_rows = len(store.rows_done) < (goal.rows or math.inf)
+        lacks_rows = len(store.rows_done) - len(store.cut_entries) < (goal.rows or math.inf)
         has_time = store.seconds < NEARLY_ALL * (goal.seconds or math.inf)
         return lacks_rows and has_time
 
@@ -247,6 +281,9 @@ class DataStage:
             key["target"]["dtype"] = store.key["target"]["dtype"]
         if only_target or any_dtype:
             key["target"]["quantization"] = store.key["target"].get("quantization")
+            if store.key["target"]["template"] == digest(None):
+                # A store that was made without the model's template still holds the target's own words.
+                key["target"]["template"] = digest(None)
         # Weights that are held in memory have no files to compare, and weights in files no fingerprint until loaded.
         in_memory = self.workspace.source.in_memory or store.manifest.get("target_in_memory")
         other_revision = key["target"]["revision"] != store.key["target"]["revision"]

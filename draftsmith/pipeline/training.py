@@ -82,7 +82,7 @@ def _given_prompts(workspace: Workspace, prompts: Iterable[Any]) -> Iterator[Non
     data = earlier.config.data
     kept_in = given_prompts_folder(workspace.store_folder)
     with workspace.processes.main_writes() as is_main:
-        new_file = keep_prompts(prompts, kept_in, data.columns, data.rows) if is_main else None
+        new_file = keep_prompts(prompts, kept_in, data) if is_main else None
     others = without(earlier.given, "data.split", "data.subset")
     workspace.settings = saved.with_saved({"data.path": str(kept_in), "data.mix": []}, others)
     try:

@@ -1,15 +1,22 @@
 """Turn a prompt into the very tokens that the target would be given."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError
+from draftsmith.target.template import ANSWER, PROBE, QUESTION, Message, Refusal, Template, text_of
 
-Message = dict[str, Any]
+__all__ = ["Chat", "Message", "Prompt", "shared_length"]
+
 #: One user turn, a list of messages, or token ids.
 Prompt = str | Sequence[Message] | Sequence[int]
+#: How much of the text before a piece can change that piece's tokens.
+CONTEXT_CHARACTERS = 64
+#: An answer's header, and any thought that it opens, lie within this many tokens of a prompt's end.
+HEADER_TOKENS = 64
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -27,26 +34,68 @@ class Chat:
         self.tokenizer = tokenizer
         self.arguments = dict(arguments or {})
         self.templated = bool(tokenizer.chat_template)
+        self._template = Template(tokenizer, self.arguments)
 
-    def render(self, messages: Sequence[Message], reply: bool, tools: list[Any] | None = None) -> str:
-        """The conversation as text; with `reply`, up to where the assistant starts to write."""
-        options = dict(self.arguments)
-        if tools:
-            options["tools"] = tools
-        try:
-            if not self.templated:
-                return "\n".join(message["content"] for message in messages)
-            return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply, **options
-            )
-        except Exception as error:  # Templates raise what they like.
-            raise UserError(
-                f"The chat template refused these messages ({first_line(error)}). Each needs a role and content."
-            ) from error
+    def render(
+        self,
+        messages: Sequence[Message],
+        reply: bool,
+        tools: list[Any] | None = None,
+        arguments: dict[str, Any] | None = None,
+    ) -> str:
+        """The conversation as text; with `reply`, up to where the assistant starts to write.
+
+        `arguments` go to the template, over the chat's own. Raises `Refusal`, also if the question would be lost.
+        """
+        if not all(isinstance(message, dict) for message in messages):
+            raise Refusal("each message needs a role and content")
+        if not self.templated:
+            if not all("content" in message for message in messages):
+                raise Refusal("each message needs content")
+            return "\n".join(text_of(message["content"]) for message in messages)
+        if not all(message.get("role") for message in messages):
+            raise Refusal("each message needs a role")
+        arguments = (arguments or {}) | ({"tools": tools} if tools else {})
+        text = self._template.render(messages, reply, arguments)
+        if reply and self._loses_question(text, messages, arguments):
+            raise Refusal("it leaves out the user's words")
+        return text
+
+    def _loses_question(self, text: str, messages: Sequence[Message], arguments: dict[str, Any]) -> bool:
+        turn = max((turn for turn, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if turn is None:
+            return False
+        question = messages[turn].get("content")
+        if isinstance(question, str) and len(question.strip()) > len(PROBE) and question.strip() in text:
+            return False
+        # A few letters may be the template's own, and a template may escape or trim words. Others must change its text.
+        changed = [*messages[:turn], messages[turn] | {"content": PROBE + ANSWER}, *messages[turn + 1 :]]
+        return text == self._template.render(changed, True, arguments)
 
     def encode(self, text: str, opening: bool = True) -> list[int]:
         """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first."""
-        add_start_token = opening and not self.templated  # A template writes its own.
+        if opening:
+            return self._tokenize(text, add_start_token=not self.templated)  # A template writes its own.
+        return self.encode_after("\n", text)
+
+    def encode_after(self, context: str, text: str) -> list[int]:
+        """The tokens with which `text` goes on from the tokens of `context`.
+
+        Given the text alone, a SentencePiece tokenizer would start it with a space.
+        """
+        for before in dict.fromkeys([context[-CONTEXT_CHARACTERS:], "\n"]):
+            known = self._tokenize(before)
+            tokens = self._tokenize(before + text)
+            if tokens[: len(known)] == known:  # or else a token spans the two
+                return tokens[len(known) :]
+        return self._tokenize(text)
+
+    def _tokenize(self, text: str, add_start_token: bool = False) -> list[int]:
+        try:
+            text.encode()  # Bytes that were not UTF-8 have become lone surrogates, which fail here.
+        except UnicodeEncodeError as error:
+            near = text[max(0, error.start - 20) : error.end]
+            raise UserError(f"The text is not UTF-8, at {near!a}. Give it as UTF-8.") from None
         return self.tokenizer(text, add_special_tokens=add_start_token, verbose=False).input_ids
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
@@ -66,8 +115,70 @@ class Chat:
                 return self.encode(self.render(items, reply=True))
         raise UserError("A prompt is a string, a list of messages or a flat list of token ids.")
 
-    def around_user_turn(self) -> tuple[str, str]:
+    def around_user_turn(self, system: str | None = None) -> tuple[str, str]:
         """The text before a first user message, and the text between it and the answer."""
-        marker = "<<user text>>"
-        before, _, after = self.render([{"role": "user", "content": marker}], reply=True).partition(marker)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": QUESTION})
+        before, _, after = self.render(messages, reply=True).partition(QUESTION)
         return before, after
+
+    @functools.cached_property
+    def answer_header(self) -> str:
+        """What stands between a user's words and every answer, without any thought that a prompt opens."""
+        exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+        try:
+            _, opened = self.around_user_turn()
+            finished = self.render(exchange, reply=False).partition(QUESTION)[2]
+        except Refusal:
+            return ""
+        return opened[: shared_length(opened, finished)].removesuffix("<")
+
+    def awaits_answer(self, prompt: Sequence[int]) -> bool:
+        """Whether these tokens came from the template, and are not a text to continue."""
+        marks = self.answer_header.split()
+        return bool(marks) and marks[-1] in self.decode(prompt[-HEADER_TOKENS:], special=True)
+
+    def with_end_of_turn(self, stops: set[int]) -> set[int]:
+        """The model's stop tokens and, if none of them ends an answer in the template, the token that does.
+
+        A fine-tune often keeps the generation config of its base model, which never saw the template.
+        """
+        if self.end_of_turn is None or stops.intersection(self._closing):
+            return stops
+        return stops | {self.end_of_turn}
+
+    @functools.cached_property
+    def end_of_turn(self) -> int | None:
+        """The first control token that the template writes after an answer, and never inside one."""
+        added = self.tokenizer.added_tokens_decoder
+        control = [token for token in self._closing if token in added and not added[token].content.isspace()]
+        control = [token for token in control if token not in self._inside_an_answer]
+        special = [token for token in control if added[token].special]
+        return next(iter(special or control), None)
+
+    @functools.cached_property
+    def _inside_an_answer(self) -> list[int]:
+        """The tokens between a thought and the answer. Some templates close both with the same token."""
+        answer = {"role": "assistant", "content": ANSWER, "reasoning_content": PROBE}
+        try:
+            text = self.render([{"role": "user", "content": QUESTION}, answer], reply=False)
+        except Refusal:
+            return []
+        return self._tokenize(text.partition(PROBE)[2].partition(ANSWER)[0])
+
+    @functools.cached_property
+    def _closing(self) -> list[int]:
+        """The tokens that close an answer."""
+        if not self.templated:
+            return []
+        exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+        try:
+            last = self.render(exchange, reply=False)
+            earlier = self.render([*exchange, {"role": "user", "content": PROBE}], reply=False)
+        except Refusal:
+            return []
+        at_the_end = self._tokenize(last.partition(ANSWER)[2].strip())
+        in_between = self._tokenize(earlier.partition(ANSWER)[2].partition(PROBE)[0].strip())
+        # What only the last answer has ends the text, not the turn. With no closing, the next turn's start ends it.
+        shared = at_the_end[: shared_length(at_the_end, in_between)]
+        return shared or at_the_end or in_between[:1]

@@ -46,11 +46,9 @@ class TargetInfo:
 
     @property
     def stop_tokens(self) -> set[int]:
-        """The tokens that end an answer."""
+        """The tokens that end an answer: those of the generation config, and the template's end of turn."""
         eos = self._model.generation_config.eos_token_id
-        if eos is None:
-            return set()
-        return {eos} if isinstance(eos, int) else set(eos)
+        return self.chat.with_end_of_turn({eos} if isinstance(eos, int) else set(eos or []))
 
     @functools.cached_property
     def frozen(self) -> SharedEmbeddings:

@@ -19,14 +19,15 @@ from transformers.utils import cached_file
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
 from draftsmith.paths import absolute, anchored
+from draftsmith.target.adapter import ADAPTER_WEIGHTS, base_of, resize_for, vocabulary_size
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype
 from draftsmith.target.gguf.file import is_gguf, split_paths
 from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
+from draftsmith.target.template import processor_template
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # A local file of weights is told from another by this many evenly spaced samples of this many bytes.
 SAMPLES_PER_FILE = 4096
 SAMPLE_BYTES = 256
@@ -50,7 +51,7 @@ class ModelSource:
     @classmethod
     def find(cls, settings: TargetConfig) -> "ModelSource":
         """The model that `settings` names. Its own settings have absolute paths."""
-        settings = replace(settings, name=_locate(settings.name, "model"), adapter=_locate(settings.adapter, "adapter"))
+        settings = _located(settings)
         gguf = GgufModel(Path(str(settings.name))) if is_gguf(settings.name) else None
         config = gguf.config if gguf else read_config(settings)
         # An adapter that was trained with its own chat template ships its own tokenizer.
@@ -187,7 +188,8 @@ class ModelSource:
 
 def read_config(settings: TargetConfig) -> PreTrainedConfig:
     """The config of the model that `settings` names."""
-    name = _locate(settings.name, "model")
+    settings = _located(settings)
+    name = settings.name
     if not name:
         raise UserError("No model was named. Add target.name=<hub id or folder>.")
     if is_gguf(name):
@@ -198,7 +200,19 @@ def read_config(settings: TargetConfig) -> PreTrainedConfig:
         raise _open_error(name, error) from error
     if getattr(config, "is_encoder_decoder", False):
         raise UserError(f"{name} ({config.model_type}) is an encoder-decoder model. Choose a causal language model.")
+    if settings.adapter and (rows := vocabulary_size(settings.adapter)):
+        config.get_text_config(decoder=True).vocab_size = rows
     return config
+
+
+def _located(settings: TargetConfig) -> TargetConfig:
+    """With absolute paths. An adapter that is named as the model becomes the adapter of its own base."""
+    name = _locate(settings.name, "model")
+    adapter = _locate(settings.adapter, "adapter")
+    base = base_of(name) if name else None
+    if base and adapter not in (None, name):
+        raise UserError(f"target.name={name} is an adapter already. Give its model there, or leave out target.adapter.")
+    return replace(settings, name=anchored(base) or name, adapter=name if base else adapter)
 
 
 def _locate(name: str | None, what: str) -> str | None:
@@ -229,6 +243,7 @@ def _read_tokenizer(name: str, settings: TargetConfig) -> PreTrainedTokenizerBas
         raise _open_error(name, error) from error
     if len(tokenizer) < FEWEST_TOKENS:
         raise _open_error(name, FileNotFoundError("it has no tokenizer files"))
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(name)
     return tokenizer
 
 
@@ -262,6 +277,7 @@ def _samples_of(files: list[Path]) -> list[str]:
 def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     from peft import PeftModel  # slow to import
 
+    resize_for(model, adapter)
     try:
         return PeftModel.from_pretrained(model, adapter).merge_and_unload()
     except Exception as error:

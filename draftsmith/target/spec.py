@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from draftsmith.kernel.linear import KernelLinear
 from draftsmith.kernel.quantise import GROUP, Grouped, Weight
+from draftsmith.target.positions import context_length
 
 #: The name of a model object that does not say where it came from.
 UNNAMED = "the model"
@@ -62,11 +63,8 @@ class TargetSpec:
 
         heads = read("num_attention_heads", default=max(1, text.hidden_size // USUAL_HEAD_DIM))
         rope = getattr(text, "rope_parameters", None) or {}
+        context = context_length(read("max_position_embeddings", "max_seq_len", default=UNLIMITED_CONTEXT), rope)
         rope = rope.get("full_attention", rope)  # Gemma 3 has parameters for each type of layer.
-        context = read("max_position_embeddings", "max_seq_len", default=UNLIMITED_CONTEXT)
-        if rope.get("rope_type") == "longrope":
-            # Past this point the model changes the frequencies of all earlier positions, which no cache survives.
-            context = rope.get("original_max_position_embeddings", context)
         return cls(
             name=name,
             model_type=text.model_type,

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
@@ -85,7 +86,7 @@ class Checkpoints:
         with atomic(path) as scratch:
             scratch.mkdir()
             save_file(tensors, scratch / TENSORS_FILE)
-            write_json(scratch / STATE_FILE, state)
+            write_json(scratch / STATE_FILE, state | {"checksum": _checksum(scratch / TENSORS_FILE)})
         older = [other for other in self._newest_first() if other < path]
         unfinished_writes = self.folder.glob(".step-*")
         for stale in [*older[1:], *unfinished_writes]:
@@ -96,9 +97,19 @@ class _Damaged(Exception):
     """A checkpoint that cannot be read. The one before it may do."""
 
 
+def _checksum(path: Path) -> str:
+    hashed = xxhash.xxh3_64()  # ten times as fast as SHA-256, and a checkpoint may have many gigabytes
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
 def _read(folder: Path) -> Checkpoint:
     try:
-        read_json(folder / STATE_FILE)
+        stored_checksum = read_json(folder / STATE_FILE).get("checksum")
+        if stored_checksum and stored_checksum != _checksum(folder / TENSORS_FILE):
+            raise _Damaged("its checksum differs")
         with safe_open(folder / TENSORS_FILE, "pt") as file:
             tensor_names = list(file.keys())
     except (UserError, SafetensorError, OSError) as error:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from draftsmith.errors import UserError, require_at_least, require_choice
+from draftsmith.errors import UserError, require_at_least, require_at_most, require_choice
 
 LOSS_TERMS = ("soft", "hard", "tv", "lk_log", "lk_hybrid", "features")
 MOST_ACCUMULATION = 4096
+#: Far beyond any use for a weight or a rate, and still finite in all that is computed from it.
+MOST_FACTOR = 1_000_000
+MOST_DEPTH_DECAY = 10
 
 
 @dataclass
@@ -36,12 +39,16 @@ class LossConfig:
     """A weight for each depth, in place of `depth_decay`. The last one holds for all deeper ones."""
 
     def __post_init__(self) -> None:
-        require_at_least(0, _keyed("train.loss", self, *LOSS_TERMS, "confidence"))
+        require_at_least(0, _keyed("train.loss", self, *LOSS_TERMS, "confidence", "lk_eta"))
+        require_at_most(MOST_FACTOR, _keyed("train.loss", self, *LOSS_TERMS, "confidence", "lk_eta", "temperature"))
         require_at_least(0.01, _keyed("train.loss", self, "temperature", "depth_decay"))
+        require_at_most(MOST_DEPTH_DECAY, _keyed("train.loss", self, "depth_decay"))
         if not any(getattr(self, name) for name in LOSS_TERMS):
             raise UserError(f"Every loss has weight 0. Set one of train.loss.{{{','.join(LOSS_TERMS)}}}.")
         if self.depth_weights:
-            require_at_least(0, {"train.loss.depth_weights": min(self.depth_weights)})
+            for weight in self.depth_weights:
+                require_at_least(0, {"train.loss.depth_weights": weight})
+                require_at_most(MOST_FACTOR, {"train.loss.depth_weights": weight})
             if not any(self.depth_weights):
                 raise UserError("Every depth has weight 0. Raise one of train.loss.depth_weights.")
 
@@ -107,12 +114,12 @@ class TrainConfig:
     def __post_init__(self) -> None:
         counts = ("max_steps", "save_every", "evaluations", "batch_tokens", "accumulation", "softmax_size", "lora_rank")
         require_at_least(1, _keyed("train", self, *counts))
-        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup"))
+        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup", "feature_noise"))
         require_at_least(0.001, _keyed("train", self, "max_epochs", "clip", "anchor_share", "depth_keep"))
         require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16", "int16"])
-        if self.accumulation > MOST_ACCUMULATION:
-            raise UserError(f"train.accumulation must be at most {MOST_ACCUMULATION}, not {self.accumulation}.")
+        require_at_most(MOST_ACCUMULATION, _keyed("train", self, "accumulation"))
+        require_at_most(MOST_FACTOR, _keyed("train", self, "weight_decay", "feature_noise", "lora_rank"))
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 

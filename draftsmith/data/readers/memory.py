@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from draftsmith.data.readers.formats import is_message
-from draftsmith.data.readers.rows import Record, check_row_size
+from draftsmith.data.readers.messages import is_message
+from draftsmith.data.readers.rows import Record, from_arrow, within_limits
 from draftsmith.errors import UserError
 
 ACCEPTED = 'strings, lists of messages such as [{"role": "user", "content": "Hi"}], or rows such as {"prompt": "Hi"}'
@@ -46,11 +46,15 @@ def _check_container(prompts: object) -> None:
 
 
 def _records(prompts: Iterable[Any]) -> Iterator[Record]:
+    is_arrow = any(base.__module__.startswith("datasets.") for base in type(prompts).__mro__)
     empty = True
     for index, item in enumerate(prompts):
         where = f"prompts[{index}]"
-        row = _as_row(where, item)
-        check_row_size(where, row)
+        row = within_limits(where, _as_row(where, item))
+        if isinstance(row, UserError):
+            raise row
+        if is_arrow:
+            row = from_arrow(row)
         empty = False
         yield where, row
     if empty:

@@ -4,16 +4,24 @@ import glob
 import gzip
 import io
 import itertools
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from draftsmith.data.config import Source
+from draftsmith.data.readers.columns import known_columns
 from draftsmith.data.readers.finding import KINDS, kind_of, source_files
-from draftsmith.data.readers.formats import known_columns
 from draftsmith.data.readers.json_rows import read_json_rows
-from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, Record, bounded_lines, check_row_size
+from draftsmith.data.readers.rows import (
+    MAX_ROW_CHARACTERS,
+    Record,
+    bounded_lines,
+    from_arrow,
+    row_too_large,
+    within_limits,
+)
 from draftsmith.data.readers.tables import read_table
 from draftsmith.errors import UserError, first_line
 
@@ -52,8 +60,8 @@ def _read_file(path: Path, source: Source) -> Iterator[Record]:
             elif kind == "txt":
                 yield from _read_lines(path, text)
             else:
-                yield from read_json_rows(path, text)
-    except (OSError, EOFError, UnicodeError) as error:
+                yield from read_json_rows(path, text, one_a_line=kind != "json")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"Could not read {path}: {first_line(error)}. Check that the file is whole.") from error
 
 
@@ -68,9 +76,12 @@ def _open_text(path: Path) -> Iterator[TextIO]:
 
 def _read_lines(path: Path, text: TextIO) -> Iterator[Record]:
     """A text file has one row on each line."""
-    for number, line in enumerate(bounded_lines(path, text), 1):
-        if line.strip():
-            yield f"{path}, line {number}", {"text": line.strip("\n")}
+    for number, line in enumerate(bounded_lines(text), 1):
+        where = f"{path}, line {number}"
+        if line is None:
+            yield where, row_too_large(where)
+        elif line.strip():
+            yield where, {"text": line.strip("\n")}
 
 
 def _read_with_datasets(label: str, path: str, **options: Any) -> Iterator[Record]:
@@ -80,10 +91,7 @@ def _read_with_datasets(label: str, path: str, **options: Any) -> Iterator[Recor
     try:
         for number, row in enumerate(datasets.load_dataset(path, **options), 1):
             where = f"{label}, row {number}"
-            check_row_size(where, row)
-            yield where, row
-    except UserError:
-        raise
+            yield where, within_limits(where, from_arrow(row))
     except Exception as error:  # datasets, Arrow and the hub client each raise their own kinds.
         raise UserError(
             f"Could not read {label}. Check the path, or the data set's name, subset and split. ({first_line(error)})"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, Record, bounded_lines
+from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, Record, bounded_lines, row_too_large
 from draftsmith.errors import UserError
 
 HEADER_SEARCH_LINES = 20
@@ -27,15 +27,15 @@ class _HeaderGuess(NamedTuple):
 def read_table(path: Path, text: TextIO, known_columns: set[str]) -> Iterator[Record]:
     """Each row under the header, as a dict. The header is found by `known_columns`, which are in lower case."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = bounded_lines(path, text)
+    lines = _whole_lines(path, text)
     opening = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     guess = _find_header(path, opening, known_columns)
     rows = _split_rows(path, itertools.chain(opening[guess.title_lines :], lines), guess)
 
     where, cells = next(rows)
     header = [cell.strip() for cell in cells]
-    names = [name.lower() for name in header if name]
-    if len(set(names)) < len(names):
+    names = [name or f"column {number}" for number, name in enumerate(header, 1)]
+    if len({name.lower() for name in names}) < len(names):
         raise UserError(f"{where}: two columns have the same name. Rename one.")
 
     for where, cells in rows:
@@ -45,8 +45,17 @@ def read_table(path: Path, text: TextIO, known_columns: set[str]) -> Iterator[Re
         surplus_cells = cells[len(header) :]
         missing_columns = header[len(cells) :]
         if any(surplus_cells) or any(missing_columns):
-            raise UserError(f"{where}: {len(cells)} cells under {len(header)} columns. Check its quotes.")
-        yield where, dict(zip(header, cells, strict=False))
+            yield where, UserError(f"{where}: {len(cells)} cells under {len(header)} columns. Check its quotes.")
+        else:
+            yield where, dict(zip(names, cells, strict=False))
+
+
+def _whole_lines(path: Path, text: TextIO) -> Iterator[str]:
+    """A row may span lines, so nothing after an overlong one can be trusted."""
+    for number, line in enumerate(bounded_lines(text), 1):
+        if line is None:
+            raise row_too_large(f"{path}, line {number}")
+        yield line
 
 
 def _find_header(path: Path, opening: list[str], known_columns: set[str]) -> _HeaderGuess:

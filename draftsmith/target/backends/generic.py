@@ -10,6 +10,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 from draftsmith.target.backends.base import Output, Segment, additive_mask, layer_windows, stack_features
 from draftsmith.target.backends.padding import Rectangle, similar_runs
 from draftsmith.target.cache import KVCache, index_for, read_pages, write_rows
+from draftsmith.target.windows import own_window
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -70,6 +71,8 @@ class GenericBackend:
         other_layers = set(getattr(config, "layer_types", None) or []) - ATTENTION_LAYERS
         if other_layers:
             raise NotImplementedError(f"it has {' and '.join(sorted(other_layers))} layers")
+        if setting := own_window(config):
+            raise NotImplementedError(f"it applies its {setting} itself")
         self.model = model
         self.windows = layer_windows(config)
 

@@ -1,0 +1,104 @@
+"""Fill a store: write documents in shards, as they are made."""
+
+import time
+from dataclasses import dataclass
+
+from draftsmith.data.build import Builder, NumberedRows
+from draftsmith.data.document import Document
+from draftsmith.data.remarks import Remarks
+from draftsmith.data.shards import write_shard
+from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
+from draftsmith.data.store import Store
+from draftsmith.terminal import log, progress
+
+#: A shard is written when it reaches this size or age, so a kill loses no more than that.
+SHARD_BYTES = 128 * 2**20
+SHARD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Goal:
+    """When a store is full: at this many rows or seconds in all, or else at the end of its sources."""
+
+    rows: int | None
+    seconds: float | None
+
+
+class Filler:
+    """Adds one process's rows to a store, until they run out or the goal's time does."""
+
+    def __init__(self, store: Store, builder: Builder, goal: Goal, rank: int = 0, processes: int = 1) -> None:
+        self.store = store
+        self.builder = builder
+        self.goal = goal
+        self.rank = rank
+        self.processes = processes
+        self.token_bytes = bytes_per_token(store.spec, builder.layers, builder.config.top_k)
+        self.started = time.monotonic()
+        # These count all processes, by taking the others to be as fast as this one.
+        self.rows_done = len(store.rows_done) - len(store.cut_entries)
+        self.last_row: int | None = None
+        self.new_tokens = 0
+        self.first_share = self._share_done()
+        self.checked_disk = False
+        self.unwritten: list[Document] = []
+        self.unwritten_tokens = 0
+        self.written_at = self.started
+
+    def fill(self, rows: NumberedRows) -> None:
+        try:
+            with progress("data") as show:
+                for documents in self.builder.rows(rows, lambda: self._share_of_time() >= 1):
+                    self._add(documents)
+                    speed = self.new_tokens / (time.monotonic() - self.started)
+                    show(self._share_done(), f"{self.rows_done:,} rows, {speed:,.0f} tokens/s")
+                    if self._shard_is_due():
+                        self._check_disk_once()
+                        self._write_shard()
+        finally:
+            self._write_shard()
+
+    def _add(self, documents: list[Document]) -> None:
+        tokens = sum(len(document.tokens) for document in documents)
+        self.unwritten += documents
+        self.unwritten_tokens += tokens
+        if documents[0].row != self.last_row:
+            self.rows_done += self.processes
+        self.last_row = documents[0].row
+        self.new_tokens += tokens * self.processes
+
+    def _share_of_time(self) -> float:
+        if not self.goal.seconds:
+            return 0.0
+        return (self.store.seconds + time.monotonic() - self.started) / self.goal.seconds
+
+    def _share_done(self) -> float:
+        share_of_rows = self.rows_done / self.goal.rows if self.goal.rows else 0.0
+        return max(self._share_of_time(), share_of_rows)
+
+    def _shard_is_due(self) -> bool:
+        is_large = self.unwritten_tokens * self.token_bytes > SHARD_BYTES
+        return is_large or time.monotonic() - self.written_at > SHARD_SECONDS
+
+    def _check_disk_once(self) -> None:
+        """Under a time budget, only the pace so far tells how large the store will be."""
+        share_made = self._share_done() - self.first_share
+        if self.checked_disk or share_made <= 0:
+            return
+        self.checked_disk = True
+        needed = self.new_tokens * self.token_bytes * (1 - self.first_share) / share_made
+        log.info("At this pace the new rows take about %s.", size_in_words(needed))
+        check_disk(self.store.folder, needed)
+
+    def _write_shard(self) -> None:
+        # Taken first, so that a write that fails is not tried again on the way out.
+        documents = self.unwritten
+        dropped = self.builder.dropped
+        remarks = self.builder.remarks
+        self.unwritten = []
+        self.unwritten_tokens = 0
+        self.builder.dropped = {}
+        self.builder.remarks = Remarks()
+        if documents or dropped:
+            write_shard(self.store.folder, documents, dropped, self.rank, time.monotonic() - self.written_at, remarks)
+        self.written_at = time.monotonic()

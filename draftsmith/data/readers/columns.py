@@ -1,0 +1,218 @@
+"""Find the parts of a row among its columns, which a request log may nest."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from draftsmith.data.readers.values import as_object, decoded, fields_of, is_null, normal_key
+from draftsmith.errors import UserError
+
+# For each part of a row, the keys that may hold it.
+KEYS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "turns": ("turns",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "problem", "query"),
+    "input": ("input", "context"),
+    "answer": ("completion", "response", "output", "answer", "solution"),
+    "text": ("text",),
+    "tools": ("tools",),
+    "documents": ("documents",),
+    "template_args": ("chat_template_kwargs",),
+    "category": ("category",),
+}
+# Keys that hold a part only where none of its usual keys does.
+SECOND_KEYS = {"answer": "chosen", "tools": "functions"}
+# The parts that can hold a row's prompt. Each stands for another layout.
+LAYOUT_PARTS = {"messages", "turns", "prompt", "text"}
+# What a table's column of whole requests is often called.
+REQUEST_KEYS = ("request", "body", "request_body", "payload")
+DEEPEST_REQUEST = 4
+
+Path = tuple[str, ...]
+
+
+class Column(NamedTuple):
+    """A value, and the keys that lead to it."""
+
+    path: Path
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+def known_columns(mapping: dict[str, str]) -> set[str]:
+    """The built-in column names and the mapped ones, in lower case."""
+    built_in = {key for keys in KEYS.values() for key in keys}
+    mapped = {normal_key(name) for name in mapping.values()}
+    return built_in | set(REQUEST_KEYS) | mapped | {_steps(name)[0] for name in mapped}
+
+
+class Columns:
+    """A row's parts. Those that `take` hands out count as used, and all other columns as left out."""
+
+    def __init__(self, record: dict[Any, Any], mapping: dict[str, str]) -> None:
+        self.record = record
+        self.mapping = mapping
+        root = Column((), record)
+        found = {part: _follow(root, normal_key(name)) for part, name in mapping.items()}
+        mapped = {part: column for part, column in found.items() if column}
+        #: The mapped columns that this row lacks.
+        self.missing = [name for part, name in mapping.items() if part not in mapped and not _has_key(record, name)]
+        #: By key, the row's columns and those of its request, which hide any of the same name.
+        self.fields = _opened(root, self._request_path(root, mapped))
+        if mapping and len(self.missing) == len(mapping):
+            raise UserError(f"none of the mapped columns is among {self.listing}. Check the mapping")
+        self.parts = self._with_usual_parts(mapped)
+        self.used: dict[str, Column] = {}
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.parts
+
+    def peek(self, part: str) -> Any:
+        return self.parts[part].value if part in self.parts else None
+
+    def take(self, part: str) -> Any:
+        if part in self.parts:
+            self.used[part] = self.parts[part]
+        return self.peek(part)
+
+    @property
+    def is_request(self) -> bool:
+        return "model" in self.fields
+
+    @property
+    def listing(self) -> str:
+        return ", ".join(column.name for column in self.fields.values())[:300]
+
+    def left_out(self) -> list[str]:
+        """The names of the columns that hold something and were not taken."""
+        return list(_beside(Column((), self.record), {column.path for column in self.used.values()}))
+
+    def _request_path(self, root: Column, mapped: dict[str, Column]) -> Path:
+        """Where the object lies that holds the prompt, and with it the tools and the template's arguments."""
+        if self.mapping.keys() & LAYOUT_PARTS:
+            return next((column.path[:-1] for part, column in mapped.items() if part in LAYOUT_PARTS), ())
+        level = [root]
+        for _ in range(DEEPEST_REQUEST):
+            requests = [column for column in level if _holds_prompt(column)]
+            chats = [column for column in requests if _children(column).keys() & set(KEYS["messages"])]
+            requests = chats or requests
+            if len(requests) > 1:
+                names = " and ".join(column.name for column in requests[:3])
+                raise UserError(f"{names} could each be the request. Choose with data.columns.messages=<column>.<key>")
+            # Beside a plain text, other objects are its notes unless they hold a chat.
+            if chats or (requests and (requests[0] is root or "text" not in _children(root))):
+                return requests[0].path
+            children = (child for column in level for key, child in _children(column).items() if _may_ask(key))
+            level = [child for child in children if as_object(child.value)]
+        return ()
+
+    def _with_usual_parts(self, mapped: dict[str, Column]) -> dict[str, Column]:
+        parts = dict(mapped)
+        settled = set(self.mapping)
+        if settled & LAYOUT_PARTS:
+            # The user has said where the prompt is, so no other column may claim to hold it.
+            settled |= LAYOUT_PARTS
+        taken = {column.path for column in mapped.values()}
+        free = {key: column for key, column in self.fields.items() if column.path not in taken}
+        second_keys = SECOND_KEYS | ({"system": "instructions"} if self.is_request else {})
+
+        for part, keys in KEYS.items():
+            present = [free[key] for key in keys if key in free]
+            if not present and second_keys.get(part) in free:
+                present = [free[second_keys[part]]]
+            if part in settled or not present:
+                continue
+            filled = [column for column in present if not _is_empty(column.value)]
+            # Beside a list of messages, other columns are often the data set's notes, and may disagree.
+            beside_messages = part != "messages" and "messages" in parts
+            if len(filled) > 1 and not beside_messages and len({str(column.value) for column in filled}) > 1:
+                names = " and ".join(column.name for column in filled)
+                raise UserError(f"{names} could each be the {part}. Choose with data.columns.{part}=<column>")
+            parts[part] = (filled or present)[0]
+        if "reasoning_effort" in free:
+            parts["reasoning_effort"] = free["reasoning_effort"]
+        return parts
+
+
+def _has_key(record: dict[Any, Any], name: str) -> bool:
+    """Even if its value is null."""
+    return any(normal_key(key) == normal_key(name) for key in record)
+
+
+def _is_empty(value: object) -> bool:
+    return is_null(value) or (isinstance(value, str | list | dict) and not value)
+
+
+def _children(column: Column) -> dict[str, Column]:
+    """The columns inside an object, by their keys in lower case."""
+    inner = as_object(column.value) or {}
+    as_written = {normal_key(key): str(key).strip() for key in inner}
+    return {key: Column((*column.path, as_written[key]), value) for key, value in fields_of(inner).items()}
+
+
+def _may_ask(key: str) -> bool:
+    return key not in KEYS["answer"]
+
+
+def _holds_prompt(column: Column) -> bool:
+    children = _children(column)
+    keys = {key for key, child in children.items() if not isinstance(child.value, dict)}
+    if keys & {*KEYS["messages"], *KEYS["turns"], *KEYS["prompt"]}:
+        return True
+    # An `input` may itself be a request, as JSON text.
+    has_input = any(key in keys and not _holds_prompt(children[key]) for key in KEYS["input"])
+    return has_input and not children.keys().isdisjoint(("model", *KEYS["answer"]))
+
+
+def _opened(root: Column, path: Path) -> dict[str, Column]:
+    """The columns of a row, with each object along `path` giving way to its own columns."""
+    fields = inner = _children(root)
+    # OpenAI's client takes the arguments that it does not know under `extra_body`.
+    for key in (*map(normal_key, path), "extra_body"):
+        if key not in inner or not as_object(inner[key].value):
+            break
+        inner = _children(fields.pop(key))
+        fields = fields | inner
+    return fields
+
+
+def _steps(name: str) -> list[str]:
+    """`choices[0].text` and `choices.0.text` are one path."""
+    return re.sub(r"\[(-?\d+)\]", r".\1", name).split(".")
+
+
+def _follow(column: Column, name: str) -> Column | None:
+    """The column at a dotted path. A key may have dots of its own, as in a flattened table."""
+    if not name:
+        return column
+    value = column.value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = decoded(value)
+    if isinstance(value, list | tuple):
+        step, *rest = _steps(name)
+        if not re.fullmatch(r"-?\d{1,9}", step) or not -len(value) <= int(step) < len(value):
+            return None
+        return _follow(Column((*column.path, step), value[int(step)]), ".".join(rest))
+    children = _children(column)
+    if name in children:
+        return children[name]
+    steps = _steps(name)
+    for count in range(len(steps), 0, -1):
+        if child := children.get(".".join(steps[:count])):
+            return _follow(child, ".".join(steps[count:]))
+    return None
+
+
+def _beside(column: Column, used: set[Path]) -> Iterator[str]:
+    for child in _children(column).values():
+        if child.path in used or _is_empty(child.value):
+            continue
+        if any(path[: len(child.path)] == child.path for path in used):
+            yield from _beside(child, used)
+        else:
+            yield child.name

@@ -1,0 +1,193 @@
+"""Messages as OpenAI's, Anthropic's and ShareGPT's formats write them, in the one form that chat templates read."""
+
+import json
+from typing import Any
+
+from draftsmith.data.readers.rows import Dropped
+from draftsmith.data.readers.values import as_list, as_object, as_text, decoded, fields_of, first_of, normal_key
+from draftsmith.errors import UserError
+from draftsmith.target.chat import Message
+
+SPEAKER_KEYS = ("role", "from")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call")
+# Speakers whose text is a tool call, in JSON.
+CALLERS = ("function_call", "tool_call")
+# For each role that chat templates know, the names that data sets give it.
+ROLES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", *CALLERS),
+    "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response"),
+}
+# The types of the parts that are not text. In OpenAI's Responses, they stand between the messages.
+CALL_TYPES = ("tool_use", "tool_call", "function_call")
+RESULT_TYPES = ("tool_result", "function_call_output")
+REASONING_TYPES = ("reasoning", "thinking")
+LONGEST_ROLE = 20
+
+
+def is_message(value: object) -> bool:
+    """Whether it is one message, in any of the formats."""
+    if not isinstance(value, dict):
+        return False
+    keys = {normal_key(key) for key in value}
+    return {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "parts", *CALL_KEYS)))
+
+
+def holds_messages(value: object) -> bool:
+    """Whether it is a list of messages, and not one of strings or of text parts."""
+    return isinstance(value, list | tuple) and any(is_message(item) or _is_call(item) for item in value)
+
+
+def _is_call(item: object) -> bool:
+    return isinstance(item, dict) and item.get("type") == "function_call"
+
+
+def read_messages(turns: Any) -> list[Message]:
+    messages: list[Message] = []
+    loose_parts: list[Any] = []  # what the assistant has thought, said or called since the last other turn
+    for turn in as_list(turns, "messages"):
+        if not isinstance(turn, dict):
+            raise UserError("a message should be an object with a role and content")
+        fields = fields_of(turn)
+        has_speaker = first_of(fields, SPEAKER_KEYS) is not None
+        if not has_speaker and fields.get("type") in CALL_TYPES + REASONING_TYPES:
+            if _is_call(fields) and not loose_parts and messages and messages[-1]["role"] == "assistant":
+                messages[-1].setdefault("tool_calls", []).append(_tool_call(fields))
+            else:
+                loose_parts.append(turn)
+            continue
+        read = _read_turn(fields) if has_speaker else [_loose_result(fields)]
+        if loose_parts:
+            (earlier,) = _read_turn({"role": "assistant", "content": loose_parts})
+            read = [earlier | read[0], *read[1:]] if read[0]["role"] == "assistant" else [earlier, *read]
+            loose_parts = []
+        messages += read
+    return messages + (_read_turn({"role": "assistant", "content": loose_parts}) if loose_parts else [])
+
+
+def _loose_result(fields: dict[str, Any]) -> Message:
+    if fields.get("type") not in RESULT_TYPES:
+        raise UserError("a message has no role. Give each a role and content")
+    return _tool_result(fields)
+
+
+def _read_turn(fields: dict[str, Any]) -> list[Message]:
+    """A turn is one message, after those of any tool results among its parts. Keys that we do not know go along."""
+    speaker = normal_key(first_of(fields, SPEAKER_KEYS))
+    role = _role(speaker)
+    content = first_of(fields, CONTENT_KEYS)
+    reasoning = [first_of(fields, REASONING_KEYS)]
+    calls = _calls(first_of(fields, CALL_KEYS))
+    results = []
+
+    if speaker in CALLERS and not calls:
+        calls = _calls(content)
+        content = None
+    elif isinstance(content, list | tuple):
+        words = []
+        for part in content:
+            part_fields = fields_of(part) if isinstance(part, dict) else {}
+            kind = part_fields.get("type")
+            if kind in REASONING_TYPES:
+                reasoning.append(first_of(part_fields, (*REASONING_KEYS, *CONTENT_KEYS)))
+            elif kind in CALL_TYPES:
+                calls.append(part)
+            elif kind in RESULT_TYPES:
+                results.append(_tool_result(part_fields))
+            else:
+                words.append(part)
+        content = words
+
+    known = SPEAKER_KEYS + CONTENT_KEYS + REASONING_KEYS + CALL_KEYS
+    message: Message = {"role": role, "content": _result_content(content) if role == "tool" else as_text(content)}
+    message |= {key: value for key, value in fields.items() if key not in known}
+    if thoughts := as_text([thought for thought in reasoning if thought]):
+        message["reasoning_content"] = thoughts
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return results if results and not message["content"] else [*results, message]
+
+
+def _role(speaker: str) -> str:
+    for role, names in ROLES.items():
+        if speaker in names:
+            return role
+    raise Dropped(f"unknown role {speaker[:LONGEST_ROLE]!a}")
+
+
+def _calls(value: Any) -> list[Any]:
+    """The newer form is a list of calls, and the older a single one."""
+    calls = decoded(value or [])
+    return list(calls) if isinstance(calls, list | tuple) else [calls]
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    call = as_object(call) or {}
+    function = as_object(call.get("function")) or call
+    if not function.get("name"):
+        raise UserError("a tool call should be an object with a name and arguments")
+    arguments = function.get("arguments") or function.get("input") or function.get("parameters") or {}
+    try:
+        arguments = decoded(arguments)  # OpenAI stores them as JSON text, and chat templates expect the object.
+    except UserError:
+        # A log keeps what the model wrote. A server would refuse to read it back.
+        raise Dropped("tool call whose arguments are not JSON") from None
+    call_id = call.get("call_id") or call.get("id")
+    named = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": call_id, **named} if call_id else named
+
+
+def _tool_result(fields: dict[str, Any]) -> Message:
+    message = {"role": "tool", "content": _result_content(first_of(fields, ("content", "output")))}
+    call_id = first_of(fields, ("tool_use_id", "call_id"))
+    return message | {"tool_call_id": call_id} if call_id else message
+
+
+def _result_content(content: Any) -> str:
+    """A tool may return any JSON, which reaches a server as text."""
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    if isinstance(content, dict | list) and not is_parts:
+        return json.dumps(content, ensure_ascii=False, default=str, skipkeys=True)
+    return as_text(content)
+
+
+def read_tools(tools: Any, wrap: bool) -> list[Any]:
+    """With `wrap`, the list is the older `functions`. What an API writes flat is put in the form of OpenAI's chats."""
+    read = []
+    for item in as_list(tools, "tools"):
+        tool = as_object(item)
+        if tool is None:
+            raise UserError("a tool should be an object with a name and parameters")
+        is_flat = "function" not in tool and (wrap or tool.get("type") == "function" or "input_schema" in tool)
+        if is_flat:
+            renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+            tool = {"type": "function", "function": {key: value for key, value in renamed.items() if key != "type"}}
+        read.append(tool)
+    return read
+
+
+def read_answer(value: Any) -> list[Message]:
+    """An answer's messages, from text, a message, a list of messages or a server's whole response. Empty if none."""
+    if holds_messages(value):
+        return read_messages(value)
+    response = as_object(value)
+    if isinstance(value, str) and not (response and _is_response(response)):
+        response = None  # an answer in JSON is text like any other
+    if response is None:
+        text = as_text(value)
+        return [{"role": "assistant", "content": text}] if text else []
+    if is_message(response):
+        return read_messages([response])
+    fields = fields_of(response)
+    if isinstance(fields.get("choices"), list) and fields["choices"]:
+        return read_answer(fields["choices"][0])
+    return read_answer(first_of(fields, ("body", "message", "output", "content", "text")))
+
+
+def _is_response(value: dict[Any, Any]) -> bool:
+    choices = value.get("choices")
+    return isinstance(choices, list) and any(isinstance(choice, dict) and "message" in choice for choice in choices)

@@ -1,0 +1,91 @@
+"""The values in a row: text, lists and objects, however a table or a log holds them.
+
+The UserErrors raised here are clauses. `formats.to_conversation` makes sentences of them.
+"""
+
+import json
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from draftsmith.data.readers.rows import Dropped
+from draftsmith.errors import UserError
+from draftsmith.target.template import PART_SEPARATOR
+
+NOT_TEXT = "content that is not text"
+TEXT_PART_TYPES = (None, "text", "input_text", "output_text", "refusal")
+TEXT_PART_KEYS = ("text", "value", "content", "refusal")
+OBJECT_AS_TEXT = re.compile(r'\s*\{\s*"')
+
+
+def normal_key(key: object) -> str:
+    return str(key).strip().lower()
+
+
+def is_null(value: object) -> bool:
+    """Arrow fills the keys that a row lacks with null, and pandas with NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def fields_of(record: dict[Any, Any]) -> dict[str, Any]:
+    """The values that are not null, under keys in lower case."""
+    pairs = [(normal_key(key), value) for key, value in record.items() if not is_null(value)]
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise UserError("two keys differ only in letter case. Remove one")
+    return fields
+
+
+def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def decoded(value: Any) -> Any:
+    """Tables hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise UserError(f"{value[:40]!r} should be JSON. Mend the row") from None
+
+
+def as_object(value: Any) -> dict[Any, Any] | None:
+    """The object that a value is, or holds as JSON text."""
+    if isinstance(value, str) and OBJECT_AS_TEXT.match(value):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value if isinstance(value, dict) else None
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    items = decoded(value or [])
+    if not isinstance(items, list | tuple):
+        raise UserError(f"the {name} should be a list")
+    return list(items)
+
+
+def as_text(content: Any) -> str:
+    """A string, a number, null or a list of text parts, as one string."""
+    if isinstance(content, list | tuple):
+        if content and all(isinstance(item, int) for item in content):
+            raise UserError("token ids stand where text should. Decode them, as in tokenizer.decode(ids)")
+        return PART_SEPARATOR.join(_part_text(part) for part in content)
+    if isinstance(content, dict):
+        raise UserError(
+            "an object stands where text should. Map the text inside it, as in data.columns.prompt=<column>.<key>"
+        )
+    if isinstance(content, bytes):
+        return content.decode(errors="surrogateescape")
+    return "" if is_null(content) else str(content)
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    fields = fields_of(part)
+    text = first_of(fields, TEXT_PART_KEYS)
+    if text is None or fields.get("type") not in TEXT_PART_TYPES:
+        raise Dropped(NOT_TEXT)
+    return as_text(text)

@@ -1,0 +1,79 @@
+"""Rows that a chat template has rendered already, as in many data sets and in logs of `/v1/completions`."""
+
+import re
+
+from draftsmith.data.document import Document
+from draftsmith.data.exchange import FIRST_MARK
+from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.target.chat import Chat
+from draftsmith.target.template import Refusal
+
+FOREIGN = "text that another chat template has rendered"
+# How the well-known templates start a conversation.
+FOREIGN_START = re.compile(
+    r"(<s>|<bos>|<\|begin_of_text\|>)?\s*"
+    r"(<\|(im_start|start_header_id|start|system|user)\|>|\[INST\]|<start_of_turn>|<\uff5c)"
+)
+
+
+class RenderedText:
+    """Recognises the target's own template in a text, which must not go through it again."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
+        self.start_token = ""
+        self.header = chat.answer_header
+        #: How a rendered text may begin.
+        self.openings: tuple[str, ...] = ()
+        try:
+            before, _ = chat.around_user_turn()
+        except Refusal:
+            return
+        start_token = chat.tokenizer.bos_token
+        if start_token and before.startswith(start_token):
+            self.start_token = start_token
+        marks = (FIRST_MARK.search(text) for text in (before, before.removeprefix(self.start_token)))
+        self.openings = tuple(mark.group() for mark in marks if mark and mark.group().startswith(("<", "[")))
+
+    def find(self, conversation: Conversation) -> str | None:
+        """The rendered text of a plain document, or of a prompt and its answer. None if the row is not rendered."""
+        roles = [message["role"] for message in conversation.messages]
+        if not self.chat.templated or roles not in ([], ["user"], ["user", "assistant"]):
+            return None
+        question, *answer = [message["content"] for message in conversation.messages] or [conversation.text or ""]
+        text = question.lstrip()
+        if self.header.strip() and text.startswith(self.openings) and self.header.strip() in text:
+            ending = self.chat.end_of_turn
+            closing = self.chat.decode([ending], special=True) if answer and ending is not None else ""
+            opening = "" if text.startswith(self.start_token) else self.start_token
+            return opening + text + "".join(answer).removesuffix(closing) + closing
+        if FOREIGN_START.match(text) and not text.startswith(self.openings[-1:]):
+            raise Dropped(FOREIGN)
+        return None
+
+    def document(self, text: str, row: int, stops: set[int], max_length: int) -> Document:
+        """The start of the text, with each answer supervised up to its stop token."""
+        first, *pieces = text.split(self.header)
+        tokens = self.chat.encode(first + self.header)
+        loss_mask = [False] * len(tokens)
+        for number, piece in enumerate(pieces, 1):
+            if len(tokens) >= max_length:
+                break
+            is_last = number == len(pieces)
+            more = self.chat.encode_after(self.header, piece if is_last else piece + self.header)
+            stop = next((position for position, token in enumerate(more) if token in stops), None)
+            written = (len(more) if is_last else 0) if stop is None else stop + 1
+            tokens += more
+            loss_mask += [True] * written + [False] * (len(more) - written)
+        return Document(row, tokens[:max_length], loss_mask[:max_length])
+
+    def prompt(self, text: str, stops: set[int], room: int) -> list[int] | None:
+        """The text if it ends in an open answer, or else up to its last answer. None if none fits in `room` tokens."""
+        whole = self.chat.encode(text)
+        last_answer = text.rpartition(self.header.strip())[2]
+        if len(whole) <= room and stops.isdisjoint(self.chat.encode(last_answer, opening=False)):
+            return whole
+        document = self.document(text, 0, stops, room + 1)
+        mask = document.loss_mask
+        starts = [position for position in range(1, len(mask)) if mask[position] and not mask[position - 1]]
+        return document.tokens[: starts[-1]] if starts else None
