@@ -29,6 +29,7 @@ HEADINGS = {
     "eval": "[Evaluation](evaluation.md)",
     "export": "[Export](export.md)",
     "generate": "The `generate` command",
+    "serve": "[Serving](serving.md)",
 }
 
 

@@ -143,6 +143,15 @@ def _prompt_text(prompt: str | None) -> str:
     return prompt
 
 
+def serve(settings: Settings) -> int:
+    from draftsmith.pipeline.serving import open_server  # late, so that no other command waits for FastAPI
+
+    with open_server(_workspace(settings)) as server, server.stopping_on_signals():
+        print(f"Serving at {server.url}/v1", flush=True)
+        server.run()
+    return 0
+
+
 def report(settings: Settings, *files: str) -> int:
     folder = RunFolder(settings.config.folder)
     paths = [Path(file) for file in files] or [folder.results]

@@ -74,6 +74,12 @@ COMMANDS = {
         (*DECODING_KEYS, "prompt", "generate"),
         ["drafter.head=runs/a/head 'prompt=Why is the sky blue?'"],
     ),
+    "serve": Command(
+        "serve",
+        "answer OpenAI-compatible requests over HTTP",
+        ("output_dir", "target", "drafter", "tree", "serve", "data.max_length", "data.top_k"),
+        ["output_dir=runs/a", f"{MODEL} drafter.head=runs/a/head serve.port=8080 serve.record=traffic"],
+    ),
     "report": Command(
         "report",
         "compare results files in one page",

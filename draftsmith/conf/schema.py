@@ -11,6 +11,7 @@ from draftsmith.decode.config import DrafterConfig, TreeConfig
 from draftsmith.errors import UserError, require_at_least
 from draftsmith.eval.config import EvalConfig
 from draftsmith.export.config import ExportConfig
+from draftsmith.serve.config import ServeConfig
 from draftsmith.target.config import TargetConfig
 from draftsmith.train.config import TrackConfig, TrainConfig
 
@@ -91,6 +92,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     generate: GenerateConfig = field(default_factory=GenerateConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)
     prompt: str | None = None
     """What the user says. Unset, it is read from standard input."""
     budget: str | None = None

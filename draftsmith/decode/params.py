@@ -1,7 +1,7 @@
 """What a caller asks of one generation. Settings are checked against it, so it imports no torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from draftsmith.errors import UserError, require_at_least
@@ -12,6 +12,9 @@ MAX_TEMPERATURE = 1e30
 # What `torch.Generator.manual_seed` takes.
 MIN_SEED = -(2**63)
 MAX_SEED = 2**64 - 1
+# Far past any use, and far from overflowing a logit.
+MAX_REPETITION = 100
+MAX_BIAS = 100
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,20 @@ class SamplingParams:
     """None draws from torch's global generator."""
     stop: Sequence[str] = ()
     """Generation ends at the token that completes one of these. One string will do; it is kept as a tuple."""
+    min_p: float | None = None
+    """Tokens with less than this share of the likeliest one's probability are not drawn. None takes the model's own."""
+    repetition_penalty: float | None = None
+    """Divides the logits of the tokens so far, the prompt's included. None takes the model's own setting."""
+    presence_penalty: float = 0.0
+    """Is taken once from the logit of each token that the answer has."""
+    frequency_penalty: float = 0.0
+    """Is taken from a token's logit for each time that the answer has it."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """What is added to the logits of these token ids."""
+    min_new_tokens: int = 0
+    """No stop token is chosen before the answer has this many."""
+    ignore_eos: bool = False
+    """Go on past stop tokens."""
 
     def __post_init__(self) -> None:
         _check_whole("max_new_tokens", self.max_new_tokens, least=1)
@@ -40,6 +57,14 @@ class SamplingParams:
         if self.seed is not None:
             _check_seed(self.seed)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if self.min_p is not None:
+            _check_between("min_p", self.min_p, 0, 1)
+        if self.repetition_penalty is not None:
+            _check_between("repetition_penalty", self.repetition_penalty, 1 / MAX_REPETITION, MAX_REPETITION)
+        _check_between("presence_penalty", self.presence_penalty, -MAX_BIAS, MAX_BIAS)
+        _check_between("frequency_penalty", self.frequency_penalty, -MAX_BIAS, MAX_BIAS)
+        _check_whole("min_new_tokens", self.min_new_tokens, least=0)
+        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
 
 
 def _is_number(value: object, kind: type) -> bool:
@@ -50,6 +75,18 @@ def _check_whole(name: str, value: int, least: int) -> None:
     if not _is_number(value, Integral):
         raise UserError(f"{name} must be a whole number, not {value!r}.")
     require_at_least(least, {name: value})
+
+
+def _check_between(name: str, value: float, least: float, most: float) -> None:
+    if not _is_number(value, Real) or not least <= value <= most:
+        raise UserError(f"{name} must be from {least} to {most}, not {value!r}.")
+
+
+def _biases(logit_bias: Mapping[int, float]) -> dict[int, float]:
+    for token, bias in logit_bias.items():
+        _check_whole("A token id in logit_bias", token, least=0)
+        _check_between("A bias in logit_bias", bias, -MAX_BIAS, MAX_BIAS)
+    return {int(token): float(bias) for token, bias in logit_bias.items()}
 
 
 def _check_temperature(temperature: float) -> None:

@@ -12,18 +12,20 @@ REPLACEMENT_CHARACTER = "\ufffd"
 class Detokenizer:
     """Incremental detokenization: the cost of a token does not grow with the text."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, special: bool = False, continues: bool = False) -> None:
+        """`special` keeps special tokens. A text that `continues` another keeps the space that it may begin with."""
         self.chat = chat
+        self.special = special
         # A token's spacing can depend on the one before it, so the last piece's tokens are decoded again.
-        self.last_piece: list[int] = []
+        self.last_piece = chat.encode("a", opening=False) if continues else []
         self.waiting: list[int] = []
         self.unfinished = ""  # the text of the waiting tokens
 
     def add(self, token: int) -> str:
         """The text that this token finishes. A character that spans tokens waits in `unfinished` until it is whole."""
         self.waiting.append(token)
-        known = self.chat.decode(self.last_piece)
-        piece = self.chat.decode(self.last_piece + self.waiting)[len(known) :]
+        known = self.chat.decode(self.last_piece, self.special)
+        piece = self.chat.decode(self.last_piece + self.waiting, self.special)[len(known) :]
         if not piece or piece.endswith(REPLACEMENT_CHARACTER):
             self.unfinished = piece
             return ""
@@ -65,21 +67,42 @@ def _safe_length(text: str, stop: Sequence[str]) -> int:
     return len(text)
 
 
+class TextStream:
+    """The text of one generation as it may be shown: up to its first stop string, and without what may become one."""
+
+    def __init__(self, chat: Chat, stop: Sequence[str] = (), special: bool = False, continues: bool = False) -> None:
+        """`special` and `continues` are as for `Detokenizer`."""
+        self.detokenizer = Detokenizer(chat, special, continues)
+        self.stop = stop
+        self.stopped = False
+        self.held = ""
+
+    def add(self, token: int) -> str:
+        """The text that this token releases."""
+        if self.stopped:
+            return ""
+        self.held += self.detokenizer.add(token)
+        text = self.held + self.detokenizer.unfinished
+        self.stopped = any(string in text for string in self.stop)
+        if self.stopped:
+            return cut_at_stop(text, self.stop)
+        length = _safe_length(self.held, self.stop)
+        released = self.held[:length]
+        self.held = self.held[length:]
+        return released
+
+    def finish(self) -> str:
+        """What was still held back when the generation ended."""
+        return "" if self.stopped else self.held + self.detokenizer.unfinished
+
+
 def text_pieces(chat: Chat, sourced: Iterable[tuple[int, str]], stop: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
     """Pieces of text, each with the source of the token that released it. They end before the first stop string."""
-    detokenizer = Detokenizer(chat)
-    held = ""
+    text = TextStream(chat, stop)
     source = TARGET
+    # Reading the generation to its end, even past a stop string, lets it hand back its caches.
     for token, source in sourced:
-        held += detokenizer.add(token)
-        text = held + detokenizer.unfinished
-        if any(string in text for string in stop):
-            # The generation ends at this token. Reading it to its end lets it hand back its caches.
-            continue
-        length = _safe_length(held, stop)
-        if length:
-            yield held[:length], source
-            held = held[length:]
-    rest = cut_at_stop(held + detokenizer.unfinished, stop)
-    if rest:
+        if piece := text.add(token):
+            yield piece, source
+    if rest := text.finish():
         yield rest, source

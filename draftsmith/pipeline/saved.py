@@ -17,6 +17,7 @@ from draftsmith.files import file_digest, read_json, write_json, write_text
 from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute, anchored, on_disk, relocated
 from draftsmith.pipeline.ownership import is_written_config, refuse_foreign
+from draftsmith.serve.config import ServeConfig
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoints
 
@@ -38,6 +39,7 @@ NEVER_SAVED = (
     "track.wandb",
     "target.trust_remote_code",
     "data.server.api_key_env",
+    "serve",
     *(f"eval.{name}" for name in ENGINE_SETTINGS),
 )
 #: Giving one of the first keys also sets aside the saved values of the second, which went with the old choice.
@@ -142,6 +144,8 @@ def write_config_yaml(folder: RunFolder, config: Config) -> None:
     portable.prompt = None
     # A serve command or an address may hold a secret.
     portable.eval = portable.eval.without_engine()
+    # Nobody who passes this file to `serve` should find that it records, or listens to other machines.
+    portable.serve = ServeConfig()
     write_text(folder.config, values.to_yaml(portable))
     _update_record(folder, config_digest=file_digest(folder.config), config_saved_in=str(absolute(folder.root)))
 

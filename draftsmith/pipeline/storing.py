@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -26,6 +27,7 @@ from draftsmith.pipeline.budget import Extension, rows_for_steps
 from draftsmith.pipeline.filling import Filling
 from draftsmith.pipeline.saved import run_id
 from draftsmith.pipeline.workspace import Workspace
+from draftsmith.serve.recording import is_recording
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoint
 from draftsmith.train.resolve import resolve_training
@@ -93,7 +95,11 @@ class DataStage:
         self.seed = self._data_seed()
         self.parts: list[Part] = []
         #: The rows to choose from, or None if the store is taken as it is.
-        self.backlog = self._backlog_or_as_it_is(self.store) if self.store else self._first_backlog()
+        self.backlog: Backlog | None = None
+        if store and is_recording(store):
+            self._check_recording(store)
+        else:
+            self.backlog = self._backlog_or_as_it_is(self.store) if self.store else self._first_backlog()
 
     def run(self, taps: Callable[[], tuple[int, ...]]) -> Store:
         """`taps` gives the layers that the head reads, which a new store must hold."""
@@ -110,6 +116,8 @@ class DataStage:
                 charged = self.for_training or self.config.budget is not None
                 store = filling.run(run_id(self.workspace.folder), self.config.seconds, charged)
         assert store is not None
+        if is_recording(store):
+            store = self._recorded_so_far(store)
         self._report(store)
         store.check_if_small()
         if self.for_training and not store.spec.fingerprint:
@@ -182,6 +190,29 @@ class DataStage:
         """Runs with other seeds may train on one store. Rows that they add follow the store's own seed."""
         seed_is_for_data = self._content_is_given or (self.workspace.typed("seed") and not self.for_training)
         return self.store.key["seed"] if self.store and not seed_is_for_data else self.config.seed
+
+    def _check_recording(self, store: Store) -> None:
+        """Only its server adds to a recording."""
+        if not store.entries:
+            raise UserError(f"{store.folder} has recorded no conversation yet. Train when it has served some.")
+        if self._content_is_given:
+            raise UserError(
+                f"{store.folder} is a server's recording, and is trained on as it is. Leave out the other data.* "
+                "settings, or choose another data.store."
+            )
+        self._refuse_differences(store, self._differences(store, {}, only_target=True))
+        if self.workspace.typed("data.rows"):
+            log.warning("data.rows is ignored, as a recording is trained on whole.")
+
+    def _recorded_so_far(self, store: Store) -> Store:
+        """The server goes on adding rows. All processes must take the same ones, and find them again to resume."""
+        if not os.access(store.folder, os.W_OK):
+            return store
+        with self.workspace.processes.main_writes() as is_main:
+            if is_main:
+                store.remember_rows()
+        current = Store(store.folder)
+        return current.as_of(next(reversed(current.manifest["earlier_rows"]))) or store
 
     def _first_backlog(self) -> Backlog:
         inputs = Inputs(self.data)

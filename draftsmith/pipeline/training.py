@@ -21,6 +21,7 @@ from draftsmith.pipeline.budget import Extension
 from draftsmith.pipeline.ownership import refuse_foreign, refuse_foreign_store
 from draftsmith.pipeline.storing import DataStage, DataSummary
 from draftsmith.pipeline.workspace import Workspace
+from draftsmith.serve.recording import is_recording, kept_whole
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 from draftsmith.train.best_head import saved_head
@@ -109,7 +110,7 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
     folder = workspace.folder
     _check_before_training(workspace)
     # A program that calls us keeps its own random state.
-    with workspace.processes.locked(folder.root), torch.random.fork_rng(devices=[]):
+    with workspace.processes.locked(folder.root), kept_whole(workspace.store_folder), torch.random.fork_rng(devices=[]):
         checkpoint = Checkpoints(folder.checkpoints).newest()
         if checkpoint:
             config, store, start, plan = _resume(workspace, checkpoint)
@@ -194,7 +195,7 @@ def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store
 
     progress = checkpoint.progress
     if extension:
-        if extension.restarts and whole_store.is_finished:
+        if extension.restarts and (whole_store.is_finished or is_recording(whole_store)):
             store = whole_store
         training_entries, _ = store.split()
         same_data = store.identity == checkpoint.data

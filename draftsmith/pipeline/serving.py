@@ -1,0 +1,81 @@
+"""The `serve` stage: from the settings to a server that is listening."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from draftsmith.data.key import store_key
+from draftsmith.data.sizes import size_in_words, stored_layers
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.limits import default_limits, tokens_that_fit
+from draftsmith.decode.scheduler import Limits
+from draftsmith.decode.sequence import Capture
+from draftsmith.decode.speculator import Speculator
+from draftsmith.paths import absolute
+from draftsmith.pipeline.decoding import open_drafters
+from draftsmith.pipeline.workspace import Workspace
+from draftsmith.serve.answer import find_response_template
+from draftsmith.serve.app import Api
+from draftsmith.serve.config import ServeConfig
+from draftsmith.serve.metrics import Metrics
+from draftsmith.serve.prepare import ServedModel
+from draftsmith.serve.recorder import Recorder
+from draftsmith.serve.recording import Recording, RecordingPlan
+from draftsmith.serve.server import Server, bound_socket, read_api_key
+from draftsmith.serve.worker import Worker
+from draftsmith.target.target import Target
+from draftsmith.terminal import log
+
+
+@contextmanager
+def open_server(workspace: Workspace) -> Iterator[Server]:
+    """On the way out, the recording is completed and the port is freed."""
+    config = workspace.settings.config
+    options = config.serve
+    with ExitStack() as stack:
+        # Everything that is quick to check comes before the target's weights.
+        api_key = read_api_key(options)
+        listener = stack.enter_context(bound_socket(options))
+        drafters = open_drafters(workspace)
+        source = workspace.source
+        response_template = find_response_template(source, options.response_template)
+        plan = _plan_recording(workspace, drafters)
+        if plan:
+            stack.enter_context(plan.claimed(source.spec))
+
+        speculator = Speculator(DrafterWeights(workspace.target, drafters), config.tree)
+        metrics = Metrics()
+        recorder = None
+        capture = None
+        if plan:
+            recording = Recording(plan, workspace.target)
+            recorder = Recorder(recording, workspace.resolve_data(config).max_length, metrics.recorded)
+            stack.callback(recorder.flush)
+            capture = Capture(recording.layers, recording.top_k)
+            log.info("Recording users' conversations in %s, up to %s.", plan.folder, size_in_words(plan.limit))
+
+        limits = _limits(options, workspace.target)
+        worker = Worker(lambda: speculator.new_engine(limits, capture), options.max_queue, metrics, recorder)
+        context = min(source.spec.context, limits.tokens or source.spec.context)
+        model = ServedModel(speculator, options.model_name or source.name, context, response_template, bool(plan))
+        log.info("Drafters: %s. Context: %d tokens.", ", ".join(drafters.names) or "none", context)
+        yield Server(Api(model, worker, api_key).app, worker, listener, options)
+
+
+def _limits(options: ServeConfig, target: Target) -> Limits:
+    usual = default_limits(target)
+    sequences = options.max_sequences or usual.sequences
+    # Finished conversations are remembered in the places that are free, so that each pays for its earlier turns once.
+    tokens = options.cache_tokens or tokens_that_fit(target)
+    return replace(usual, sequences=sequences, tokens=tokens, remembered=sequences)
+
+
+def _plan_recording(workspace: Workspace, drafters: DrafterSpec) -> RecordingPlan | None:
+    config = workspace.settings.config
+    if not config.serve.record:
+        return None
+    data = replace(workspace.resolve_data(config), features="stored")
+    key = store_key(workspace.source, data, sources={}, seed=config.seed)
+    layers = stored_layers(workspace.source.spec, data, drafters.head.taps if drafters.head else ())
+    return RecordingPlan(absolute(config.serve.record), key, layers, config.serve.record_gb * 1e9)

@@ -1,0 +1,166 @@
+"""The HTTP routes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from draftsmith.errors import UserError
+from draftsmith.serve.errors import ApiError, failed
+from draftsmith.serve.prepare import Prepared, ServedModel
+from draftsmith.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
+from draftsmith.serve.replies import ChatReply, CompletionReply, Reply
+from draftsmith.serve.worker import CLIENT_LEFT, Job, Worker
+from draftsmith.terminal import log
+
+# A body is refused unread if it is far larger than any prompt that fits. Text has about four bytes for each token.
+BODY_BYTES_PER_TOKEN = 32
+SPARE_BODY_BYTES = 2**18
+#: Clients choose what a warning says, so the log takes only this many different ones.
+MOST_LOGGED_WARNINGS = 100
+
+Asked = TypeVar("Asked", bound=GenerationRequest)
+
+
+class Api:
+    """Answers requests on the HTTP thread. `app` is what uvicorn runs."""
+
+    def __init__(self, model: ServedModel, worker: Worker, api_key: str | None) -> None:
+        self.model = model
+        self.worker = worker
+        self.api_key = api_key
+        self.body_limit = SPARE_BODY_BYTES + BODY_BYTES_PER_TOKEN * model.context
+        self.started = int(time.time())
+        self._logged_warnings: set[str] = set()
+        self._watchers: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
+
+        self.app = FastAPI(openapi_url=None)
+        self.app.add_api_route("/health", self.health)
+        self.app.add_api_route("/metrics", self.metrics)
+        self.app.add_api_route("/v1/models", self.models)
+        self.app.add_api_route("/v1/models/{name:path}", self.one_model)
+        self.app.add_api_route("/v1/chat/completions", self.chat, methods=["POST"])
+        self.app.add_api_route("/v1/completions", self.completions, methods=["POST"])
+        for kind in (ApiError, UserError, HTTPException, ClientDisconnect, Exception):
+            self.app.add_exception_handler(kind, self.refuse)
+
+    async def health(self) -> Response:
+        self.worker.check_room(0)
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self.worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self, http: Request) -> Response:
+        self._check_key(http)
+        return JSONResponse({"object": "list", "data": [self._model_entry()]})
+
+    async def one_model(self, http: Request, name: str) -> Response:
+        self._check_key(http)
+        if name != self.model.name:
+            raise ApiError(f"This server has only {self.model.name}.", HTTPStatus.NOT_FOUND, "model", "model_not_found")
+        return JSONResponse(self._model_entry())
+
+    async def chat(self, http: Request) -> Response:
+        return await self._generate(http, ChatRequest, self.model.prepare_chat, ChatReply)
+
+    async def completions(self, http: Request) -> Response:
+        return await self._generate(http, CompletionRequest, self.model.prepare_completion, CompletionReply)
+
+    async def refuse(self, http: Request, cause: Exception) -> Response:
+        error = _as_api_error(cause)
+        self.worker.metrics.refusals.labels(int(error.status)).inc()
+        headers = {"Retry-After": "1"} if error.status == HTTPStatus.TOO_MANY_REQUESTS else None
+        return JSONResponse(error.body(), error.status, headers)
+
+    async def _generate(
+        self, http: Request, kind: type[Asked], prepare: Callable[[Asked], Prepared], reply_kind: type[Reply]
+    ) -> Response:
+        arrived = time.monotonic()
+        self._check_key(http)
+        request = kind.parse(await self._read_body(http))
+        self.worker.check_room(request.answers)
+        # Tokenizing a long prompt must not hold up the streams.
+        prepared = await asyncio.to_thread(prepare, request)
+        self._log_warnings(prepared.warnings)
+
+        reply = reply_kind(self.model.name, prepared)
+        # What follows the end of an answer is nothing that a head should learn.
+        recorded = request.store is not False and not request.ignore_eos
+        jobs = [
+            Job(choice.sequence, index, reply.updates, bool(request.stream), recorded, arrived)
+            for index, choice in enumerate(prepared.choices)
+        ]
+        self.worker.submit(jobs)
+        watcher = asyncio.create_task(self._cancel_when_over(http, jobs))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+        if not request.stream:
+            return JSONResponse(await reply.whole())
+        events = await reply.stream(request.stream_options or StreamOptions())
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    async def _cancel_when_over(self, http: Request, jobs: list[Job]) -> None:
+        """ASGI reports a disconnect both when the client leaves and when the response has ended, as after an error."""
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        self.worker.cancel(jobs)
+
+    def _check_key(self, http: Request) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        # Starlette reads headers as Latin-1, so this gives the bytes that were sent.
+        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`."
+            raise ApiError(message, HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+
+    async def _read_body(self, http: Request) -> bytes:
+        # A browser lets any page post to this machine, as long as the page does not call its body JSON.
+        if "origin" in http.headers and not http.headers.get("content-type", "").startswith("application/json"):
+            raise ApiError("Send the header Content-Type: application/json.", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+        body = bytearray()
+        async for piece in http.stream():
+            body += piece
+            if len(body) > self.body_limit:
+                raise ApiError(
+                    f"The request has over {self.body_limit:,} bytes, and this model's maximum context length is "
+                    f"{self.model.context} tokens. Shorten it.",
+                    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                    code="context_length_exceeded",
+                )
+        return bytes(body)
+
+    def _model_entry(self) -> dict[str, Any]:
+        entry = {"id": self.model.name, "object": "model", "created": self.started, "owned_by": "draftsmith"}
+        return entry | {"max_model_len": self.model.context}
+
+    def _log_warnings(self, warnings: list[str]) -> None:
+        """Most clients do not show a reply's `warnings`, so whoever runs the server hears of each once."""
+        for warning in warnings:
+            if warning not in self._logged_warnings and len(self._logged_warnings) < MOST_LOGGED_WARNINGS:
+                self._logged_warnings.add(warning)
+                log.warning("In a request: %s", warning)
+
+
+def _as_api_error(cause: Exception) -> ApiError:
+    match cause:
+        case ApiError():
+            return cause
+        case UserError():
+            return ApiError(str(cause))
+        case ClientDisconnect():
+            return ApiError("The client has left.", CLIENT_LEFT)
+        case HTTPException():
+            routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
+            return ApiError(f"{cause.detail}. This server has {routes}.", cause.status_code)
+    return failed()  # uvicorn logs the traceback

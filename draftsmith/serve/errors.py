@@ -1,0 +1,29 @@
+"""Errors as OpenAI's API words them."""
+
+from http import HTTPStatus
+from typing import Any
+
+
+class ApiError(Exception):
+    """A request that gets no answer. `param` is the field at fault, and `code` a word that programs can test."""
+
+    def __init__(
+        self, message: str, status: int = HTTPStatus.BAD_REQUEST, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def unsupported(param: str, advice: str = "Leave it out.") -> ApiError:
+    return ApiError(f"This server does not support {param}. {advice}", param=param, code="unsupported_parameter")
+
+
+def failed() -> ApiError:
+    """The cause stays in the log, as it may speak of other users' requests."""
+    return ApiError("The server failed on this request. Its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -1,0 +1,78 @@
+"""What `GET /metrics` reports, in Prometheus' format."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.generation import Round
+from draftsmith.decode.sequence import Sequence
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    """The counters of one server."""
+
+    def __init__(self) -> None:
+        # Load tools add up every series whose name starts alike, and would add in the times of creation.
+        disable_created_metrics()
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        self.refusals = self._counter("draftsmith_refusals", "Requests that got an error, by HTTP status", "status")
+        self.answers = self._counter("draftsmith_answers", "Answers that have ended, by reason", "reason")
+        self.recorded = self._counter("draftsmith_recorded", "Answers offered to serve.record, by outcome", "outcome")
+        self.prompt_tokens = self._counter("draftsmith_prompt_tokens", "Tokens in prompts")
+        self.cached_tokens = self._counter("draftsmith_cached_tokens", "Tokens in prompts that were not read again")
+        self.generated_tokens = self._counter("draftsmith_generated_tokens", "Tokens in answers")
+        self.first_token = self._histogram("draftsmith_time_to_first_token_seconds", "From arrival to the first token")
+        self.duration = self._histogram("draftsmith_answer_seconds", "From arrival to the end of an answer")
+        self.running = self._gauge("draftsmith_running", "Sequences in the batch")
+        self.waiting = self._gauge("draftsmith_waiting", "Sequences in the queue")
+        self.cache_tokens = self._gauge("draftsmith_cache_tokens", "Tokens in the KV cache")
+
+        # Under vLLM's names, load tools and dashboards find these by themselves.
+        self.rounds = self._counter("vllm:spec_decode_num_drafts", "Verification rounds, with or without drafts")
+        self.drafted = self._counter("vllm:spec_decode_num_draft_tokens", "Drafted tokens")
+        self.accepted = self._counter("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
+        self.accepted_at = self._counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by depth from 0", "position"
+        )
+        self._round_count = 0
+        self._round_tokens = 0
+        acceptance = self._gauge("draftsmith_acceptance_length", "Tokens for each round since the start")
+        acceptance.set_function(lambda: self._round_tokens / self._round_count if self._round_count else 1.0)
+
+    def observe_first_token(self, sequence: Sequence, seconds: float) -> None:
+        self.first_token.observe(seconds)
+        self.prompt_tokens.inc(sequence.prompt_length)
+        self.cached_tokens.inc(sequence.cached_tokens)
+        self.generated_tokens.inc()
+
+    def observe_round(self, round_: Round) -> None:
+        accepted = len(round_.tokens) - 1  # the last is the target's own
+        self._round_count += 1
+        self._round_tokens += len(round_.tokens)
+        self.generated_tokens.inc(len(round_.tokens))
+        self.rounds.inc()
+        self.drafted.inc(len(round_.tree.tokens) - 1)
+        self.accepted.inc(accepted)
+        for position in range(accepted):
+            self.accepted_at.labels(position).inc()
+
+    def observe_end(self, reason: str, seconds: float) -> None:
+        self.answers.labels(reason).inc()
+        self.duration.observe(seconds)
+
+    def observe_load(self, engine: Engine) -> None:
+        self.running.set(len(engine.scheduler.running))
+        self.waiting.set(len(engine.scheduler.waiting))
+        self.cache_tokens.set(engine.tokens_held)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(name, meaning, registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(name, meaning, buckets=SECONDS, registry=self.registry)

@@ -1,0 +1,117 @@
+"""Listen, run uvicorn beside the engine, and stop in good order."""
+
+import ipaddress
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from draftsmith.errors import UserError
+from draftsmith.serve.config import ServeConfig
+from draftsmith.serve.worker import Worker
+from draftsmith.terminal import log
+
+#: After Ctrl-C or SIGTERM, requests have this long to finish. Docker kills a process after ten seconds.
+GRACE_SECONDS = 5.0
+#: Then their last bytes have this long to leave.
+CLOSING_SECONDS = 2
+#: Longer than clients keep an idle connection, so that none sends a request just as the server closes it.
+KEEP_ALIVE_SECONDS = 120
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def read_api_key(config: ServeConfig) -> str | None:
+    if config.api_key_env is None:
+        return None
+    key = os.environ.get(config.api_key_env, "").strip()
+    if not key:
+        # It is not quoted, as it may be the key itself.
+        raise UserError("serve.api_key_env must name an environment variable that holds the key, and it is not set.")
+    return key
+
+
+@contextmanager
+def bound_socket(config: ServeConfig) -> Iterator[socket.socket]:
+    """A taken port shows before the model is loaded. Connections are refused until `Server` listens."""
+    with _explaining(config):
+        family, kind, protocol, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        # asyncio turns off Nagle's algorithm, which would delay tokens, only for a socket that names its protocol.
+        listener = socket.socket(family, kind, protocol)
+    with listener:
+        with _explaining(config):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        if not config.api_key_env and not ipaddress.ip_address(address[0]).is_loopback:
+            log.warning(
+                "Whoever can reach %s can use this server. Set serve.api_key_env to ask for a key.", config.host
+            )
+        yield listener
+
+
+@contextmanager
+def _explaining(config: ServeConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"Could not listen on {config.host}, port {config.port}: {error}. Choose another serve.host or serve.port."
+        ) from error
+
+
+class Server:
+    """A server that is listening, and answers once `run` is called."""
+
+    def __init__(self, app: FastAPI, worker: Worker, listener: socket.socket, config: ServeConfig) -> None:
+        self.worker = worker
+        self.listener = listener
+        with _explaining(config):
+            listener.listen()
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        options = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=CLOSING_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(options)
+
+    def run(self) -> None:
+        """Serve until `stop`. Call it on the thread that loaded the model.
+
+        The engine stays there because each thread that computes gets OpenMP workers of its own, and with more workers
+        than cores they all sleep where they would spin.
+        """
+        http = threading.Thread(target=self._serve_http, name="http", daemon=True)
+        http.start()
+        try:
+            self.worker.run()
+        finally:
+            self._uvicorn.should_exit = True
+            http.join()
+
+    def stop(self) -> None:
+        """Let the requests finish, for a while. A second call ends them at once."""
+        self.worker.stop(0 if self.worker.stopping else GRACE_SECONDS)
+
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        earlier = {number: signal.signal(number, lambda *_: self.stop()) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def _serve_http(self) -> None:
+        try:
+            self._uvicorn.run([self.listener])
+        finally:
+            self.worker.stop(0)

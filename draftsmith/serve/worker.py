@@ -1,0 +1,219 @@
+"""The engine's thread. Requests reach it through one queue, and each gets its tokens back through its own."""
+
+import asyncio
+import functools
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import NamedTuple
+
+from draftsmith.decode.engine import Commit, Engine
+from draftsmith.decode.sequence import Sequence
+from draftsmith.errors import UserError, first_line
+from draftsmith.serve.errors import ApiError, failed
+from draftsmith.serve.metrics import Metrics
+from draftsmith.serve.recorder import Recorder
+from draftsmith.terminal import log
+
+#: An idle worker looks at the clock this often, for the recorder's sake.
+IDLE_SECONDS = 0.5
+#: nginx's status for a client that has left. Nobody receives it, but it is counted.
+CLIENT_LEFT = 499
+
+
+class Update(NamedTuple):
+    """New tokens of one of a request's answers. The last update of an answer says why it ended."""
+
+    choice: int
+    tokens: list[int]
+    finish_reason: str | None
+
+
+Updates = asyncio.Queue[Update | ApiError]
+
+
+@dataclass(eq=False)
+class Job:
+    """A sequence, and the request that waits for it."""
+
+    sequence: Sequence
+    choice: int
+    updates: Updates
+    streamed: bool
+    """Otherwise its tokens come in one update, which spares waking the HTTP thread in every round."""
+    recorded: bool
+    arrived: float
+    unsent: list[int] = field(default_factory=list)
+    has_begun: bool = False
+
+
+class Worker:
+    """Steps the engine in `run`. `check_room`, `submit` and `cancel` are for the HTTP thread."""
+
+    def __init__(
+        self, new_engine: Callable[[], Engine], max_queue: int, metrics: Metrics, recorder: Recorder | None
+    ) -> None:
+        self.new_engine = new_engine
+        self.engine = new_engine()
+        #: How many sequences may run and wait together.
+        self.capacity = self.engine.limits.sequences + max_queue
+        self.metrics = metrics
+        self.recorder = recorder
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._outbox: list[tuple[Updates, Update | ApiError]] = []
+        self._http_loop: asyncio.AbstractEventLoop | None = None
+        #: Those that are in the engine.
+        self._jobs: dict[Sequence, Job] = {}
+        #: These and the ones still in the inbox. Both threads change it.
+        self._unfinished = 0
+        self._counting = threading.Lock()
+        self._deadline: float | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._deadline is not None
+
+    def check_room(self, count: int) -> None:
+        """Refuse `count` more sequences if they would not be taken now."""
+        if self.stopping:
+            raise _stopping()
+        if count > self.capacity:
+            raise ApiError(f"This asks for {count} answers, and the server takes {self.capacity}. Split it.", param="n")
+        if self._unfinished + count > self.capacity:
+            raise ApiError("The queue is full. Try again shortly.", HTTPStatus.TOO_MANY_REQUESTS, code="queue_full")
+
+    def submit(self, jobs: list[Job]) -> None:
+        self._http_loop = asyncio.get_running_loop()
+        with self._counting:
+            self.check_room(len(jobs))
+            self._unfinished += len(jobs)
+            self._inbox.put(functools.partial(self._add, jobs))
+
+    def cancel(self, jobs: list[Job]) -> None:
+        """Free those of `jobs` that have not finished."""
+        self._inbox.put(functools.partial(self._abort, jobs, ApiError("The client has left.", CLIENT_LEFT)))
+
+    def stop(self, grace_seconds: float) -> None:
+        """Take no more requests, and let `run` return when all are answered or the time is up."""
+        self._deadline = time.monotonic() + grace_seconds
+
+    def run(self) -> None:
+        try:
+            while not self._is_done():
+                self._read_inbox(wait=not self.engine.busy)
+                if self.engine.busy:
+                    self._step()
+                self._send()
+                self.metrics.observe_load(self.engine)
+                if self.recorder:
+                    self.recorder.write_if_due()
+        finally:
+            self.stop(0)
+            self._read_inbox(wait=False)
+            self._abort(list(self._jobs.values()), _stopping())
+            self._send()
+
+    def _is_done(self) -> bool:
+        with self._counting:
+            return self._deadline is not None and (not self._unfinished or time.monotonic() >= self._deadline)
+
+    def _read_inbox(self, wait: bool) -> None:
+        try:
+            self._inbox.get(block=wait, timeout=IDLE_SECONDS)()
+        except queue.Empty:
+            return
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _add(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._jobs[job.sequence] = job
+            try:
+                self.engine.add(job.sequence)
+            except UserError as error:
+                self._fail(job, ApiError(str(error)))
+
+    def _abort(self, jobs: list[Job], error: ApiError) -> None:
+        for job in jobs:
+            if job.sequence in self._jobs:
+                self.engine.abort(job.sequence)
+                self._fail(job, error, "abort")
+
+    def _step(self) -> None:
+        try:
+            commits = self.engine.step()
+        except Exception:  # Running out of memory, most likely.
+            log.warning("A pass failed, and so did the requests in it.\n%s", traceback.format_exc())
+        else:
+            for commit in commits:
+                self._take(commit)
+            return
+        self._replace_engine()
+
+    def _replace_engine(self) -> None:
+        """After a pass has failed, no cache can be trusted. Those who were waiting had no part in it, and stay."""
+        waiting = list(self.engine.scheduler.waiting)
+        if len(waiting) == len(self._jobs):
+            waiting = waiting[1:]  # it failed as it let the first one in
+        for sequence in self._jobs.keys() - set(waiting):
+            sequence.caches = None
+            self._fail(self._jobs[sequence], failed())
+        self.engine = self.new_engine()
+        for sequence in waiting:
+            self.engine.add(sequence)
+
+    def _take(self, commit: Commit) -> None:
+        sequence = commit.sequence
+        job = self._jobs[sequence]
+        if sequence.error:
+            log.warning("A request failed while its tokens were chosen: %s", first_line(sequence.error))
+            self._fail(job, _sampling_failed(sequence.error))
+            return
+
+        if job.has_begun:
+            self.metrics.observe_round(commit.round)
+        else:
+            job.has_begun = True
+            self.metrics.observe_first_token(sequence, time.monotonic() - job.arrived)
+        job.unsent += commit.round.tokens
+        reason = sequence.finish_reason
+        if job.streamed or reason:
+            self._outbox.append((job.updates, Update(job.choice, job.unsent, reason)))
+            job.unsent = []
+        if reason:
+            self._retire(job, reason)
+            if self.recorder and job.recorded:
+                self.recorder.add(sequence)
+
+    def _fail(self, job: Job, error: ApiError, reason: str = "error") -> None:
+        self._retire(job, reason)
+        self._outbox.append((job.updates, error))
+
+    def _retire(self, job: Job, reason: str) -> None:
+        del self._jobs[job.sequence]
+        with self._counting:
+            self._unfinished -= 1
+        self.metrics.observe_end(reason, time.monotonic() - job.arrived)
+
+    def _send(self) -> None:
+        """All of a pass's updates cross to the HTTP thread together."""
+        if self._outbox and self._http_loop and not self._http_loop.is_closed():
+            self._http_loop.call_soon_threadsafe(_deliver, self._outbox)
+        self._outbox = []
+
+
+def _deliver(outbox: list[tuple[Updates, Update | ApiError]]) -> None:
+    for updates, update in outbox:
+        updates.put_nowait(update)
+
+
+def _stopping() -> ApiError:
+    return ApiError("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _sampling_failed(error: BaseException) -> ApiError:
+    return ApiError(f"No token can be chosen with these sampling settings ({first_line(error)}). Use milder ones.")

@@ -1,0 +1,71 @@
+"""A server in this process, with OpenAI's own client."""
+
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import openai
+import torch
+from conftest import PINNED
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftsmith.conf.loader import load_settings
+from draftsmith.conf.values import from_command_line
+from draftsmith.decode.penalties import OccurrencePenalty
+from draftsmith.pipeline.serving import open_server
+from draftsmith.pipeline.workspace import Workspace
+
+#: A request with this goes through whatever `intercept` has set up.
+INTERCEPTED = {"presence_penalty": 1.0}
+
+
+@contextmanager
+def serving(*words):
+    words = [*PINNED, "serve.port=0", "serve.model_name=tiny", "tree.nodes=6", *map(str, words)]
+    settings = load_settings(from_command_line(words))
+    with open_server(Workspace(settings, frozenset(settings.given))) as server:
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        try:
+            with (
+                httpx.Client(base_url=server.url, timeout=30, trust_env=False) as http,
+                openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0, timeout=30) as client,
+            ):
+                yield SimpleNamespace(server=server, http=http, client=client)
+        finally:
+            server.worker.stop(0)
+            thread.join()
+
+
+def ask(served, text="Hello", **options):
+    options = {"model": "tiny", "temperature": 0, "max_tokens": 24} | options
+    return served.client.chat.completions.create(messages=[{"role": "user", "content": text}], **options)
+
+
+def metric(served, name, **labels):
+    """As Prometheus' own parser reads it."""
+    samples = (
+        sample
+        for family in text_string_to_metric_families(served.http.get("/metrics").text)
+        for sample in family.samples
+    )
+    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def intercept(monkeypatch, choose):
+    """`choose` gets the length of the answer so far, and may return the next token."""
+
+    def process(self, input_ids, scores):
+        token = choose(input_ids.shape[1] - self.prompt_length)
+        return scores if token is None else torch.zeros_like(scores).index_fill(1, torch.tensor([token]), 100)
+
+    monkeypatch.setattr(OccurrencePenalty, "__call__", process)

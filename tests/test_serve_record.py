@@ -1,0 +1,151 @@
+import signal
+from types import SimpleNamespace
+
+import openai
+import pytest
+import torch
+from conftest import PINNED
+from serving import ask, metric, serving, wait_for
+from tiny import save_model, spawn
+
+import draftsmith
+from draftsmith.data.document import annotate
+from draftsmith.data.store import Store
+from draftsmith.errors import UserError
+from draftsmith.serve import recorder
+
+STEPS = ["train.batch_tokens=128", "train.lr=0.02", *PINNED]
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """Each conversation is written as soon as it ends."""
+    monkeypatch.setattr(recorder, "SHARD_SECONDS", 0)
+
+
+def converse(served, numbers):
+    """Returns when the recorder has dealt with them all."""
+    before = metric(served, "draftsmith_recorded_total")
+    for number in numbers:
+        ask(served, f"Question {number}", max_tokens=16, extra_body={"min_tokens": 16})
+    wait_for(lambda: metric(served, "draftsmith_recorded_total") == before + len(numbers))
+
+
+def rows(folder):
+    return [entry.row for entry in Store(folder).entries]
+
+
+def test_a_recording_holds_what_the_target_computes_and_a_head_learns_from_it(trained, target, tmp_path, cli):
+    folder = tmp_path / "traffic"
+    prompts = [f"The same long opening, and then question {number}" for number in range(6)]
+    with serving(f"output_dir={trained}", f"serve.record={folder}", "data.max_length=80") as served:
+        texts = [ask(served, prompt, max_tokens=12).choices[0].message.content for prompt in prompts]
+        ask(served, "A secret", store=False)
+        ask(served, "A load test", extra_body={"ignore_eos": True})
+        ask(served, "Too long " * 9)
+        ask(served, "Cut off at the limit", max_tokens=99, extra_body={"min_tokens": 99})
+        wait_for(lambda: metric(served, "draftsmith_recorded_total", outcome="too_long") == 1)
+
+    store = Store(folder)
+    *documents, cut_off = [store.read(entry) for entry in store.entries]
+    assert len(cut_off.tokens) == 80
+    for prompt, text, document in zip(prompts, texts, documents, strict=True):
+        start = document.first_answer.start
+        assert document.tokens[:start] == target.chat.prompt_tokens(prompt)
+        assert target.chat.decode(document.tokens[start:]) == text
+    for document in [*documents, cut_off]:
+        fresh = annotate(target, document, store.layers, top_k=32).signals
+        torch.testing.assert_close(document.signals.features, fresh.features, atol=0.02, rtol=0.02)
+        torch.testing.assert_close(document.signals.teacher_logprobs, fresh.teacher_logprobs, atol=0.01, rtol=0.01)
+        assert torch.equal(document.signals.teacher_ids[:, 0], fresh.teacher_ids[:, 0])
+    assert folder.stat().st_mode & 0o077 == 0
+
+    words = [f"data.store={folder}", f"train.init_from={trained / 'head'}", "train.max_steps=20", *STEPS]
+    cli("train", f"output_dir={tmp_path / 'tuned'}", *words)
+    assert rows(folder) == list(range(7))
+    before, after = (
+        draftsmith.load(head=run / "head", nodes=6, dtype="float32").generate(prompts[0], 12).acceptance_length
+        for run in (trained, tmp_path / "tuned")
+    )
+    assert after > before
+
+
+def test_a_recording_keeps_its_newest_within_its_limit_but_never_takes_from_training(
+    trained, tmp_path, at_once, caplog
+):
+    folder = tmp_path / "traffic"
+    words = [f"output_dir={trained}", f"serve.record={folder}", "serve.record_gb=0.0003"]
+    settings = {"data.store": folder, "train.init_from": trained / "head", "train.batch_tokens": 32}
+
+    def train(steps, on_step=None):
+        return draftsmith.Run(tmp_path / "tuned", settings=settings | {"train.max_steps": steps}).train(on_step)
+
+    with serving(*words) as served:
+        with pytest.raises(UserError, match="no conversation yet"):
+            train(2)
+        converse(served, range(3))
+        assert train(2).steps == 2
+        converse(served, range(3, 5))
+        assert train(4).steps == 4  # it goes on, with the new rows
+        assert "5 rows read" in caplog.text
+
+        def fill_up(step):
+            if len(rows(folder)) == 5:
+                converse(served, range(5, 20))
+
+        train(7, fill_up)
+        assert rows(folder)[0] == 0 and metric(served, "draftsmith_recorded_total", outcome="in_use") > 0
+        converse(served, range(20, 25))
+    assert rows(folder)[-5:] == list(range(20, 25))
+    assert rows(folder)[0] > 0
+    assert 200_000 < sum(path.stat().st_size for path in folder.iterdir()) <= 300_000
+
+    kept = rows(folder)
+    with pytest.raises(UserError, match="which is more than"), serving(*words, "serve.record_gb=0.0001"):
+        pass
+    assert rows(folder) == kept
+
+
+def test_a_recording_is_one_servers_of_one_model_and_takes_no_other_rows(model_dir, tmp_path, cli, at_once):
+    folder = tmp_path / "traffic"
+    words = [f"target.name={model_dir}", f"serve.record={folder}", "serve.port=0", f"output_dir={tmp_path / 'run'}"]
+    with serving(*words) as served:
+        converse(served, [0])
+        assert "Another run is using" in cli("serve", *words, status=2).err
+    other = save_model(tmp_path / "other", seed=1)
+    assert "target.revision was" in cli("serve", *words, f"target.name={other}", status=2).err
+    assert "target.revision was" in cli("train", *words, f"data.store={folder}", f"target.name={other}", status=2).err
+    assert "trained on as it is" in cli("data", *words, f"data.store={folder}", "data.temperature=1", status=2).err
+    assert rows(folder) == [0]
+
+
+def test_a_disk_that_fails_does_not_end_the_serving(model_dir, tmp_path, at_once, monkeypatch, caplog):
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    with serving(f"target.name={model_dir}", f"serve.record={tmp_path}") as served:
+        with monkeypatch.context() as patch:
+            patch.setattr("draftsmith.data.store.save_file", full)
+            converse(served, [0])
+        converse(served, [1])
+    assert rows(tmp_path) == [1] and "No space left" in caplog.text
+
+
+def test_the_command_completes_its_recording_on_sigterm_and_goes_on_after_a_kill(model_dir, tmp_path, at_once):
+    words = [f"target.name={model_dir}", f"serve.record={tmp_path}", "serve.port=0", "serve.model_name=tiny"]
+    with serving(*words) as served:
+        converse(served, [0])
+    # All that a kill can leave is a shard that is half written.
+    half_written = tmp_path / ".shard-000000001.safetensors.partial"
+    half_written.write_bytes(b"half")
+    with spawn("serve", *words, "tree.nodes=4", *PINNED) as process:
+        try:
+            address = next(line for line in process.stdout if line.startswith("Serving at ")).split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            with openai.OpenAI(base_url=address, api_key="any") as client:
+                ask(SimpleNamespace(client=client))
+            process.send_signal(signal.SIGTERM)
+            assert (process.communicate(timeout=60)[0], process.returncode) == ("", 0)
+        finally:
+            process.kill()
+    assert rows(tmp_path) == [0, 1] and not half_written.exists()
