@@ -17,6 +17,8 @@ def find_fault(check: Check, failures: type[Exception] = Exception) -> str | Non
     """What `check` found wrong, if anything. Raising one of `failures` is a fault too."""
     try:
         return check()
+    except torch.OutOfMemoryError:
+        raise  # That is no fault of the fast path, and the user can mend it.
     except failures as error:  # Compilers, drivers and unsupported models fail in every way there is.
         return _describe(error)
 

@@ -10,7 +10,8 @@ from scripted import Oracle
 from tiny import make_head, make_model, make_target, make_tokenizer, reference
 
 import draftsmith
-from draftsmith.data.document import Document, annotate
+from draftsmith.data.annotation import annotate
+from draftsmith.data.document import Document
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import BatchCosts, Costs
 from draftsmith.decode.drafters.spec import DrafterSpec

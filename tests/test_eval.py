@@ -133,3 +133,23 @@ def test_prompts_from_the_training_data_are_flagged(model_dir, tmp_path, cli):
 def test_loops_are_told_from_prose():
     assert loops([*range(20), *[1, 2, 3] * 20])
     assert not loops([*range(50), *range(12)]) and not loops([1])
+
+
+def test_load_is_measured_with_and_without_drafts(evaluate, model_dir, tmp_path):
+    # The model drafts for itself, so nearly every draft is accepted.
+    words = [f"drafter.model={model_dir}", "eval.drafters=[model]", "eval.baselines=[]"]
+    results, said = evaluate(*words, "eval.concurrency=[4,1]")
+    one, four = results["load"]
+    assert [(entry["concurrency"], entry["requests"], entry["identical_outputs"]) for entry in (one, four)] == [
+        (1, 5, 5),
+        (4, 8, 8),
+    ]
+    assert one["acceptance_length"] == pytest.approx(results["results"][0]["acceptance_length"], rel=0.15)
+    assert four["speedup"] == pytest.approx(four["tokens_per_second"] / four["plain_tokens_per_second"])
+    assert 0 < four["latency"]["time_to_first_token"] <= four["latency"]["time_to_first_token_p95"]
+    assert "Under load" in said.out and "Latency against load" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("value", ["0", "[1,two]", "100000"])
+def test_an_absurd_load_is_refused(evaluate, value):
+    assert "eval.concurrency must be whole numbers" in evaluate(f"eval.concurrency={value}", status=2)[1].err

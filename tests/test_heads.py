@@ -8,7 +8,8 @@ import torch
 from tiny import HEADS, make_head, make_target, reference
 
 import draftsmith
-from draftsmith.data.document import Document, annotate
+from draftsmith.data.annotation import annotate
+from draftsmith.data.document import Document
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.decode.tree import Node
 from draftsmith.heads import attention

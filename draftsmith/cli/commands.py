@@ -15,16 +15,21 @@ from draftsmith.decode.generation import Generation, sourced_tokens
 from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.prompt import check_prompt
 from draftsmith.decode.streaming import text_pieces
+from draftsmith.doctor.checks import run_checks
+from draftsmith.doctor.environment import describe_machine
+from draftsmith.doctor.speeds import measure_speeds
 from draftsmith.errors import UserError
 from draftsmith.eval.report import merge, write_report
 from draftsmith.eval.report.summary import print_summary
 from draftsmith.eval.results import Results
 from draftsmith.layout import RunFolder
+from draftsmith.memory import out_of_memory_advice
 from draftsmith.pipeline import decoding, saved
 from draftsmith.pipeline.estimate import estimate
 from draftsmith.pipeline.ownership import refuse_foreign
 from draftsmith.pipeline.run import Run
 from draftsmith.pipeline.workspace import Workspace
+from draftsmith.target.devices import choose_device
 from draftsmith.terminal import console, log, printable
 
 COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green"}
@@ -164,6 +169,24 @@ def report(settings: Settings, *files: str) -> int:
     print_summary(merge(runs))
     _say(f"Report: {folder.report}")
     return 0
+
+
+def doctor(settings: Settings) -> int:
+    """Plain text, to be pasted into a bug report."""
+    device = choose_device(settings.config.target.device)
+    for title, fact in describe_machine(device).items():
+        _say(f"{title + ':':<12}{fact}")
+    _say("")
+    failed = False
+    for outcome in run_checks(device):
+        failed |= outcome.state == "FAILED"
+        _say(f"{outcome.state:<8}{outcome.title}. {outcome.detail}".rstrip().replace(str(Path.home()), "~"))
+    with out_of_memory_advice("target"):
+        speeds = measure_speeds(device)
+    _say(f"\n{speeds.caption}\n{'':<24}{'ms':>8}{'limit':>8}{'ratio':>8}")
+    for work, seconds, limit in speeds.rows:
+        _say(f"{work:<24}{1000 * seconds:>8.1f}{1000 * limit:>8.1f}{seconds / limit:>7.2f}x")
+    return int(failed)
 
 
 def _print_evaluation(results: Results, folder: RunFolder) -> int:

@@ -86,6 +86,12 @@ COMMANDS = {
         ("output_dir",),
         ["runs/a/results.json runs/b/results.json output_dir=runs/both"],
     ),
+    "doctor": Command(
+        "doctor",
+        "check this machine's fast paths, and print their speed",
+        ("target.device",),
+        ["", "target.device=cpu"],
+    ),
 }
 
 

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 
+from draftsmith.data.annotation import annotate
 from draftsmith.data.answers import Answerer, NumberedPrompt
 from draftsmith.data.config import ResolvedDataConfig
-from draftsmith.data.document import Document, annotate
+from draftsmith.data.document import Document
 from draftsmith.data.duplicates import row_digest
 from draftsmith.data.prepare import Preparer
 from draftsmith.data.readers.formats import Conversation, Dropped

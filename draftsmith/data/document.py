@@ -1,13 +1,9 @@
 """A training document, and what the target knows about it."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
-
-from draftsmith.target.session import prefill_chunks
-from draftsmith.target.signals import TargetSignals, to_signals
-from draftsmith.target.target import Target
+from draftsmith.target.signals import TargetSignals
 
 
 @dataclass
@@ -48,18 +44,3 @@ class Document:
         start = self.loss_mask.index(True)
         end = [*self.loss_mask, False].index(False, start)
         return range(start, end)
-
-
-@torch.no_grad()
-def annotate(target: Target, document: Document, layers: tuple[int, ...], top_k: int) -> Document:
-    """Run the target over a document, and return a copy that has its signals."""
-    session = target.session(layers)
-    inputs = document.tokens[:-1]
-    answer_start = document.loss_mask.index(True, 1)
-    # The prompt is never supervised, so only its last position needs logits.
-    pieces = [to_signals(session.prefill(inputs[:answer_start]), top_k)]
-    # The rest goes in chunks, each cut down to its top k before the next, so that few whole logits are held.
-    for _, chunk in prefill_chunks(inputs, answer_start):
-        output = session.prefill(chunk, every_logit=True)
-        pieces.append(to_signals(output, top_k))
-    return replace(document, signals=TargetSignals.join(pieces))

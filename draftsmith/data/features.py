@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from draftsmith.data.document import Document, annotate
+from draftsmith.data.annotation import Annotator
+from draftsmith.data.document import Document
 from draftsmith.data.store import Entry, Store
 from draftsmith.errors import UserError
 from draftsmith.target.spec import SharedEmbeddings
@@ -15,6 +16,8 @@ class FeatureSource(Protocol):
 
     #: The indices into `hidden_states` that features hold, ascending. The last is the final state.
     layers: tuple[int, ...]
+    #: Whether fetching keeps the training device busy. If not, another thread may do it meanwhile.
+    runs_target: bool
 
     def shared_embeddings(self) -> SharedEmbeddings: ...
 
@@ -25,6 +28,8 @@ class FeatureSource(Protocol):
 
 class StoredFeatures:
     """Reads signals from the store's shards. The target is not loaded."""
+
+    runs_target = False
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -38,19 +43,21 @@ class StoredFeatures:
 
 
 class LocalFeatures:
-    """Runs the target on each document, for a store that holds only tokens."""
+    """Runs the target on each batch, for a store that holds only tokens. The signals stay on its device."""
+
+    runs_target = True
 
     def __init__(self, store: Store, target: Target, taps: tuple[int, ...]) -> None:
         self.store = store
         self.target = target
         self.layers = tuple(sorted({*taps, store.spec.num_layers}))
+        self.annotator = Annotator(target, self.layers, store.key["data"]["top_k"])
 
     def shared_embeddings(self) -> SharedEmbeddings:
         return self.target.frozen
 
     def fetch(self, entries: list[Entry]) -> list[Document]:
-        top_k = self.store.key["data"]["top_k"]
-        return [annotate(self.target, self.store.read(entry), self.layers, top_k) for entry in entries]
+        return self.annotator.annotate([self.store.read(entry) for entry in entries])
 
 
 def open_features(store: Store, taps: tuple[int, ...], load_target: Callable[[], Target]) -> FeatureSource:

@@ -56,7 +56,7 @@ class ServerAnswerer:
         patient_until = time.monotonic() + FIRST_ANSWER_SECONDS
         answers = 0
         failures = 0
-        with _event_loop(self.connection) as loop:
+        with event_loop(self.connection) as loop:
             while not out_of_time() or (not answers and time.monotonic() < patient_until):
                 for row, prompt in itertools.islice(prompts, self.config.server.concurrency - len(running)):
                     running[asyncio.run_coroutine_threadsafe(self._document(row, prompt), loop)] = row
@@ -182,7 +182,7 @@ class ServerAnswerer:
 
 
 @contextmanager
-def _event_loop(connection: Connection) -> Iterator[asyncio.AbstractEventLoop]:
+def event_loop(connection: Connection) -> Iterator[asyncio.AbstractEventLoop]:
     """A loop in a thread of its own, so that requests go on while the caller works. Leaving cancels them all."""
     loop = asyncio.new_event_loop()
 

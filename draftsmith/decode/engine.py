@@ -5,13 +5,11 @@ Decoding, serving, evaluating and writing training data are all clients of `add`
 """
 
 import functools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.decode.generation import Round
@@ -21,9 +19,11 @@ from draftsmith.decode.scheduler import Chunk, Limits, Scheduler
 from draftsmith.decode.sequence import Capture, Sequence
 from draftsmith.decode.tree import TARGET, Tree
 from draftsmith.errors import UserError
+from draftsmith.target.backends.base import Output
+from draftsmith.target.backends.graphs import steady_clock
 from draftsmith.target.cache import index_for
 from draftsmith.target.session import Feed, SessionPool
-from draftsmith.target.signals import TargetSignals
+from draftsmith.target.signals import TargetSignals, with_untaught_start
 
 
 class Commit(NamedTuple):
@@ -101,7 +101,7 @@ class Engine:
     def step(self) -> list[Commit]:
         """One pass of the target. A sequence whose prompt is not yet read to its end gets no commit."""
         # Reading the drafts and the target's choices already waits for the device, so these clocks need not.
-        started_at = time.perf_counter()
+        started_at = steady_clock()
         decoding, chunks = self.scheduler.schedule()
         if not decoding and not chunks:
             return []
@@ -112,23 +112,27 @@ class Engine:
         trees = [_tree_part(sequence, proposal.tree) for sequence, proposal in zip(decoding, proposals, strict=True)]
         prompts = [_prompt_part(chunk) for chunk in chunks]
         parts = trees + prompts
-        drafted_at = time.perf_counter()
+        drafted_at = steady_clock()
 
         # 2. Verify all nodes in one pass, and accept a path in each tree.
         output = self.pool.run([part.feed for part in parts])
-        logits = PassLogits(output.logits, self.capture.top_k if self.capture else 1)
+        logits = self._logits_of(output)
         self._accept(parts, logits)
-        verified_at = time.perf_counter()
+        verified_at = steady_clock()
 
         # 3. Commit those paths to the caches.
         self.pool.keep([(part.sequence.session, part.round.path) for part in trees if part.round])
-        self._hand_over(parts, output.features, logits)
+        sound = [part for part in parts if not part.sequence.error]
+        self._observe(sound, output.features)
+        if logits.features is not None:
+            for part in sound:
+                part.sequence.capture(_signals(part, logits), part.start)
         for part, proposal in zip(trees, proposals, strict=True):
             part.sequence.drafting.record(proposal, len(part.rows))
         for part in prompts:
             part.sequence.drafting.catch_up()
 
-        seconds = time.perf_counter() - started_at
+        seconds = steady_clock() - started_at
         for part in prompts:
             part.sequence.reading_seconds += seconds
         commits = [Commit(part.sequence, part.round) for part in parts if part.round]
@@ -144,6 +148,12 @@ class Engine:
             if sequence.finished:
                 self.scheduler.retire(sequence)
         return commits
+
+    def _logits_of(self, output: Output) -> PassLogits:
+        if self.capture is None:
+            return PassLogits(output.logits)
+        layers, top_k = self.capture
+        return PassLogits(output.logits, top_k, self._layers(output.features, layers) if layers else None)
 
     def _accept(self, parts: list[_Part], logits: PassLogits) -> None:
         """Choose each sequence's new tokens, and note the rows of the pass that it keeps."""
@@ -181,10 +191,9 @@ class Engine:
             sequence.finish_reason = "error"
         return round_
 
-    def _hand_over(self, parts: list[_Part], features: Tensor, logits: PassLogits) -> None:
-        """Give the features of the kept rows to the drafters, and to the capture."""
-        parts = [part for part in parts if not part.sequence.error]
-        if not parts or not (self.proposer.drafters or self._captures):
+    def _observe(self, parts: list[_Part], features: Tensor) -> None:
+        """Give the features of the kept rows to the drafters."""
+        if not parts or not self.proposer.drafters:
             return
         kept_rows = [row for part in parts for row in part.rows]
         if len(kept_rows) < len(features):
@@ -196,15 +205,6 @@ class Engine:
             # Drafters take the text up to the token after their newest position.
             text = tokens if part.tree else tokens[: part.start + len(part.rows) + 1]
             part.sequence.drafting.observe(text, its_features)
-
-        if self.capture and self._captures:
-            stored = self._layers(features, self.capture.layers).bfloat16().cpu()
-            for part, its_features in zip(parts, stored.split(counts), strict=True):
-                part.sequence.capture(_signals(its_features, logits, part.logit_rows), part.start)
-
-    @property
-    def _captures(self) -> bool:
-        return bool(self.capture and self.capture.layers)
 
     def _layers(self, features: Tensor, layers: tuple[int, ...]) -> Tensor:
         """Some of the pool's layers, from `features` `[rows, layers, width]`."""
@@ -230,10 +230,9 @@ def _prompt_part(chunk: Chunk) -> _Part:
     return _Part(sequence, feed, chunk.start, tree=Tree.root_only(sequence.tokens[-1]) if chunk.is_last else None)
 
 
-def _signals(features: Tensor, logits: PassLogits, logit_rows: list[int] | range) -> TargetSignals:
-    """Copies, so that a long sequence does not keep every batch's alive. Leading rows without logits get zeros."""
-    ids, logprobs = (part.index_select(0, index_for(part, logit_rows)) for part in logits.teacher)
-    if len(ids) < len(features):
-        leading_rows = (0, 0, len(features) - len(ids), 0)
-        ids, logprobs = F.pad(ids, leading_rows), F.pad(logprobs, leading_rows)
-    return TargetSignals(features.clone(), ids, logprobs)
+def _signals(part: _Part, logits: PassLogits) -> TargetSignals:
+    """Copies of its rows, so that a long sequence does not keep every batch's alive."""
+    ids, logprobs, features = logits.captured
+    taught = index_for(ids, part.logit_rows)
+    kept = features.index_select(0, index_for(features, part.rows))
+    return with_untaught_start(kept, ids.index_select(0, taught), logprobs.index_select(0, taught))

@@ -1,9 +1,9 @@
 """How large a batch the device at hand can take."""
 
-import psutil
 import torch
 
 from draftsmith.decode.scheduler import Limits
+from draftsmith.memory import free_memory
 from draftsmith.target.cache import bytes_per_token
 from draftsmith.target.target import Target
 
@@ -20,10 +20,7 @@ def default_limits(target: Target) -> Limits:
 
 def tokens_that_fit(target: Target) -> int:
     """The tokens of KV cache that free memory allows, and at least one whole context."""
-    if target.device.type == "cuda":
-        free_bytes, _ = torch.cuda.mem_get_info(target.device)
-    else:
-        free_bytes = psutil.virtual_memory().available
+    free_bytes = free_memory(target.device)
     dtype = torch.float32 if target.device.type == "cpu" else target.dtype  # as in the CPU kernel
     tokens = int(free_bytes * SHARE_OF_FREE_MEMORY) // bytes_per_token(target.spec, dtype)
     return max(tokens, target.spec.context)

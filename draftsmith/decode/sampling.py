@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from draftsmith.decode.streaming import StopStrings
-from draftsmith.target.signals import topk_logprobs
+from draftsmith.target.signals import teacher_of
 from draftsmith.target.target import Target
+from draftsmith.transfers import to_host
 
 # These two are transformers' own. Each takes the tokens so far, `[1, length]`, and scores, `[1, vocabulary]`.
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -35,9 +36,11 @@ def generate_arguments(target: Target, temperature: float, top_k: int | None, to
 class PassLogits:
     """The logits of one pass, `[rows, vocabulary]`. Each way of reading them waits for the device only once."""
 
-    def __init__(self, logits: Tensor, top_k: int = 1) -> None:
+    def __init__(self, logits: Tensor, top_k: int = 1, features: Tensor | None = None) -> None:
+        """`features` are those to be captured, if any."""
         self.logits = logits
         self.top_k = top_k
+        self.features = features
 
     def best(self, row: int) -> int:
         if self.logits.is_cpu:
@@ -46,15 +49,15 @@ class PassLogits:
         return self._all_best[row]
 
     def candidates(self, row: int) -> list[tuple[int, float]]:
-        """The row's part of `teacher`: tokens with their log-probabilities, best first."""
-        ids, logprobs = self.teacher
+        """The row's `top_k` tokens with their log-probabilities, best first, rounded as a store holds them."""
+        ids, logprobs, *_ = self.captured
         return list(zip(ids[row].tolist(), logprobs[row].tolist(), strict=True))
 
     @functools.cached_property
-    def teacher(self) -> tuple[Tensor, Tensor]:
-        """The `top_k` ids and log-probabilities of every row, on the CPU and as a store holds them."""
-        logprobs, ids = topk_logprobs(self.logits, self.top_k)
-        return ids.int().cpu(), logprobs.half().cpu()
+    def captured(self) -> list[Tensor]:
+        """On the CPU: the teacher's ids and log-probabilities, and any features in bfloat16."""
+        features = [] if self.features is None else [self.features.bfloat16()]
+        return to_host(*teacher_of(self.logits, self.top_k), *features)
 
     @functools.cached_property
     def _on_host(self) -> np.ndarray:

@@ -9,8 +9,9 @@ from draftsmith.decode.params import SamplingParams
 from draftsmith.errors import UserError, require_at_least, require_choice
 
 BASELINES = ("generate", "prompt_lookup", "assistant")
+MAX_CONCURRENCY = 1024
 DRAFTERS = ("head", "model", "lookup")
-#: The settings of the measurement in a serving engine. All the others need the first.
+#: The settings of the measurement in a serving engine. All the others but `concurrency` need the first.
 ENGINE_SETTINGS = (
     "engine",
     "engine_command",
@@ -74,7 +75,8 @@ class EvalConfig:
     """Drafted tokens a round in the engine: a number, or a list of them to compare. Without it, 2 and 4 are tried,
     and the whole block of a head that drafts one."""
     concurrency: Any = None
-    """Requests that the engine gets at once: a number, or a list of them to compare. Without it, 1 and 4."""
+    """Requests at once: a number, or a list of them. Throughput and latency are measured at each, with and without
+    drafts: in `eval.engine`, where it defaults to 1 and 4, or else in draftsmith's own engine."""
     levers: bool = True
     """Also try the engine's other ways to draft, such as its n-grams and a least draft probability."""
     side_by_side: bool = False
@@ -130,8 +132,12 @@ class EvalConfig:
     def _check_engine(self) -> None:
         """How the keys go together. Their values are checked by the plan of the measurement."""
         if self.engine is None:
+            if not all(type(load) is int and 1 <= load <= MAX_CONCURRENCY for load in self.loads):
+                raise UserError(
+                    f"eval.concurrency must be whole numbers from 1 to {MAX_CONCURRENCY}, not {self.concurrency}."
+                )
             for name in ENGINE_SETTINGS:
-                if getattr(self, name) != getattr(EvalConfig, name):
+                if name != "concurrency" and getattr(self, name) != getattr(EvalConfig, name):
                     raise UserError(f"eval.{name} needs eval.engine. Set that to llama.cpp, vllm or sglang.")
         elif 0 not in self.temperatures:
             raise UserError(

@@ -170,6 +170,8 @@ class Lineup:
 
 def check_lineup(config: EvalConfig, available: list[str]) -> None:
     """Refuse settings that need a drafter whose name is not in `available`."""
+    if config.loads and not available:
+        raise UserError("eval.concurrency needs a drafter to compare. Set drafter.head or drafter.lookup=true.")
     needed = [name for mix in config.mixes for name in mix]
     if "assistant" in config.baselines:
         needed.append("model")

@@ -9,18 +9,30 @@ from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval.chain import chain_entries, replay_chains
 from draftsmith.eval.config import ENGINE_SETTINGS, EvalConfig
-from draftsmith.eval.contenders import Contender, Lineup, build_lineup
+from draftsmith.eval.contenders import Contender, Draftsmith, Lineup, build_lineup
 from draftsmith.eval.engines.redaction import redact, redact_words
 from draftsmith.eval.examples import choose_examples
+from draftsmith.eval.load import measure_load
 from draftsmith.eval.metrics import Comparison
 from draftsmith.eval.outputs import check_outputs, write_outputs
 from draftsmith.eval.provenance import describe_environment, leak_warnings, training_curve
 from draftsmith.eval.questions import Question
-from draftsmith.eval.results import FORMAT_VERSION, GENERATE, PLAIN, Entry, Environment, Results, Settings
+from draftsmith.eval.results import (
+    FORMAT_VERSION,
+    GENERATE,
+    PLAIN,
+    Entry,
+    Environment,
+    LoadEntry,
+    Results,
+    Settings,
+    merit,
+)
 from draftsmith.eval.runner import run_questions
 from draftsmith.eval.turns import Turn
 from draftsmith.files import digest
 from draftsmith.layout import RunFolder
+from draftsmith.terminal import progress
 
 # Settings that change no recorded answer, so an interrupted evaluation resumes under other values of them.
 UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance", *ENGINE_SETTINGS}
@@ -85,6 +97,8 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
     turns = run_questions(target, evaluation.questions, lineup, question_journal, evaluation.seed)
     entries, baselines = _entries(turns, lineup)
 
+    load = [] if config.engine else _load_entries(lineup, entries, turns, evaluation)
+
     # Replaying comes after all timings, and so cannot disturb them.
     chain_journal = folder.eval_journal(f"{key}-chain")
     chain = []
@@ -102,6 +116,7 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
         results=entries,
         baselines=baselines,
         chain=chain,
+        load=load,
         warnings=warnings,
         examples=choose_examples(turns, most_accepted.name, target.chat),
         training=training,
@@ -110,6 +125,28 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
     # The replays go first: they hold only for the answers in the other journal.
     journals = [chain_journal, question_journal]
     return OwnMeasurement(results, [turn["prompt_ids"] for turn in turns], journals)
+
+
+def _load_entries(lineup: Lineup, entries: list[Entry], turns: list[Turn], evaluation: Evaluation) -> list[LoadEntry]:
+    """The best decoder at each of `eval.concurrency`."""
+    config = evaluation.config
+    if not config.loads:
+        return []
+    by_label = {contender.label: contender for contender in lineup.contenders}
+    best = by_label[max(entries, key=merit).name]
+    plain = by_label[str(lineup.baseline_label(PLAIN, best.temperature))]
+    assert isinstance(best, Draftsmith) and isinstance(plain, Draftsmith)
+    requests = [
+        (turn["prompt_ids"], config.sampling(best.temperature, evaluation.seed + index))
+        for index, turn in enumerate(turns)
+    ]
+    loads = sorted(set(config.loads))
+    measured = []
+    with progress("load") as show:
+        for load in loads:
+            measured.append(measure_load(best.label, best.speculator, plain.speculator, requests, load))
+            show(len(measured) / len(loads), f"{load} at once")
+    return measured
 
 
 def _without_secrets(config: EvalConfig) -> dict[str, Any]:

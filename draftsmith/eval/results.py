@@ -152,6 +152,32 @@ class ChainEntry(Record):
     """In merged results, the name of its run."""
 
 
+class Latency(Record):
+    """Seconds that a request waits, as medians over requests."""
+
+    time_to_first_token: float
+    time_to_first_token_p95: float
+    time_per_token: float | None
+    """After the first. None if no answer got past it."""
+
+
+class LoadEntry(Record):
+    """A decoder of ours at one load, against plain decoding at that load. Rates include reading the prompts."""
+
+    name: str
+    concurrency: int
+    requests: int
+    acceptance_length: float
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    speedup: float
+    speedup_interval: Interval | None
+    latency: Latency
+    plain_latency: Latency
+    identical_outputs: int | None
+    """None for sampled output, which is not compared."""
+
+
 class EngineEntry(Record):
     """One setting of a serving engine at one load, against that engine's plain decoding of the same requests."""
 
@@ -255,6 +281,8 @@ class Results(Record):
     baselines: list[Entry]
     chain: list[ChainEntry] = []
     """An entry for each draft length. Empty if there is no head, or if the file does not have it."""
+    load: list[LoadEntry] = []
+    """With `eval.concurrency` and no `eval.engine`, an entry for each load."""
     engine: list[EngineEntry] = []
     """With `eval.engine`, an entry for each setting and load."""
     engine_advice: list[EngineAdvice] = []

@@ -1,9 +1,9 @@
 """The interface that every head implements."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ Carry = tuple[Tensor, ...]
 # Far beyond published heads, which have up to five layers and draft up to 16 tokens. They stop a typing error
 # from building or unrolling a head for hours.
 MAX_DEPTH = 128
+#: The values of one layer in a sample that is held whole.
+MOST_HELD_VALUES = 2**27
 MAX_LAYERS = 64
 
 # What `auto` options go by.
@@ -85,6 +87,14 @@ class KernelLayers:
     output: Callable[[], nn.Module]
     #: Whether the next step reads the state after the final norm, and not the last layer's output.
     feeds_back_normed: bool
+
+
+class Sample(NamedTuple):
+    """Consecutive positions of the target's answers, in float32."""
+
+    features: Tensor  # [positions, taps, width]
+    tokens: Tensor  # [positions]
+    final: Tensor  # [positions, width]
 
 
 class Head(nn.Module):
@@ -171,6 +181,15 @@ class Head(nn.Module):
             first = self.readout(depth)[0]
             if isinstance(first, nn.Linear) and first.in_features == self.target.hidden_size:
                 first.weight.copy_(self.frozen.unembedding[self.vocabulary])
+
+    def fit_start_in_pieces(self, pieces: Iterable[Sample]) -> None:
+        """Fit to a sample that may be too large to hold. By default, `fit_start` gets as much as fits in a few GB."""
+        held: list[Sample] = []
+        for piece in pieces:
+            held.append(piece)
+            if sum(one.final.numel() for one in held) >= MOST_HELD_VALUES:
+                break
+        self.fit_start(*(torch.cat(parts) for parts in zip(*held, strict=True)))
 
     def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
         """Fit starting weights in closed form to consecutive positions. Follows `initialise`."""

@@ -1,5 +1,7 @@
 """What a head's rows may attend to. Training and decoding differ only in the context that they pass."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -63,7 +65,8 @@ class PackedContext(Context):
         memory = self.memory[layer]
         pack = Pack(self.positions, self.lengths, self.rows)
         if mask is None and flex.suits(queries, memory):
-            return flex.attend_pack(flex.compiled_kernel(), queries, memory, pack, own)
+            fused = functools.partial(flex.attend_pack, flex.compiled_kernel())
+            return flex.FLEX.guard(fused, attend_by_document)(queries, memory, pack, own)
         return attend_by_document(queries, memory, pack, own, mask)
 
 

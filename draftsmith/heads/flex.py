@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from draftsmith.fallback import FastPath
 from draftsmith.heads.attention import Pack, attend_by_document
+from draftsmith.transfers import to_device
 
 #: `flex_attention`, compiled or not.
 Kernel = Callable[..., Any]
@@ -19,6 +20,8 @@ Kernel = Callable[..., Any]
 BLOCK = 128
 # The relative error that the self-check allows. It leaves room for half precision, and a wrong mask is far beyond it.
 TOLERANCE = 0.05
+#: Later calls can fail too: torch gives up after eight recompilations.
+FLEX = FastPath("Training without flex attention, which failed")
 
 
 @functools.cache
@@ -32,7 +35,7 @@ def suits(queries: Tensor, memory: Tensor) -> bool:
     _, kv_heads, length, _ = memory.shape
     if not memory.is_cuda or not torch.is_grad_enabled() or min(length, rows) <= BLOCK:
         return False
-    return _passes_self_check(memory.device, memory.dtype, heads, size, kv_heads)
+    return FLEX.working and _passes_self_check(memory.device, memory.dtype, heads, size, kv_heads)
 
 
 def interval_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
@@ -65,7 +68,7 @@ def _attend_to_memory(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pac
     keys, values = (F.pad(part, (0, 0, 0, key_padding)).contiguous() for part in memory)  # [kv_heads, keys, size]
 
     document_starts = torch.tensor([0, *pack.lengths[:-1]]).cumsum(0)
-    first = document_starts.repeat_interleave(torch.tensor(pack.rows)).to(memory.device, non_blocking=True)  # [rows]
+    first = to_device(document_starts.repeat_interleave(torch.tensor(pack.rows)), memory.device)  # [rows]
     last = first + pack.positions
     # Padding repeats the last row's interval, so that it sees something and adds no blocks.
     row_of_query = (torch.arange(query_count + query_padding, device=queries.device) // slots).clamp_max(rows - 1)
@@ -135,4 +138,4 @@ def _passes_self_check(device: torch.device, dtype: torch.dtype, heads: int, siz
         error = flex_error(compiled_kernel(), like, heads, size, kv_heads)
         return None if error < TOLERANCE else f"its results differ by {error:.0%}"
 
-    return FastPath("Training without flex attention, which failed its check").passes(check)
+    return FLEX.passes(check)

@@ -8,6 +8,8 @@ from draftsmith.heads.base import Head
 from draftsmith.heads.folder import head_class, layout_options
 from draftsmith.target.spec import TargetSpec
 
+DEFAULT_HEAD = "draftsmith.heads.eagle3.Eagle3"
+
 
 def _leaves_open(head_type: type[Head], option: str) -> bool:
     """Whether the constructor takes `option` and has no value of its own for it. A subclass may do neither."""

@@ -21,6 +21,7 @@ RECIPE_MEMBERS = frozenset(
         "auto_vocab_size",
         "auto_shape",
         "initialise",
+        "fit_start_in_pieces",
         "fit_start",
         "start_copying",
         "start_forecasting",

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from accelerate import PartialState
 
+from draftsmith.errors import UserError
 from draftsmith.files import exclusive
 
 # A process may wait long for the others' data, or for the first one's validation.
@@ -53,3 +54,13 @@ class Processes:
         with exclusive(folder) if self.is_main else nullcontext():
             self.wait_for_all()
             yield
+
+
+def refuse_launcher_plugins() -> None:
+    """`accelerate launch` passes a saved config's plugins on in the environment, and they would wrap the head."""
+    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+        if os.environ.get(f"ACCELERATE_USE_{plugin}", "false").lower() == "true":
+            raise UserError(
+                f"Your accelerate config turns on {plugin}, which draftsmith does not take from there. "
+                "Start with torchrun, or with a plain multi-GPU config. To shard the head, add train.fsdp=true."
+            )

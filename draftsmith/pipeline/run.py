@@ -17,6 +17,7 @@ from draftsmith.eval.tuner import Tuning
 from draftsmith.files import os_error_advice
 from draftsmith.heads.base import Head
 from draftsmith.layout import RunFolder
+from draftsmith.memory import out_of_memory_advice
 from draftsmith.paths import absolute
 from draftsmith.pipeline import decoding, exporting, saved, training
 from draftsmith.pipeline.exporting import Export
@@ -124,7 +125,7 @@ class Run:
     @contextmanager
     def _stage(self) -> Iterator[None]:
         self._workspace.forget_loaded_model()
-        with _user_errors():
+        with _user_errors(), out_of_memory_advice("target"):
             yield
 
 

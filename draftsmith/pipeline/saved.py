@@ -18,6 +18,7 @@ from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute, anchored, on_disk, relocated
 from draftsmith.pipeline.ownership import is_written_config, refuse_foreign
 from draftsmith.serve.config import ServeConfig
+from draftsmith.target.config import TargetConfig
 from draftsmith.terminal import log
 from draftsmith.train.checkpoints import Checkpoints
 
@@ -100,6 +101,12 @@ def read_saved(folder: RunFolder) -> Given:
     record = read_json(folder.record, FORMAT_VERSION)
     saved = without(record["settings"], *NEVER_SAVED)
     return _moved_along(saved, Path(record.get("saved_in", folder.root)), folder)
+
+
+def saved_target(folder: RunFolder) -> TargetConfig | None:
+    """The `target.*` settings that the run in `folder` was trained with, its recipe's included."""
+    saved = within(read_saved(folder), "target", "recipe")
+    return with_saved({}, saved).config.target if saved else None
 
 
 def run_id(folder: RunFolder) -> str | None:

@@ -19,6 +19,7 @@ from draftsmith.heads.folder import build_head
 from draftsmith.pipeline import budget, resuming, saved
 from draftsmith.pipeline.budget import Extension
 from draftsmith.pipeline.ownership import refuse_foreign, refuse_foreign_store
+from draftsmith.pipeline.processes import refuse_launcher_plugins
 from draftsmith.pipeline.storing import DataStage, DataSummary
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.serve.recording import is_recording, kept_whole
@@ -136,6 +137,7 @@ def _check_before_training(workspace: Workspace) -> None:
     folder = workspace.folder
     workspace.source  # noqa: B018 (a model that cannot be found is the first thing to say)
     check_trackers(config.track)
+    refuse_launcher_plugins()
     if config.train.fsdp and workspace.processes.count == 1:
         raise UserError("train.fsdp needs several processes. Start with torchrun or accelerate launch.")
     if workspace.own_head() and not folder.checkpoints.exists():

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from draftsmith.conf.loader import Settings
-from draftsmith.conf.schema import Config
+from draftsmith.conf.schema import Config, within
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.store import Store
+from draftsmith.errors import UserError
 from draftsmith.files import recover
 from draftsmith.heads.folder import find_head, head_target
 from draftsmith.layout import RunFolder
+from draftsmith.paths import anchored
 from draftsmith.pipeline.processes import Processes
-from draftsmith.pipeline.saved import read_saved
+from draftsmith.pipeline.saved import read_saved, saved_target
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device
 from draftsmith.target.source import ModelSource
@@ -51,6 +53,8 @@ class Workspace:
     @functools.cached_property
     def source(self) -> ModelSource:
         settings = self.settings.config.target
+        if settings.device_map and self.processes.count > 1:
+            raise UserError("target.device_map spreads one process over the GPUs. Start it without torchrun.")
         self.processes.connect(on_cpu=choose_device(settings.device).type == "cpu")
         if self.has_loaded_model:
             return ModelSource.from_model(self._model, self._tokenizer, settings)
@@ -88,7 +92,7 @@ class Workspace:
         """The `target.*` settings. With no `target.name`, the target is that of the run's head or store."""
         if self.has_loaded_model:
             return self.source.settings
-        settings = self.settings.config.target
+        settings = self._as_trained(self.settings.config.target)
         if settings.name is not None:
             self._warn_of_lost_adapter()
             return settings
@@ -104,6 +108,20 @@ class Workspace:
                 name = remembered["target.name"]
                 adapter = remembered.get("target.adapter")
         return replace(settings, name=name, adapter=settings.adapter or adapter)
+
+    def _as_trained(self, settings: TargetConfig) -> TargetConfig:
+        """A head is used with the template's arguments and the `device_map` of its run, unless others are given."""
+        named = self.settings.config.drafter.head
+        run = RunFolder.around(find_head(named)) if named else self.folder
+        trained = saved_target(run) if run.head.exists() else None
+        if trained is None or (settings.name is not None and anchored(settings.name) != trained.name):
+            return settings
+        given = self.settings.given
+        if trained.template_args and not settings.template_args and not within(given, "target.template_args"):
+            settings = replace(settings, template_args=trained.template_args)
+        if trained.device_map and not settings.device_map and not within(given, "target.device_map", "target.device"):
+            settings = replace(settings, device_map=trained.device_map)
+        return settings
 
     def _warn_of_lost_adapter(self) -> None:
         if self._warned_of_adapter or self.settings.config.target.adapter:

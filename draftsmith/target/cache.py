@@ -11,6 +11,7 @@ from torch import Tensor
 from draftsmith.kernel.binding import PAGE_ROWS
 from draftsmith.target.backends.graphs import Graphs
 from draftsmith.target.spec import TargetSpec
+from draftsmith.transfers import to_device
 
 #: Pads a list of pages. It is never written, so it holds zeros.
 BLANK_PAGE = 0
@@ -37,7 +38,7 @@ def bytes_per_token(spec: TargetSpec, dtype: torch.dtype) -> int:
 
 def index_for(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     """`rows` as an index on the device of `tensor`. Indexing with the list itself would wait for the device."""
-    return torch.tensor(rows, dtype=torch.long).to(tensor.device, non_blocking=True)
+    return to_device(torch.tensor(rows, dtype=torch.long), tensor.device)
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

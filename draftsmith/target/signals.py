@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.target.backends.base import Output
-
 #: A large vocabulary is searched in blocks of this many tokens.
 BLOCK = 32
 #: Blocks pay only for a vocabulary above this size, of whose blocks less than a quarter are chosen.
 SMALL_VOCABULARY = 8192
+#: A teacher is found in float32, for this many logits at a time.
+PIECE_LOGITS = 2**26
 
 
 class TargetSignals(NamedTuple):
@@ -49,12 +49,16 @@ def topk_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return top_logits - logits.logsumexp(-1, keepdim=True), ids
 
 
-def to_signals(output: Output, top_k: int) -> TargetSignals:
-    """A pass as it is stored, on the CPU. Leading positions without logits, which are never supervised, get zeros."""
-    logprobs, ids = topk_logprobs(output.logits, top_k)
-    rows_without_logits = len(output.features) - len(ids)
-    leading_rows = (0, 0, rows_without_logits, 0)
-    features = output.features.bfloat16()
-    ids = F.pad(ids.int(), leading_rows)
-    logprobs = F.pad(logprobs.half(), leading_rows)
-    return TargetSignals(features.cpu(), ids.cpu(), logprobs.cpu())
+def teacher_of(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The ids and log-probabilities of the likeliest tokens, as a store holds them."""
+    rows = max(1, PIECE_LOGITS // logits.shape[1])
+    logprobs, ids = zip(*(topk_logprobs(piece, top_k) for piece in logits.split(rows)), strict=True)
+    return torch.cat(ids).int(), torch.cat(logprobs).half()
+
+
+def with_untaught_start(features: Tensor, ids: Tensor, logprobs: Tensor) -> TargetSignals:
+    """The teacher is of the last positions. Those before, which are never supervised, get zeros."""
+    if len(ids) == len(features):
+        return TargetSignals(features, ids, logprobs)
+    leading_rows = (0, 0, len(features) - len(ids), 0)
+    return TargetSignals(features, F.pad(ids, leading_rows), F.pad(logprobs, leading_rows))

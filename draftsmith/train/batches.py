@@ -14,6 +14,7 @@ from torch import Tensor
 from draftsmith.data.document import Document
 from draftsmith.data.store import Entry
 from draftsmith.target.signals import TargetSignals
+from draftsmith.transfers import to_device
 
 
 @dataclass
@@ -110,29 +111,30 @@ class Packer:
 
         `weight` scales the loss of the whole pack. A process that has no documents of its own packs one at weight 0.
         """
+        taps = to_device(torch.tensor(self.taps), self.device)
         signals = []
         depths = []
         inputs = []
         for document in documents:
             assert document.signals is not None, "A document is annotated before it is packed."
             rng = _document_rng(seed, document)
-            signals.append(document.signals)
+            # Signals move in 16 bits, and are cut and widened on the device.
+            on_device = TargetSignals(*(to_device(part, self.device) for part in document.signals))
+            signals.append(on_device)
             depths.append(self._draw_depths(document, rng))
-            inputs.append(self._add_noise(document.signals.features[:, self.taps], rng))
+            inputs.append(self._add_noise(on_device.features.index_select(1, taps), rng))
 
-        joined = TargetSignals.join(signals)
         lengths = [len(document.tokens) - 1 for document in documents]
         positions = torch.cat([torch.arange(length) for length in lengths])
         roots = torch.tensor([token for document in documents for token in document.tokens[1:]])
-        # Features and log-probabilities move in 16 bits, and widen on the device.
         return Batch(
             lengths=lengths,
-            positions=positions.to(self.device),
-            roots=roots.to(self.device),
-            features=torch.cat(inputs).to(self.device).float(),
-            final=joined.features[:, -1].to(self.device),
-            teacher_ids=joined.teacher_ids.long().to(self.device),
-            teacher_logprobs=joined.teacher_logprobs.to(self.device).float(),
+            positions=to_device(positions, self.device),
+            roots=to_device(roots, self.device),
+            features=torch.cat(inputs).float(),
+            final=torch.cat([one.features[:, -1] for one in signals]),
+            teacher_ids=torch.cat([one.teacher_ids for one in signals]).long(),
+            teacher_logprobs=torch.cat([one.teacher_logprobs for one in signals]).float(),
             levels=self._levels(torch.cat(depths), lengths, weight),
         )
 
@@ -148,7 +150,7 @@ class Packer:
         if not self.noise:
             return features
         uniform = 2 * torch.rand(features.shape, generator=rng) - 1
-        return features + uniform * self.noise
+        return features + to_device(uniform, self.device) * self.noise
 
     def _levels(self, depths: Tensor, lengths: list[int], weight: float) -> list[Level]:
         """Thin out the drafts depth by depth. `depths` says how many each row of the batch is trained for."""
@@ -164,7 +166,7 @@ class Packer:
                 level_weight = 0.0
             rows = rows[kept]
             counts = document_of_row[rows].bincount(minlength=len(lengths)).tolist()
-            levels.append(Level(rows.to(self.device), kept.to(self.device), counts, level_weight))
+            levels.append(Level(to_device(rows, self.device), to_device(kept, self.device), counts, level_weight))
         return levels
 
 

@@ -1,5 +1,6 @@
 """Score a run's head on held-out rows, and keep the best one in `head/`."""
 
+import functools
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +13,7 @@ from draftsmith.train.dataset import TrainingData
 from draftsmith.train.plan import Plan
 from draftsmith.train.schedule import Progress
 from draftsmith.train.validation import validate
+from draftsmith.transfers import Background
 
 #: The figure that decides. It holds in a serving engine too, where that of a tree does not.
 SCORE = "chain_acceptance_length"
@@ -32,17 +34,18 @@ def saved_head(folder: Path) -> Head | None:
 class BestHead:
     """The `head/` folder of a run in training."""
 
-    def __init__(self, folder: Path, data: TrainingData, plan: Plan) -> None:
+    def __init__(self, folder: Path, data: TrainingData, plan: Plan, writes: Background) -> None:
         self.folder = folder
         self.data = data
         self.plan = plan
+        self.writes = writes
 
     def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
-        """Score `head`, and save it if it is the best so far. Returns its figures."""
+        """Score `head`, and save it if it is the best so far. It takes `head` over, and returns its figures."""
         figures = self._score(head)
         if figures[SCORE] >= NOISE_MARGIN * progress.best:
             progress.best = max(progress.best, figures[SCORE])
-            save_head(head, self.folder, self._notes(progress, figures))
+            self.writes.run(functools.partial(save_head, head.cpu(), self.folder, self._notes(progress, figures)))
         return figures
 
     def rescore(self, progress: Progress) -> None:
@@ -67,6 +70,12 @@ class BestHead:
             "step": progress.step,
             "seconds": round(progress.seconds),
             **figures,
-            "data": {"folder": os.path.relpath(store.folder.resolve(), self.folder.resolve()), **store.counts()},
+            "data": {"folder": _way_to(store.folder, self.folder), **store.counts()},
             "recipe": asdict(self.plan.config) | {"init_from": bool(self.plan.config.init_from)},
         }
+
+
+def _way_to(folder: Path, start: Path) -> str:
+    """A relative path, so that the two can move together. On Windows, none leads to another drive."""
+    folder, start = folder.resolve(), start.resolve()
+    return os.path.relpath(folder, start) if folder.drive == start.drive else str(folder)

@@ -54,7 +54,10 @@ class Learner:
         self.device = head.vocabulary.device
         # A step that has no deep drafts leaves some parameters unused.
         ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-        self.accelerator = Accelerator(cpu=self.device.type == "cpu", device_placement=False, kwargs_handlers=[ddp])
+        # `train.precision` decides. A saved accelerate config's fp16 would scale the loss behind our back.
+        self.accelerator = Accelerator(
+            cpu=self.device.type == "cpu", device_placement=False, mixed_precision="no", kwargs_handlers=[ddp]
+        )
         if config.lora_rank:
             add_lora(head, config.lora_rank)
         if state:
@@ -99,15 +102,17 @@ class Learner:
             self._backward(documents, number, micro_step, softmax, idle)
             for micro_step in range(self.config.accumulation)
         ]
-        totals = self.accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
-        loss = float(totals[0])
-        weights, rows, hits = totals[1:].view(3, -1)  # each [depths]
+        totals = self.accelerator.reduce(torch.stack(sums).sum(0), "sum")
+        gradients = [parameter.grad for parameter in self.head.parameters() if parameter.grad is not None]
+        summed_norm = whole(torch.nn.utils.get_total_norm(gradients))
+        figures = torch.cat([summed_norm[None], totals]).cpu()  # the step's one wait for the device
+        loss = float(figures[1])
+        weights, rows, hits = figures[2:].view(3, -1)  # each [depths]
         total_weight = max(float(weights.sum()), 1e-9)
 
         # Processes average their gradients. Dividing by the weight of all of them makes the split irrelevant.
         processes = self.accelerator.num_processes
-        gradients = [parameter.grad for parameter in self.head.parameters() if parameter.grad is not None]
-        norm = float(whole(torch.nn.utils.get_total_norm(gradients))) * processes / total_weight
+        norm = float(figures[0]) * processes / total_weight
         if not math.isfinite(norm + loss):
             raise UserError(
                 f"The loss is not finite at step {number + 1}. The last checkpoint is untouched. "
@@ -150,10 +155,10 @@ class Learner:
 
     def snapshot(self) -> Head | None:
         """A copy of the head for decoding, with any LoRA merged. Every process must call this; the first gets it."""
-        weights = _gathered(self.head.state_dict())
+        weights = {name: whole(tensor).detach() for name, tensor in self.head.state_dict().items()}
         if not self.accelerator.is_main_process:
             return None
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
+        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise UserError("The weights are not finite. The last checkpoint is untouched. Lower train.lr.")
         head = copy_head(self._unsharded_head).eval()
         head.load_state_dict(weights)

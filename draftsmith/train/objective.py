@@ -80,8 +80,8 @@ class Objective(nn.Module):
 
             weight = level.weight * self.config.weight_at(depth)
             total = total + weight * loss
-            weights_and_drafts = total.new_tensor([weight * len(hits), level.weight * len(hits)])
-            tallies.append(torch.cat([weights_and_drafts, level.weight * hits.sum()[None]]))
+            drafts = total.new_full((), level.weight * len(hits))  # made on the device, so nothing is sent
+            tallies.append(torch.stack([total.new_full((), weight * len(hits)), drafts, level.weight * hits.sum()]))
         return total, torch.stack(tallies, dim=1)
 
     def _column_of_token(self, softmax: Softmax | None) -> Tensor:

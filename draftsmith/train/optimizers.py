@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from draftsmith.heads.base import Head, readouts_of
@@ -80,23 +80,32 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group["lr"], group["weight_decay"])
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            updates = self._orthogonalised([whole(self._nesterov(parameter)) for parameter in parameters])
+            for parameter, update in zip(parameters, updates, strict=True):
+                # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
+                step_size = group["lr"] * ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.sub_(placed_like(update, parameter), alpha=step_size)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+    def _nesterov(self, parameter: Any) -> Tensor:
+        """It takes the gradient's place, which spares memory."""
         state = self.state[parameter]
         if "momentum" not in state:
             state["momentum"] = torch.zeros_like(parameter)
-        momentum = state["momentum"]
-        momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
-        nesterov = gradient.lerp(momentum, MUON_MOMENTUM)
-        update = orthogonalise(whole(nesterov), self.precision)
+        state["momentum"].lerp_(parameter.grad, 1 - MUON_MOMENTUM)
+        return parameter.grad.lerp_(state["momentum"], MUON_MOMENTUM)
 
-        # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
-        step_size = lr * ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
-        parameter.mul_(1 - lr * weight_decay)
-        parameter.sub_(placed_like(update, parameter), alpha=step_size)
+    def _orthogonalised(self, matrices: list[Tensor]) -> list[Tensor]:
+        """In place. All processes hold the same matrices, so each works on its share and sends that to the others."""
+        processes = distributed.get_world_size() if distributed.is_initialized() else 1
+        rank = distributed.get_rank() if processes > 1 else 0
+        for matrix in matrices[rank::processes]:
+            matrix.copy_(orthogonalise(matrix, self.precision))
+        if processes > 1:
+            for index, matrix in enumerate(matrices):
+                distributed.broadcast(matrix, src=index % processes)
+        return matrices
 
 
 def build_optimizers(head: Head, config: ResolvedTrainConfig) -> list[torch.optim.Optimizer]:

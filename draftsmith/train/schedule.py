@@ -14,6 +14,8 @@ class Progress:
     documents: int = 0
     #: Time spent on training.
     seconds: float = 0.0
+    #: The part of it that had passed when the first step ended: fitting the start, and compiling.
+    setup_seconds: float = 0.0
     #: How much of the schedule is done, from 0 to 1.
     share: float = 0.0
     #: How many of `train.evaluations` are done.
@@ -34,9 +36,12 @@ class Schedule:
     restart_share: float = 0.0
 
     def share_done(self, progress: Progress, epoch_documents: int) -> float:
-        time_share = progress.seconds / self.seconds if self.seconds else 0.0
-        if time_share >= 1:
-            return 1.0
+        time_share = 0.0
+        if self.seconds:
+            if progress.seconds >= self.seconds:
+                return 1.0
+            # The learning rate must not fall while no step is taken.
+            time_share = (progress.seconds - progress.setup_seconds) / (self.seconds - progress.setup_seconds)
         if self.max_steps:
             return min(1.0, progress.step / self.max_steps)
         epoch_share = progress.documents / epoch_documents / self.max_epochs

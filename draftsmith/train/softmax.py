@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.store import TokenStats
+from draftsmith.transfers import to_device
 
 LIKELY_PROBABILITY = 0.05  # a teacher's candidate that is likelier than this at any position is always covered
 
@@ -50,7 +51,7 @@ class SoftmaxSampler:
 
         rows = torch.cat([certain.nonzero()[:, 0], sampled.nonzero()[:, 0]])
         offsets = -probabilities.masked_fill(certain, 1)[rows].log()
-        return Softmax(rows.to(self.device), offsets.to(self.device), int(certain.sum()))
+        return Softmax(to_device(rows, self.device), to_device(offsets, self.device), int(certain.sum()))
 
     def _needed_by(self, documents: list[TokenStats]) -> Tensor:
         """For each token of the draft vocabulary, whether it is in the documents or is a likely candidate there."""

@@ -1,20 +1,29 @@
 """The head that a run starts with: a new one, fitted to a sample of the data, or a trained one."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from draftsmith.data.document import Document
+from draftsmith.data.store import Entry
 from draftsmith.errors import UserError
-from draftsmith.heads.base import MAX_DEPTH, Head, require_count
+from draftsmith.heads.base import MAX_DEPTH, Head, Sample, require_count
 from draftsmith.heads.folder import build_head, head_class, load_head
 from draftsmith.heads.recipe import resolve_options
+from draftsmith.target.cache import index_for
 from draftsmith.target.spec import TargetSpec
 from draftsmith.train.config import TrainConfig
 from draftsmith.train.dataset import TrainingData
+from draftsmith.transfers import to_device
 
 LEAST_SAMPLED_DOCUMENTS = 8
+#: The sample has this many positions for each channel of the target: about five for each input of the widest fit.
+POSITIONS_PER_CHANNEL = 18
+#: It comes in pieces of about this many values for each layer, so its size costs no memory.
+PIECE_VALUES = 2**24
 
 
 def new_head(options: dict[str, Any], target: TargetSpec, config: TrainConfig, supervised_tokens: int | None) -> Head:
@@ -46,31 +55,44 @@ def warm_head(name: str, target: TargetSpec, asked_options: dict[str, Any]) -> H
 def initialise_from_data(head: Head, data: TrainingData, fitted_start: bool) -> None:
     """Give a new head its draft vocabulary and its starting weights."""
     head.vocabulary.copy_(data.ranked_tokens[: len(head.vocabulary)].sort().values)
-    features, tokens = _sample_answers(data)
-    tapped = features[:, data.tap_columns(head.taps)]  # [positions, taps, width]
-    final = features[:, -1]  # [positions, width]
-    head.initialise(tapped, final)
+    pieces = _sample_answers(data, head.taps)
+    first = next(pieces)
+    head.initialise(first.features, first.final)
     # The first training step explains features that are not finite better than a failed fit would.
-    if fitted_start and features.isfinite().all():
-        head.fit_start(tapped, tokens, final)
+    if fitted_start and first.features.isfinite().all():
+        head.fit_start_in_pieces(itertools.chain([first], pieces))
 
 
-def _sample_answers(data: TrainingData) -> tuple[torch.Tensor, torch.Tensor]:
-    """Features `[positions, layers, width]` and tokens `[positions]` of the first answers.
+def _sample_answers(data: TrainingData, taps: tuple[int, ...]) -> Iterator[Sample]:
+    """The first answers, in pieces.
 
     Prompts are left out, as the features of a document's first token are far larger than all others.
     """
     width = data.store.spec.hidden_size
-    # Enough positions to fit a linear map of this width, in a few GB.
-    wanted = max(2 * width, min(18 * width, 2**27 // width))
+    entries: list[Entry] = []
+    positions = 0
+    for count, entry in enumerate(data.training, start=1):
+        entries.append(entry)
+        positions += entry.supervised_tokens
+        is_enough = count >= LEAST_SAMPLED_DOCUMENTS and positions >= POSITIONS_PER_CHANNEL * width
+        is_last = is_enough or count == len(data.training)
+        if is_last or sum(entry.length for entry in entries) * width >= PIECE_VALUES:
+            yield _answers_in(data.features.fetch(entries), data.tap_columns(taps), data.device)
+            entries = []
+        if is_last:
+            return
+
+
+def _answers_in(documents: list[Document], tap_columns: list[int], device: torch.device) -> Sample:
     pieces = []
     tokens: list[int] = []
-    for count, entry in enumerate(data.training):
-        if count >= LEAST_SAMPLED_DOCUMENTS and len(tokens) >= wanted:
-            break
-        (document,) = data.features.fetch([entry])
+    for document in documents:
         assert document.signals is not None
         in_answer = document.loss_mask[:-1]  # the last token has no features
-        pieces.append(document.signals.features[torch.tensor(in_answer)])
+        positions = list(itertools.compress(itertools.count(), in_answer))
+        features = document.signals.features
+        pieces.append(to_device(features.index_select(0, index_for(features, positions)), device))
         tokens += itertools.compress(document.tokens, in_answer)
-    return torch.cat(pieces).to(data.device, torch.float32), torch.tensor(tokens, device=data.device)
+    features = torch.cat(pieces)  # [positions, layers, width]
+    tapped = features.index_select(1, index_for(features, tap_columns))
+    return Sample(tapped.float(), index_for(features, tokens), final=features[:, -1].float())

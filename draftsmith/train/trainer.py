@@ -1,19 +1,23 @@
 """The training loop: batches, the clock, held-out scores, checkpoints and signals."""
 
+import functools
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from draftsmith import terminal
-from draftsmith.data.store import Entry
+from draftsmith.data.document import Document
+from draftsmith.data.store import Entry, TokenStats
 from draftsmith.heads.base import Head
 from draftsmith.layout import RunFolder
+from draftsmith.memory import out_of_memory_advice
+from draftsmith.target.signals import TargetSignals
 from draftsmith.terminal import log
 from draftsmith.train.batches import global_batches
 from draftsmith.train.best_head import SCORE, BestHead, saved_head
@@ -25,6 +29,7 @@ from draftsmith.train.plan import Plan
 from draftsmith.train.schedule import Progress
 from draftsmith.train.start import initialise_from_data
 from draftsmith.train.tracking import Tracker
+from draftsmith.transfers import Background, pinned_for, prefetched
 
 SAVE_SECONDS = 120
 #: Is called with each line of `metrics.jsonl`.
@@ -33,6 +38,17 @@ StepCallback = Callable[[dict[str, Any]], object]
 
 class Stopped(KeyboardInterrupt):
     """Training was interrupted, and has saved."""
+
+
+class StepInput(NamedTuple):
+    """This process's part of one batch."""
+
+    documents: list[Document]
+    #: Of all processes' documents, for the sampled softmax.
+    stats: list[TokenStats]
+    #: Whether it got no document, and has borrowed one.
+    idle: bool
+    global_documents: int
 
 
 @dataclass
@@ -62,12 +78,14 @@ class Trainer:
         self.folder = folder
         self.settings = settings
         self.progress = start.progress
-        self.best_head = BestHead(folder.head, data, plan)
+        self.writes = Background(data.device)
+        self.best_head = BestHead(folder.head, data, plan, self.writes)
 
         head = start.head.to(data.device).train()
         head.attach(data.frozen)
         if not start.state and not plan.config.init_from:
-            initialise_from_data(head, data, plan.config.fitted_start)
+            with out_of_memory_advice("start"):
+                initialise_from_data(head, data, plan.config.fitted_start)
         self.learner = Learner(head, plan.config, data.tap_columns(head.taps), plan.seed, start.state)
         self.accelerator = self.learner.accelerator
         if self.learner.can_sample_softmax:
@@ -76,6 +94,11 @@ class Trainer:
             self.best_head.rescore(self.progress)
 
     def train(self, track: TrackConfig, on_step: StepCallback | None = None) -> None:
+        """Heads and checkpoints are written while training goes on, and all are on disk when this returns."""
+        with self.writes, out_of_memory_advice("train"):
+            self._train(track, on_step)
+
+    def _train(self, track: TrackConfig, on_step: StepCallback | None) -> None:
         progress = self.progress
         if progress.share >= 1:
             self._restore_lost_head()
@@ -95,12 +118,13 @@ class Trainer:
         progress = self.progress
         config = self.plan.config
         batches = global_batches(self.data.training, config.batch_tokens, self.plan.seed, progress.documents)
+        inputs = self._step_inputs(batches)
         held_out_note = ""
-        with _deferred_signals() as interrupted, terminal.progress("train") as show:
+        with _deferred_signals() as interrupted, terminal.progress("train") as show, closing(inputs):
             while progress.share < 1:
-                entries = next(batches)
-                line = self._step(entries)
-                stops = self._advance(len(entries), interrupted.is_set())
+                step_input = next(inputs)
+                line = self._step(step_input)
+                stops = self._advance(step_input.global_documents, interrupted.is_set())
                 line["seconds"] = round(progress.seconds, 2)
                 line["epoch"] = progress.documents / len(self.data.training)
 
@@ -113,18 +137,34 @@ class Trainer:
                 self._tell(listeners, line)
                 if stops or self._save_is_due():
                     self._save()
+                if stops or progress.share >= 1:
+                    self.writes.wait()  # while a second signal still cannot cut it off
                 show(progress.share, f"step {progress.step}, loss {line['loss']:.3f}{held_out_note}")
                 if stops:
                     raise Stopped(f"Stopped and saved at step {progress.step}. The same command resumes.")
 
-    def _step(self, entries: list[Entry]) -> dict[str, Any]:
-        """One optimizer step on the global batch `entries`. Returns the start of its line in `metrics.jsonl`."""
-        config = self.plan.config
+    def _step_inputs(self, batches: Iterator[list[Entry]]) -> Generator[StepInput, None, None]:
+        """An accelerator must not wait for the disk or a server, so the next batch is fetched during a step."""
+        if self.data.device.type == "cpu" or self.data.features.runs_target:
+            yield from map(self._fetch, batches)
+        else:
+            yield from prefetched(batches, self._fetch)
+
+    def _fetch(self, entries: list[Entry]) -> StepInput:
         own_entries = entries[self.accelerator.process_index :: self.accelerator.num_processes]
         documents = self.data.features.fetch(own_entries or entries[:1])
+        for document in documents:
+            assert document.signals is not None
+            document.signals = TargetSignals(*(pinned_for(part, self.data.device) for part in document.signals))
         stats = [self.data.store.token_stats(entry) for entry in entries] if self.learner.can_sample_softmax else []
+        return StepInput(documents, stats, idle=not own_entries, global_documents=len(entries))
+
+    def _step(self, step_input: StepInput) -> dict[str, Any]:
+        """One optimizer step. Returns the start of its line in `metrics.jsonl`."""
+        config = self.plan.config
+        documents, stats, idle, _ = step_input
         learning_rate = self.plan.schedule.learning_rate(self.progress, config.lr, config.warmup)
-        result = self.learner.step(documents, self.progress.step, learning_rate, stats, idle=not own_entries)
+        result = self.learner.step(documents, self.progress.step, learning_rate, stats, idle)
         return {
             "step": self.progress.step + 1,
             "loss": result.loss,
@@ -137,8 +177,13 @@ class Trainer:
         """Count a step, and return whether to stop. All processes adopt one clock, and all stop if one was told to."""
         progress = self.progress
         seconds = self._earlier_seconds + time.monotonic() - self._started
-        own = torch.tensor([[seconds, interrupted]], device=self.data.device)
-        progress.seconds, stops = self.accelerator.gather(own).amax(0).tolist()
+        stops = float(interrupted)
+        if self.accelerator.num_processes > 1:
+            own = torch.tensor([[seconds, stops]], device=self.data.device)
+            seconds, stops = self.accelerator.gather(own).amax(0).tolist()
+        progress.seconds = seconds
+        if progress.step == 0:
+            progress.setup_seconds = seconds
         progress.step += 1
         progress.documents += documents
         progress.share = self.plan.schedule.share_done(progress, len(self.data.training))
@@ -170,7 +215,8 @@ class Trainer:
         state = self.learner.state()
         if self.accelerator.is_main_process:
             checkpoints = Checkpoints(self.folder.checkpoints)
-            checkpoints.save(self.progress, self.data.store.identity, self.settings, self.plan, state)
+            arguments = (replace(self.progress), self.data.store.identity, self.settings, self.plan, state)
+            self.writes.run(functools.partial(checkpoints.save, *arguments))
         self._saved_at_seconds = self.progress.seconds
 
     def _restore_lost_head(self) -> None:

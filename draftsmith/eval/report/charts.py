@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from draftsmith.eval.results import EngineEntry, Entry, TrainingPoint
+from draftsmith.eval.results import EngineEntry, Entry, LoadEntry, TrainingPoint
 
 STYLE: Any = {
     # Names come from users' files, so they are never read as formulas.
@@ -74,6 +74,38 @@ def speedup_by_load(entries: list[EngineEntry], engine: str) -> str:
         axes.axhline(1, label=f"plain decoding in {engine}", **REFERENCE_LINE)
         axes.set_xticks(range(len(loads)), [str(load) for load in loads])
         axes.set(xlabel="requests at once", ylabel="speed-up, with 95% interval", xlim=(-0.5, len(loads) - 0.5))
+        axes.set_ylim(0, HEADROOM * axes.get_ylim()[1])
+
+    return _render(draw)
+
+
+def throughput_by_load(entries: list[LoadEntry]) -> str:
+    return _by_load(entries, "tokens a second", lambda entry: (entry.tokens_per_second, entry.plain_tokens_per_second))
+
+
+def latency_by_load(entries: list[LoadEntry]) -> str:
+    def milliseconds(entry: LoadEntry) -> tuple[float, float]:
+        return 1000 * (entry.latency.time_per_token or 0), 1000 * (entry.plain_latency.time_per_token or 0)
+
+    return _by_load(entries, "median ms a token, for one request", milliseconds)
+
+
+def _by_load(entries: list[LoadEntry], title: str, figures: Callable[[LoadEntry], tuple[float, float]]) -> str:
+    """For each decoder, a line of the first of `figures`, and a dashed one of the second, which is plain decoding's."""
+    lines: dict[str, list[LoadEntry]] = {}
+    for entry in entries:
+        lines.setdefault(entry.name, []).append(entry)
+    loads = sorted({entry.concurrency for entry in entries})
+
+    def draw(axes: Axes) -> None:
+        for label, points in lines.items():
+            places = [loads.index(point.concurrency) for point in points]
+            drafting, plain = zip(*map(figures, points), strict=True)
+            (line,) = axes.plot(places, drafting, "o-", label=label)
+            plain_label = "plain" if len(lines) == 1 else f"plain, beside {label}"
+            axes.plot(places, plain, "o--", color=line.get_color(), fillstyle="none", linewidth=1, label=plain_label)
+        axes.set_xticks(range(len(loads)), [str(load) for load in loads])
+        axes.set(xlabel="requests at once", ylabel=title)
         axes.set_ylim(0, HEADROOM * axes.get_ylim()[1])
 
     return _render(draw)

@@ -3,7 +3,7 @@
 from draftsmith.eval.results import Entry, Results, merit
 
 COMPARED_SETTINGS = ("target", "hardware", "dtype", "runtime")
-JOINED_LISTS = ("results", "baselines", "chain", "engine", "engine_advice", "warnings")
+JOINED_LISTS = ("results", "baselines", "chain", "load", "engine", "engine_advice", "warnings")
 
 
 def merge(runs: dict[str, Results]) -> Results:
@@ -16,6 +16,7 @@ def merge(runs: dict[str, Results]) -> Results:
         merged.results += [_named_after(name, entry) for entry in run.results]
         merged.baselines += [_named_after(name, entry) for entry in run.baselines]
         merged.chain += [entry.model_copy(update={"run": name}) for entry in run.chain]
+        merged.load += [entry.model_copy(update={"name": f"{name}: {entry.name}"}) for entry in run.load]
         merged.engine += [entry.model_copy(update={"run": name}) for entry in run.engine]
         merged.engine_advice += [advice.model_copy(update={"run": name}) for advice in run.engine_advice]
         merged.warnings += [f"{name}: {warning}" for warning in run.warnings]

@@ -23,6 +23,8 @@ def write_report(runs: dict[str, Results], path: Path) -> None:
         runs=runs,
         wording=wording,
         charts=_charts(results),
+        throughput_by_load=charts.throughput_by_load,
+        latency_by_load=charts.latency_by_load,
         speedup_by_load=charts.speedup_by_load,
         tree=lay_out(tree) if tree else None,
     )

@@ -23,6 +23,9 @@ def print_summary(results: Results) -> None:
 
     say(wording.speed_caption(results))
     output.print(_speed_table(results))
+    if results.load:
+        say(f"\n{wording.LOAD_CAPTION}")
+        output.print(_load_table(results))
     if results.chain:
         say(f"\n{wording.CHAIN_CAPTION}")
         output.print(_chain_table(results))
@@ -55,6 +58,18 @@ def _speed_table(results: Results) -> Table:
             wording.number(entry.speedup_over_generate, "{:.2f}x"),
             wording.sameness(entry),
         )
+    return table
+
+
+def _load_table(results: Results) -> Table:
+    table = _new_table(
+        "at\nonce", ["accept-\nance", "tokens/s", "vs plain (95%)", "first\ntoken, ms", "ms a\ntoken", "same"]
+    )
+    names = {entry.name for entry in results.load}
+    for entry in results.load:
+        acceptance, throughput, speedup, first_token, _, per_token, same = wording.load_cells(entry)
+        title = f"{printable(entry.name)}, {entry.concurrency}" if len(names) > 1 else str(entry.concurrency)
+        table.add_row(title, acceptance, throughput, speedup, first_token, per_token, same)
     return table
 
 

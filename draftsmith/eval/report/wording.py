@@ -4,12 +4,13 @@ from pathlib import PurePath
 
 from draftsmith.eval.engines.base import HEAD, QUANTISED_HEAD
 from draftsmith.eval.questions import BUNDLED
-from draftsmith.eval.results import ChainEntry, Difference, EngineAdvice, EngineEntry, Entry, Results
+from draftsmith.eval.results import ChainEntry, Difference, EngineAdvice, EngineEntry, Entry, LoadEntry, Results
 from draftsmith.eval.verdict import OWN_DECODER
 
 CHAIN_CAPTION = (
     "Acceptance length of the head alone in greedy chains, as vLLM, SGLang and llama.cpp draft. It is not a speed."
 )
+LOAD_CAPTION = f"Under load in {OWN_DECODER}: all requests together, with their prompts. Plain decoding is in brackets."
 TREE_KINDS = {"dynamic": "dynamic trees", "fixed": "fixed trees", "chain": "chains"}
 
 
@@ -61,6 +62,27 @@ def chain_rows(results: Results) -> dict[str, list[ChainEntry]]:
         title = f"{entry.run}: head" if entry.run else "head"
         rows.setdefault(title, []).append(entry)
     return rows
+
+
+def load_cells(entry: LoadEntry) -> list[str]:
+    """Acceptance, throughput, speed-up, the median and 95th percentile to the first token, later tokens, sameness."""
+    waits = []
+    for name in ("time_to_first_token", "time_to_first_token_p95", "time_per_token"):
+        drafting, plain = (_milliseconds(getattr(latency, name)) for latency in (entry.latency, entry.plain_latency))
+        waits.append(f"{drafting} ({plain})")
+    return [
+        number(entry.acceptance_length),
+        f"{entry.tokens_per_second:.0f} ({entry.plain_tokens_per_second:.0f})",
+        with_interval(entry.speedup, entry.speedup_interval, "x"),
+        *waits,
+        "sampled" if entry.identical_outputs is None else f"{entry.identical_outputs}/{entry.requests}",
+    ]
+
+
+def _milliseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1000:.1f}" if seconds < 0.1 else f"{seconds * 1000:.0f}"
 
 
 def engine_caption(advice: EngineAdvice) -> str:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Families:
+    """The model families that one engine can take hidden states from."""
+
     #: The engine and the version that the lists were read from.
     read_from: str
     tapped: frozenset[str]

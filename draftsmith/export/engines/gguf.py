@@ -31,6 +31,8 @@ Q8_0_BLOCK = 32
 
 
 class LlamaCpp(Engine):
+    """One GGUF file, for llama.cpp."""
+
     name = "gguf"
     files = (FILE,)
     reads_hub = False

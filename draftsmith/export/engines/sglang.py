@@ -11,6 +11,8 @@ from draftsmith.heads.base import Head
 
 
 class SGLang(Engine):
+    """A folder in SGLang's layout."""
+
     name = "sglang"
 
     def families(self, adapter: Adapter[Head]) -> families.Families:

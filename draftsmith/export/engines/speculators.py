@@ -11,6 +11,8 @@ from draftsmith.heads.base import Head
 
 
 class Speculators(Vllm):
+    """The speculators library's folder, which vLLM serves too."""
+
     name = "speculators"
 
     def write(self, job: Job, dtype: str, folder: Path) -> None:

@@ -7,6 +7,8 @@ from draftsmith.export.job import Job
 
 
 class Transformers(Engine):
+    """A folder that transformers drafts with."""
+
     name = "transformers"
 
     def write(self, job: Job, dtype: str, folder: Path) -> None:

@@ -12,6 +12,8 @@ from draftsmith.heads.base import Head
 
 
 class Vllm(Engine):
+    """A folder in vLLM's own layout."""
+
     name = "vllm"
 
     def families(self, adapter: Adapter[Head]) -> families.Families:

@@ -184,6 +184,8 @@ class BlockAdapter(Adapter[BlockHead]):
 
 
 class DFlashAdapter(BlockAdapter[DFlash]):
+    """DFlash, which drafts a whole block in one pass."""
+
     head_type = DFlash
     class_path = "draftsmith.heads.dflash.DFlash"
     method = "dflash"
@@ -212,6 +214,8 @@ class DFlashAdapter(BlockAdapter[DFlash]):
 
 
 class DSparkAdapter(BlockAdapter[DSpark]):
+    """DSpark: a block head whose tokens also depend on the one before."""
+
     head_type = DSpark
     class_path = "draftsmith.heads.dspark.DSpark"
     method = "dspark"

@@ -19,6 +19,8 @@ from draftsmith.heads.eagle import Eagle
 
 
 class EagleAdapter(Adapter[Eagle]):
+    """The first EAGLE, to and from the layouts that engines and other tools use."""
+
     head_type = Eagle
     class_path = "draftsmith.heads.eagle.Eagle"
     method = "eagle"

@@ -41,6 +41,8 @@ TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class Eagle3Adapter(Adapter[Eagle3]):
+    """EAGLE-3, to and from the layouts that engines and other tools use."""
+
     head_type = Eagle3
     class_path = "draftsmith.heads.eagle3.Eagle3"
     method = "eagle3"

@@ -22,6 +22,8 @@ ORIGINAL_NAMES = TensorNames({"blocks.{}.{}.linear.": "{}.{}.linear.", "lm_heads
 
 
 class MedusaAdapter(Adapter[Medusa]):
+    """Medusa's heads, to and from the layouts that engines and other tools use."""
+
     head_type = Medusa
     class_path = "draftsmith.heads.medusa.Medusa"
     method = "medusa"

@@ -8,11 +8,9 @@ starts as the target's, so the forecast gives useful logits before any training.
 from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from draftsmith.heads.eagle3.induction import coded_channels, token_head_count
-from draftsmith.heads.eagle3.regression import STATE_RMS, fitting_device, regress
+from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, regress, spread
 
 if TYPE_CHECKING:
     from draftsmith.heads.eagle3.model import Eagle3
@@ -22,32 +20,36 @@ RANDOM_SHARE = 0.3  # of the random weights stays, so that the MLP sees more tha
 # The fit needs this many samples for each channel of the state, or `ENOUGH_SAMPLES`.
 SAMPLES_PER_CHANNEL = 4
 ENOUGH_SAMPLES = 8192
-SCALING_SAMPLES = 1024  # enough to tell the size of the forecast
 
 
-def fit_forecast(head: "Eagle3", features: Tensor, tokens: Tensor, final: Tensor) -> None:
-    """Fit to a sample of consecutive positions, if it is large enough. `features` are as `fc` receives them."""
+def fit_forecast(head: "Eagle3", moments: Moments) -> None:
+    """Fit to the moments of a sample, from `gather_moments`, if it is large enough."""
     shape = head.shape
     width = shape.hidden_size
-    if len(tokens) < min(SAMPLES_PER_CHANNEL * width, ENOUGH_SAMPLES):
+    if moments.count < min(SAMPLES_PER_CHANNEL * width, ENOUGH_SAMPLES) or not moments.finite:
         return
     attention = head.layers[0].self_attn
     token_heads = token_head_count(shape)
     value_rows = token_heads * shape.head_dim
 
-    # Row j has the features of position j and the token of position j + 1, and forecasts the final state there.
-    embedded = F.rms_norm(head.frozen.embedding[tokens[1:]].float(), (width,))
-    token_values = embedded @ attention.v_proj.weight[:value_rows, :width].T
-    inputs = torch.cat([features[:-1], token_values], dim=1).to(fitting_device(features))
-    next_final = (final[1:] - final.mean(0)).to(inputs)
+    # The inputs are a position's features beside the value of the next token.
+    inputs = ("features", "next_value")
+    mixed = moments.product(*inputs)
+    gram = torch.cat(
+        [
+            torch.cat([moments.product("features", "features"), mixed], dim=1),
+            torch.cat([mixed.T, moments.product("next_value", "next_value")], dim=1),
+        ]
+    )
+    cross = torch.cat([moments.covariance(name, "next_final") for name in inputs])
     # A few channels are far larger than the rest, and would take over the norm.
-    spread = next_final.std(0)
-    weights = regress(inputs, next_final / spread.clamp_min(spread.median()), RIDGE)  # [inputs, width]
-    weights *= STATE_RMS / (inputs[:SCALING_SAMPLES] @ weights).std()
+    deviation = (moments.mean("next_square") - moments.mean("next_final").square()).clamp_min(0).sqrt()
+    weights = regress(gram, cross / deviation.clamp_min(deviation.median()), RIDGE)  # [inputs, width]
+    weights *= STATE_RMS / spread(weights, gram, torch.cat([moments.mean(name) for name in inputs]))
     if not weights.isfinite().all():
         return
 
-    from_features, from_token = weights.T.to(features).split([features.shape[1], value_rows], dim=1)
+    from_features, from_token = weights.T.to(head.fc.weight).split([head.fc.in_features, value_rows], dim=1)
     coded = coded_channels(shape)  # these stay the induction heads'
     head.fc.weight[coded:].mul_(RANDOM_SHARE).add_(from_features[coded:])
     # Each query head of a group writes its part of the same values.

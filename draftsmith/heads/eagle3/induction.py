@@ -28,7 +28,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.heads.eagle3.regression import STATE_RMS, fitting_device, regress
+from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, normed_rows, regress, spread
 from draftsmith.heads.layers import Attention, Shape
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ def start_token_heads(attention: Attention, shape: Shape) -> None:
     attention.v_proj.weight[:key_rows, :width] = nn.init.orthogonal_(torch.empty(key_rows, width), TOKEN_VALUE_GAIN)
 
 
-def fit_induction_heads(head: "Eagle3", features: Tensor, tokens: Tensor) -> None:
-    """Fit the induction heads to a sample: `features` as `fc` receives them, at the positions of `tokens`.
+def fit_induction_heads(head: "Eagle3", moments: Moments) -> None:
+    """Fit the induction heads to the moments of a sample, from `gather_moments`.
 
     A head that is too small to hold the circuit, or a sample that is too small to fit it, leaves them random.
     """
@@ -86,28 +86,22 @@ def fit_induction_heads(head: "Eagle3", features: Tensor, tokens: Tensor) -> Non
     value_rows = (shape.num_kv_heads - token_head_count(shape)) * shape.head_dim
     code_size = coded_channels(shape) // 2
     has_room = 0 < CODE_MIXTURE * code_size <= width and 0 < value_rows <= width - SHARED_DIRECTIONS
-    if not has_room or len(tokens) < width:
+    if not has_room or moments.count < width or not moments.finite:
         return
 
-    features = features.to(fitting_device(features))
     # The earliest tap still shows most clearly which token it stands on.
     earliest = head.taps.index(min(head.taps))
     early_columns = slice(earliest * width, (earliest + 1) * width)
-    embedded = _normed_rows(head.frozen.embedding, tokens, like=features)
-    codes = _fit_codes(features, features[:, early_columns], embedded, code_size)
+    codes = _fit_codes(moments, early_columns, code_size)
     if not all(code.isfinite().all() for code in codes):
         return
 
     _write_codes_to_state(head.fc, codes, early_columns)
     attention = head.layers[0].self_attn
     _match_codes(attention, shape, codes)
-    embeddings = _normed_rows(head.frozen.embedding, head.vocabulary, like=features)
-    output_rows = _normed_rows(head.frozen.unembedding, head.vocabulary, like=features)
+    embeddings = normed_rows(head.frozen.embedding, head.vocabulary, codes.from_early.device)
+    output_rows = normed_rows(head.frozen.unembedding, head.vocabulary, codes.from_early.device)
     _copy_to_logits(attention, shape, embeddings, output_rows)
-
-
-def _normed_rows(table: Tensor, tokens: Tensor, like: Tensor) -> Tensor:
-    return F.rms_norm(table[tokens].to(like), table.shape[1:])
 
 
 class Codes(NamedTuple):
@@ -123,40 +117,47 @@ class Codes(NamedTuple):
     previous_from_all: Tensor
 
 
-def _fit_codes(features: Tensor, early: Tensor, embedded: Tensor, size: int) -> Codes:
+def _fit_codes(moments: Moments, early: slice, size: int) -> Codes:
     """A code is a few directions of the whitened embedding, chosen so that features predict them well."""
-    whitening = _whitening(embedded)
-    whitened = embedded @ whitening  # [samples, width]
-    centred = whitened - whitened.mean(0)
-    previous = centred.roll(1, 0)
+    embedded_gram = moments.product("embedded", "embedded")
+    whitening = _whitening(embedded_gram)
+    gram = moments.product("features", "features")
+    mean = moments.mean("features")
+    early_gram = gram[early, early]
 
-    early_to_whitened = regress(early, whitened)
-    features_to_previous = regress(features, previous, PREVIOUS_TOKEN_RIDGE)
-    directions = _well_predicted_directions(early @ early_to_whitened, whitened, size)
-    short_directions = _well_predicted_directions(features @ features_to_previous, previous, size // 2)
+    # The products of features with whitened embeddings: their own token's, the same centred, and the one before.
+    with_own = moments.product("features", "embedded")[early] @ whitening
+    with_centred = moments.covariance("features", "embedded")[early] @ whitening
+    with_previous = moments.covariance("features", "previous") @ whitening
+
+    early_to_own = regress(early_gram, with_own)
+    features_to_previous = regress(gram, with_previous, PREVIOUS_TOKEN_RIDGE)
+    directions = _well_predicted_directions(early_to_own.T @ with_own, size)
+    short_directions = _well_predicted_directions(features_to_previous.T @ with_previous, size // 2)
     return Codes(
-        from_embedding=_unit_variance(whitening @ directions, embedded).T,
-        from_early=_unit_variance(early_to_whitened @ directions, early).T,
-        short_from_early=_unit_variance(regress(early, centred) @ short_directions, early).T,
-        previous_from_all=_unit_variance(features_to_previous @ short_directions, features).T,
+        from_embedding=_unit_variance(whitening @ directions, embedded_gram, moments.mean("embedded")),
+        from_early=_unit_variance(early_to_own @ directions, early_gram, mean[early]),
+        short_from_early=_unit_variance(regress(early_gram, with_centred @ short_directions), early_gram, mean[early]),
+        previous_from_all=_unit_variance(features_to_previous @ short_directions, gram, mean),
     )
 
 
-def _whitening(embedded: Tensor) -> Tensor:
+def _whitening(gram: Tensor) -> Tensor:
     """The map after which all directions of the embeddings vary about alike, so that no two tokens look the same."""
-    variances, directions = torch.linalg.eigh(embedded.T @ embedded / len(embedded))
+    variances, directions = torch.linalg.eigh(gram)
     return directions * (variances + WHITENING_FLOOR * variances.mean()).rsqrt()
 
 
-def _well_predicted_directions(predicted: Tensor, actual: Tensor, count: int) -> Tensor:
-    """`[width, count]`: a random mixture of the directions along which `predicted` follows `actual` best."""
+def _well_predicted_directions(agreement: Tensor, count: int) -> Tensor:
+    """`[width, count]`: a random mixture of the best directions. `agreement` is the prediction times the truth."""
     candidates = CODE_MIXTURE * count
-    best = torch.linalg.eigh(predicted.T @ actual).eigenvectors[:, -candidates:]
+    best = torch.linalg.eigh(agreement).eigenvectors[:, -candidates:]
     return best @ nn.init.orthogonal_(torch.empty(candidates, count)).to(best)
 
 
-def _unit_variance(linear_map: Tensor, inputs: Tensor) -> Tensor:
-    return linear_map / (inputs @ linear_map).std()
+def _unit_variance(linear_map: Tensor, gram: Tensor, mean: Tensor) -> Tensor:
+    """From `[inputs, code size]` to `[code size, inputs]`, scaled for inputs with these moments."""
+    return (linear_map / spread(linear_map, gram, mean)).T
 
 
 def _write_codes_to_state(fc: nn.Linear, codes: Codes, early_columns: slice) -> None:
@@ -217,7 +218,8 @@ def _copy_to_logits(attention: Attention, shape: Shape, embeddings: Tensor, outp
     directions = ascending[:, -SHARED_DIRECTIONS - value_rows : -SHARED_DIRECTIONS]  # [width, value rows]
     directions = directions[:, torch.randperm(value_rows)]  # so that no head has only the weak ones
     values = output_rows @ directions
-    attention.v_proj.weight[first_row:] = F.pad(regress(embeddings, values).T, (0, width))
+    to_values = regress(embeddings.T @ embeddings / len(values), embeddings.T @ values / len(values))
+    attention.v_proj.weight[first_row:] = F.pad(to_values.T, (0, width))
 
     # Each query head of a group writes its part of the same values.
     writes = directions.view(width, count, 1, shape.head_dim).expand(-1, -1, shape.group, -1)

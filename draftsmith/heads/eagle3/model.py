@@ -1,15 +1,17 @@
 """EAGLE-3: fused features, a layer that feeds on its own output, and a reduced vocabulary."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, KernelLayers, require_count
+from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, KernelLayers, Sample, require_count
 from draftsmith.heads.context import Context
 from draftsmith.heads.eagle3.forecast import fit_forecast
 from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA, fit_induction_heads, start_token_heads
+from draftsmith.heads.eagle3.sample import gather_moments
 from draftsmith.heads.layers import (
     DecoderLayer,
     Rotary,
@@ -128,16 +130,26 @@ class Eagle3(Head):
         self.norm.weight.fill_(starting_norm_gain(self.lm_head.weight))
         start_token_heads(self.layers[0].self_attn, self.shape)
 
+    def fit_start_in_pieces(self, pieces: Iterable[Sample]) -> None:
+        hooks = ("fit_start", "start_copying", "start_forecasting")
+        if any(getattr(type(self), hook) is not getattr(Eagle3, hook) for hook in hooks):
+            super().fit_start_in_pieces(pieces)  # A subclass's own fit takes its sample whole.
+            return
+        moments = gather_moments(self, pieces)
+        fit_induction_heads(self, moments)
+        fit_forecast(self, moments)
+
     def fit_start(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
         self.start_copying(features, tokens)
         self.start_forecasting(features, tokens, final)
 
     def start_copying(self, features: Tensor, tokens: Tensor) -> None:
-        fit_induction_heads(self, self._fc_inputs(features), tokens)
+        no_final_states = features.new_empty(len(tokens), 0)
+        fit_induction_heads(self, gather_moments(self, [Sample(features, tokens, no_final_states)]))
 
     def start_forecasting(self, features: Tensor, tokens: Tensor, final: Tensor) -> None:
         """Start the state as a linear forecast of the target's next final state."""
-        fit_forecast(self, self._fc_inputs(features), tokens, final)
+        fit_forecast(self, gather_moments(self, [Sample(features, tokens, final)]))
 
     def _normed(self, features: Tensor) -> Tensor:
         """The features side by side, `[rows, taps * width]`, after the optional norms."""
@@ -147,12 +159,12 @@ class Eagle3(Head):
         by_tap = normed.chunk(len(self.taps), dim=-1)
         return torch.cat([norm(part) for norm, part in zip(self.fc_norm, by_tap, strict=True)], dim=-1)
 
-    def _fc_inputs(self, features: Tensor) -> Tensor:
+    def fc_inputs(self, features: Tensor) -> Tensor:
         return self._normed(features) * self.input_scale
 
     def fuse(self, features: Tensor) -> Tensor:
         """From the target's features `[rows, taps, width]` to one state `[rows, width]`."""
-        return self.fc(self._fc_inputs(features)).to(features.dtype)
+        return self.fc(self.fc_inputs(features)).to(features.dtype)
 
     def remember(self, features: Tensor, roots: Tensor, context: Context) -> Tensor:
         state = self.fuse(features)[:, None]  # [rows, 1 slot, width]

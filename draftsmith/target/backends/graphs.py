@@ -5,6 +5,7 @@ At batch size 1, launching a pass's kernels one by one takes longer than running
 
 import functools
 import os
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,15 @@ Replay = Callable[[], Outputs]
 SHORTEST_SPAN = 512
 #: How far a replay may be from a plain run, absolutely and relatively. This catches a wrong graph, not rounding.
 TOLERANCE = 0.02
+
+
+#: The time that this process has spent on capturing graphs.
+_capture_seconds = 0.0
+
+
+def steady_clock() -> float:
+    """A clock that stands still during a capture. That happens once for each shape, and is no cost of a round."""
+    return time.perf_counter() - _capture_seconds
 
 
 def captures(device: torch.device) -> bool:
@@ -126,8 +136,12 @@ class Graphs:
 
     def _record(self, key: Hashable, function: Function, buffers: list[Tensor], expected: Outputs) -> str | None:
         """Keep a graph of `function` if its replay gives `expected`. Otherwise say what is wrong."""
+        global _capture_seconds
+        started = time.perf_counter()
         replay = record(function, buffers, self._workspace)
-        if not all(_agree(replayed, plain) for replayed, plain in zip(replay(), expected, strict=True)):
+        agrees = all(_agree(replayed, plain) for replayed, plain in zip(replay(), expected, strict=True))
+        _capture_seconds += time.perf_counter() - started
+        if not agrees:
             return "a replay gave other results"
         self.recorded[key] = _Recording(buffers, replay)
         return None

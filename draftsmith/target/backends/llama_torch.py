@@ -25,6 +25,7 @@ from draftsmith.target.backends.fused import Operators
 from draftsmith.target.backends.padding import Rectangle, is_prompt, similar_runs
 from draftsmith.target.cache import PAGE_ROWS, KVCache, index_for, lazy_zeros, read_pages, write_rows
 from draftsmith.target.spec import is_quantised, is_wrapped
+from draftsmith.transfers import to_device
 
 #: The model types whose layers the tuned runtimes compute.
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -218,7 +219,7 @@ class LlamaTorchBackend:
         block = cache.blocks["all"]
         rows, row_of_cell = _list_rows(rectangle, count=int(rectangle.is_token.sum()))
         visible = [rectangle.visible(window) for window in self.distinct_windows]
-        inputs = [tensor.to(self.device) for tensor in (rows, row_of_cell, *visible)]
+        inputs = [to_device(tensor, self.device) for tensor in (rows, row_of_cell, *visible)]
         logit_rows = index_for(block, rows_with_logits(segments))
         return self._compute(block, layers, logit_rows, rectangle.pages_to_read(self.device), *inputs)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from draftsmith.target.backends.base import Segment
 from draftsmith.target.cache import BLANK_PAGE, PAGE_ROWS, SCRATCH_PAGE, as_slice, pages_for
+from draftsmith.transfers import to_device
 
 #: Chunks of prompts share a rectangle while it has at most this many cells for each token.
 MOST_CELLS_PER_TOKEN = 1.5
@@ -97,4 +98,4 @@ class Rectangle:
     def pages_to_read(self, device: torch.device) -> Tensor | slice:
         """As `read_pages` takes them."""
         consecutive = as_slice(self.pages[0].tolist()) if len(self.pages) == 1 else None
-        return consecutive or torch.from_numpy(self.pages).to(device)
+        return consecutive or to_device(torch.from_numpy(self.pages), device)

@@ -1,0 +1,197 @@
+"""Hidden states from a running vLLM server, for `data.features=vllm`. None of the target's layers is loaded here.
+
+The server writes each request's states to a file in a folder that both sides see, and replies with its path.
+"""
+
+import asyncio
+import json
+import os
+import shlex
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from draftsmith.data.config import ServerConfig
+from draftsmith.data.connection import Connection, Failure
+from draftsmith.data.document import Document
+from draftsmith.data.server import event_loop
+from draftsmith.errors import UserError, first_line
+from draftsmith.target.final import FinalLayers
+from draftsmith.target.signals import teacher_of, with_untaught_start
+from draftsmith.target.spec import TargetSpec
+from draftsmith.terminal import log
+from draftsmith.transfers import pinned_for, to_device
+
+#: The reply can come before the file, which a shared disk may also be slow to show.
+FILE_SECONDS = 20.0
+POLL_SECONDS = 0.005
+PROBE_TEXT = "The old ferry crossed the river twice a day, once in the morning and once again before the sun went down."
+#: The server rounds otherwise than we do, so its choice need only be among this many of ours.
+PROBE_CANDIDATES = 3
+PROBE_LENGTHS = (5, 9, 13)
+
+
+class States(NamedTuple):
+    """What the server gives for some tokens."""
+
+    hidden: Tensor  # [tokens, layers, width]. The last layer is before the final norm.
+    next_token: int
+
+
+def serve_command(spec: TargetSpec, layers: tuple[int, ...]) -> str:
+    drafter = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}},
+    }
+    connector = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": "SHARED_FOLDER"},
+    }
+    model = "MERGED_MODEL" if spec.adapter else spec.model
+    flags = ["--speculative-config", json.dumps(drafter), "--kv-transfer-config", json.dumps(connector)]
+    return shlex.join(["vllm", "serve", model, *flags])
+
+
+class VllmAnnotator:
+    """Gives documents their signals. The teacher is computed here, from the last state."""
+
+    def __init__(self, server: ServerConfig, final: FinalLayers, layers: tuple[int, ...], top_k: int) -> None:
+        self.server = server
+        self.final = final
+        self.spec = final.info.spec
+        self.layers = layers
+        self.top_k = top_k
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Refuse a server whose last states do not lead to the tokens that it chooses itself."""
+        tokens = self.final.info.chat.encode(PROBE_TEXT)
+        for states in self._fetch([tokens[:length] for length in PROBE_LENGTHS]):
+            logits = self.final.logits(self.final.normed(states.hidden[-1:, -1].to(self.final.device)))
+            if states.next_token not in logits[0].topk(PROBE_CANDIDATES).indices.tolist():
+                raise self._wrong_server("gives states that are not those of this model's last layer")
+
+    @torch.no_grad()
+    def annotate(self, documents: list[Document]) -> list[Document]:
+        """A document whose states are not finite is left out, with a warning."""
+        annotated = []
+        for document, states in zip(documents, self._fetch([one.tokens[:-1] for one in documents]), strict=True):
+            if not states.hidden.isfinite().all():
+                log.warning(
+                    "The server's states for row %d are not finite, so this step goes without it.", document.row
+                )
+                continue
+            device = self.final.device
+            features = to_device(pinned_for(states.hidden, device), device)
+            normed = self.final.normed(features[:, -1])
+            first_taught = document.loss_mask.index(True, 1) - 1
+            teacher = teacher_of(self.final.logits(normed[first_taught:]), self.top_k)
+            features = torch.cat([features[:, :-1].bfloat16(), normed[:, None].bfloat16()], dim=1)
+            annotated.append(replace(document, signals=with_untaught_start(features, *teacher)))
+        if not annotated:
+            raise UserError("All of the server's states for a batch are not finite. Serve the model in bfloat16.")
+        return annotated
+
+    def _fetch(self, texts: list[list[int]]) -> list[States]:
+        connection = Connection(self.server)
+        with event_loop(connection) as loop:
+            return asyncio.run_coroutine_threadsafe(self._fetch_all(connection, texts), loop).result()
+
+    async def _fetch_all(self, connection: Connection, texts: list[list[int]]) -> list[States]:
+        room = asyncio.Semaphore(self.server.concurrency)
+
+        async def fetch(tokens: list[int]) -> States:
+            async with room:
+                return await self._fetch_one(connection, tokens)
+
+        return await asyncio.gather(*map(fetch, texts))
+
+    async def _fetch_one(self, connection: Connection, tokens: list[int]) -> States:
+        name = uuid.uuid4().hex
+        request = {
+            "model": self.server.model or self.spec.model,
+            "prompt": tokens,
+            "max_tokens": 1,
+            "temperature": 0,
+            "repetition_penalty": 1.0,
+            "return_token_ids": True,
+            "request_id": name,
+        }
+        try:
+            reply = await connection.post(request)
+        except Failure as failure:
+            raise UserError(
+                f"The server at {connection.address} gave no hidden states ({failure}). Check that it runs, and that "
+                "its --max-model-len is above data.max_length. The same command goes on from the last checkpoint."
+            ) from None
+        try:
+            path = Path(reply["kv_transfer_params"]["hidden_states_path"])
+            (next_token,) = reply["choices"][0]["token_ids"]
+        except (LookupError, TypeError, ValueError):
+            raise self._wrong_server("was not started to give hidden states") from None
+        # The file is read and deleted on the server's word, so it must be one that only this request could have named.
+        if name not in path.name or path.suffix != ".safetensors":
+            raise self._wrong_server("names a file that is not this request's")
+        tensors = await asyncio.to_thread(take_file, path, self.server.timeout)
+        return States(self._checked(tensors, tokens), next_token)
+
+    def _checked(self, tensors: dict[str, Tensor], tokens: list[int]) -> Tensor:
+        if {"token_ids", "hidden_states"} - tensors.keys() or tensors["token_ids"].tolist() != tokens:
+            raise self._wrong_server("wrote states for other tokens than it was sent")
+        hidden = tensors["hidden_states"]
+        if hidden.shape != (len(tokens), len(self.layers), self.spec.hidden_size):
+            wanted = f"{len(self.layers)} layers of width {self.spec.hidden_size}"
+            raise self._wrong_server(f"gives states shaped {list(hidden.shape)}, and the head needs {wanted}")
+        return hidden
+
+    def _wrong_server(self, problem: str) -> UserError:
+        return UserError(
+            f"The server in data.server.url {problem}. Start it with: {serve_command(self.spec, self.layers)}"
+        )
+
+
+def take_file(path: Path, timeout: float) -> dict[str, Any]:
+    """Read the file once its writer has released the lock beside it, and delete both."""
+    lock = path.with_name(f"{path.name}.lock")
+    started = time.monotonic()
+    while not path.exists() or _is_locked(lock):
+        has_begun = path.exists() or lock.exists()
+        if time.monotonic() - started > (timeout if has_begun else FILE_SECONDS):
+            raise UserError(
+                f"The server's file {path} did not appear. Its shared_storage_path must be a folder that this machine "
+                "sees under the same name."
+            )
+        time.sleep(POLL_SECONDS)
+    try:
+        # Copies, as the tensors of a mapped file would keep it on disk.
+        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+    except SafetensorError as error:
+        raise UserError(f"The server's file {path} is damaged ({first_line(error)}). Check its disk.") from error
+    finally:
+        path.unlink()
+        lock.unlink(missing_ok=True)
+
+
+def _is_locked(lock: Path) -> bool:
+    import fcntl  # as vLLM locks it; Windows has none
+
+    try:
+        descriptor = os.open(lock, os.O_RDWR)  # NFS needs both
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False

@@ -1,0 +1,187 @@
+"""Each fast path against its reference, on a small random model. Falling back with a warning counts as failing."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.drafters.head_runtime import HeadRuntime
+from draftsmith.decode.drafters.head_torch import TorchDrafter
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.params import SamplingParams
+from draftsmith.decode.speculator import Speculator
+from draftsmith.decode.tree import Node, TreeLimits
+from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_head, random_model
+from draftsmith.errors import UserError
+from draftsmith.fallback import Check, find_fault
+from draftsmith.heads import flex
+from draftsmith.kernel import binding, product
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.source import ModelSource
+from draftsmith.target.target import Target
+from draftsmith.terminal import log
+
+#: They repeat, so that lookup drafts, and differ in length, so that the batch is ragged.
+PROMPTS = [[5, 9, 17, 40] * repeats for repeats in (2, 5, 11)]
+NEW_TOKENS = 12
+TREE = TreeConfig(nodes=8)
+#: Large enough that the likeliest token stands out from rounding.
+WEIGHT_SIZE = 0.08
+GUESSES = 4
+PROBABILITY_TOLERANCE = 1e-2
+INT16_TOLERANCE = 5e-3
+
+
+class Outcome(NamedTuple):
+    """`state` is `ok`, `FAILED` or `absent`."""
+
+    title: str
+    state: str
+    detail: str = ""
+
+
+class _Absent(Exception):
+    """This machine lacks the fast path, which is no fault."""
+
+
+def run_checks(device: torch.device) -> Iterator[Outcome]:
+    checks: dict[str, Check] = {
+        "The fastest runtime decodes a batch of trees as transformers does": lambda: _decodes(device, "auto"),
+        "So does the tuned runtime in eager torch": lambda: _decodes(device, "eager"),
+        "So does the generic runtime": lambda: _decodes(device, "generic"),
+        "In int8, trees give what plain decoding gives": lambda: _quantised(device, "int8"),
+        "In int4, trees give what plain decoding gives": lambda: _quantised(device, "int4"),
+        "The fast way of drafting guesses as plain torch does": lambda: _drafts(device),
+    }
+    if device.type == "cuda":
+        checks["Flex attention and its gradients equal plain attention's"] = lambda: _flex_attention(device)
+    if device.type == "cpu":
+        checks["Training's 16-bit products are close to float32's"] = _integer_products
+    for title, check in checks.items():
+        yield _outcome(title, check)
+
+
+def _outcome(title: str, check: Check) -> Outcome:
+    absent = []
+
+    def unless_absent() -> str | None:
+        try:
+            return check()
+        except _Absent as reason:
+            absent.append(str(reason))
+            return None
+
+    with _collected_warnings() as warnings, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        fault = find_fault(unless_absent)
+    if absent:
+        return Outcome(title, "absent", absent[0])
+    faults = [*filter(None, [fault]), *warnings]
+    return Outcome(title, "FAILED" if faults else "ok", " ".join(faults))
+
+
+@contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    warnings: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            warnings.append(record.getMessage())
+        return False  # The outcome shows it.
+
+    log.addFilter(collect)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(collect)
+
+
+def _small_target(device: torch.device, dtype: torch.dtype = torch.float32, **settings: str) -> Target:
+    model = random_model(SHAPES["tiny"], device, dtype, weight_size=WEIGHT_SIZE)
+    return Target.load(ModelSource.from_model(model, byte_tokenizer(), TargetConfig(**settings)))  # type: ignore[arg-type]
+
+
+def _answers(target: Target, drafted: bool) -> list[list[int]]:
+    weights = DrafterWeights(target, DrafterSpec(random_head(target), lookup=True))
+    speculator = Speculator(weights, TREE, names=None if drafted else [])
+    sequences = [speculator.new_sequence(prompt, SamplingParams(NEW_TOKENS)) for prompt in PROMPTS]
+    speculator.decode_all(sequences)
+    return [sequence.tokens for sequence in sequences]
+
+
+def _differences(ours: list[list[int]], expected: list[list[int]]) -> str | None:
+    differing = sum(one != other for one, other in zip(ours, expected, strict=True))
+    return f"{differing} of {len(ours)} outputs differ." if differing else None
+
+
+def _decodes(device: torch.device, runtime: str) -> str | None:
+    if runtime == "auto" and device.type == "cpu":
+        _require_kernel()
+    target = _small_target(device, runtime=runtime)
+    generate = functools.partial(target.model.generate, max_new_tokens=NEW_TOKENS, do_sample=False)
+    prompts = [torch.tensor([prompt], device=device) for prompt in PROMPTS]
+    expected = [generate(prompt, attention_mask=torch.ones_like(prompt))[0].tolist() for prompt in prompts]
+    return _differences(_answers(target, drafted=True), expected)
+
+
+def _quantised(device: torch.device, quantization: str) -> str | None:
+    if device.type == "cpu":
+        _require_kernel()
+    try:
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        target = _small_target(device, dtype, quantization=quantization)
+    except UserError as error:
+        raise _Absent(str(error)) from error
+    drafted = _answers(target, drafted=True)
+    # Elsewhere a tree rounds otherwise than a single row, and loading has compared the two within that rounding.
+    return _differences(drafted, _answers(target, drafted=False)) if device.type == "cpu" else None
+
+
+@torch.inference_mode()
+def _drafts(device: torch.device) -> str | None:
+    """The CPU kernel, or on an accelerator the beam search under graphs."""
+    if device.type == "cpu":
+        _require_kernel()
+    target = _small_target(device, runtime="eager")
+    head = random_head(target)
+    head.attach(target.frozen)
+    limits = TreeLimits(size=8, branches=GUESSES, depth=2)
+    fast = HeadRuntime(head, target.frozen, exact=True).drafter().for_best_first(limits)
+    plain = TorchDrafter(head.to(device))
+    text = PROMPTS[-1]
+    features = target.session(plain.taps).prefill(text[:-1]).features
+
+    probabilities = []
+    for drafter in (fast, plain):
+        drafter.observe(text, features)
+        root = Node(text[-1])
+        (first,) = drafter.expand([root], GUESSES)
+        (second,) = drafter.expand([Node(first[0][0], root, ranks=(0,))], GUESSES)
+        probabilities.append(torch.tensor([probability for _, probability in (*first, *second)]))
+    error = float((probabilities[0] / probabilities[1] - 1).abs().max())
+    return None if error < PROBABILITY_TOLERANCE else f"Its probabilities differ by {error:.1%}."
+
+
+def _flex_attention(device: torch.device) -> str | None:
+    like = torch.empty(0, device=device, requires_grad=True)
+    error = flex.flex_error(flex.compiled_kernel(), like, heads=8, size=64, kv_heads=2)
+    return None if error < flex.TOLERANCE else f"They differ by {error:.1%}."
+
+
+def _integer_products() -> str | None:
+    _require_kernel()
+    if not product.available():
+        raise _Absent("This processor has no fast 16-bit products.")
+    left, right = torch.randn(70, 300), torch.randn(300, 90)
+    error = float((product.integer_product(left, right) - left @ right).norm() / (left @ right).norm())
+    return None if error < INT16_TOLERANCE else f"They differ by {error:.1%}."
+
+
+def _require_kernel() -> None:
+    if binding.library() is None:
+        raise _Absent("The CPU kernel is turned off or could not be built, so everything runs in torch.")

@@ -1,0 +1,93 @@
+"""The speed of a random model beside what this machine's memory and arithmetic allow."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from draftsmith.decode.costs import clock
+from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_model
+from draftsmith.target.chat import Chat
+from draftsmith.target.devices import fast_bfloat16
+from draftsmith.target.target import Target
+
+BANDWIDTH_TEST_FLOATS = 2**28  # 1 GiB, far more than any processor's caches hold
+BYTES_PER_WEIGHT = 2
+PROMPT_TOKENS = 256
+REPEATS = 5
+
+
+class Speed(NamedTuple):
+    """Seconds for some work, and the least that it could take here."""
+
+    work: str
+    seconds: float
+    limit: float
+
+
+class Speeds(NamedTuple):
+    """`caption` says what was timed, and names the limits."""
+
+    caption: str
+    rows: list[Speed]
+
+
+def least_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The best of a few runs, which leaves out the first one's set-up."""
+    seconds = []
+    for _ in range(REPEATS):
+        start = clock(device)
+        work()
+        seconds.append(clock(device) - start)
+    return min(seconds)
+
+
+def bytes_per_second(device: torch.device) -> float:
+    block = torch.ones(BANDWIDTH_TEST_FLOATS, device=device)
+    return block.nbytes / least_seconds(block.sum, device)
+
+
+def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    """Of torch's own product of two large matrices."""
+    size = 1536 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / least_seconds(lambda: matrix @ matrix, device)
+
+
+def measure_speeds(device: torch.device) -> Speeds:
+    on_cpu = device.type == "cpu"
+    shape = "135m" if on_cpu else "1b"
+    dtype = torch.float32 if on_cpu else torch.bfloat16 if fast_bfloat16(device) else torch.float16
+    bandwidth = bytes_per_second(device)
+    arithmetic = operations_per_second(device, dtype)
+    model = random_model(SHAPES[shape], device, dtype)
+    in_layers = sum(parameter.numel() for parameter in model.model.layers.parameters())
+    in_output = model.lm_head.weight.numel()
+    target = Target(model, Chat(byte_tokenizer()), name=shape)
+
+    def limit(rows: int, logit_rows: int) -> float:
+        reading = (in_layers + in_output) * BYTES_PER_WEIGHT / bandwidth
+        return max(reading, 2 * (rows * in_layers + logit_rows * in_output) / arithmetic)
+
+    with torch.inference_mode():
+        session = target.session()
+
+        def read_prompt() -> None:
+            session.rewind(0)
+            session.prefill([1] * PROMPT_TOKENS)
+
+        def verify(nodes: int) -> None:
+            session.verify([1] * nodes, list(range(-1, nodes - 1)))
+            session.keep([])
+
+        rows = [
+            Speed(f"A prompt of {PROMPT_TOKENS} tokens", least_seconds(read_prompt, device), limit(PROMPT_TOKENS, 1))
+        ]
+        for work, nodes in (("A plain step", 1), ("A tree of 8 nodes", 8), ("A tree of 32 nodes", 32)):
+            rows.append(Speed(work, least_seconds(functools.partial(verify, nodes), device), limit(nodes, nodes)))
+    caption = (
+        f"A random Llama of the {shape} shape, in {str(dtype).removeprefix('torch.')}. Runtime: {target.runtime}.\n"
+        f"The limit is what torch reaches here: {bandwidth / 1e9:,.0f} GB/s, and {arithmetic / 1e9:,.0f} GFLOP/s."
+    )
+    return Speeds(caption, rows)

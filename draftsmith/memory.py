@@ -1,0 +1,52 @@
+"""How much memory a device has free, and what to change when it runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from draftsmith.errors import UserError, first_line
+
+#: For each kind of work: what it is called, and the settings that make it smaller.
+ADVICE = {
+    "target": (
+        "running the target",
+        "Set target.quantization=int8, spread it over several GPUs with target.device_map=auto, or free the device.",
+    ),
+    "data": ("making data", "Lower data.batch_size or data.max_length. Finished rows are kept."),
+    "start": ("fitting the head's start", "Set train.fitted_start=false, or data.features=stored."),
+    "train": (
+        "training",
+        "Raise train.accumulation, which gives the same weights. data.features=stored frees the target's memory, and "
+        "with several GPUs train.fsdp=true shards the head. The last checkpoint is kept.",
+    ),
+}
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes, with what torch holds and does not use. A Mac's GPU shares the host's memory."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception of its own for it."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory")
+    return type(error) is RuntimeError and any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def out_of_memory_advice(work: str) -> Iterator[None]:
+    """Running out of memory becomes a `UserError` with the advice for `work`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        doing, advice = ADVICE[work]
+        raise UserError(f"Out of memory while {doing}. {advice} ({first_line(error)})") from error

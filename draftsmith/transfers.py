@@ -1,0 +1,81 @@
+"""Moving tensors between the host and an accelerator without leaving either idle."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for. MPS must wait, as it may read a source that has been freed meanwhile."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def to_host(*tensors: Tensor) -> list[Tensor]:
+    """The tensors on the CPU, by one transfer and so one wait."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu()
+    pieces = joined.split([tensor.nbytes for tensor in tensors])
+    # A piece may start at any byte, and its copy is aligned for any type.
+    return [piece.clone().view(like.dtype).view(like.shape) for piece, like in zip(pieces, tensors, strict=True)]
+
+
+def pinned_for(tensor: Tensor, device: torch.device) -> Tensor:
+    """In page-locked memory if `device` is a CUDA one, which can then copy it while it computes."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor
+    # Any thread may call this, and must not start CUDA on another process's GPU.
+    with torch.cuda.device(device):
+        return tensor.pin_memory()
+
+
+def prefetched(items: Iterable[Item], load: Callable[[Item], Result]) -> Iterator[Result]:
+    """`load` of each item, in order. A thread loads the next while the caller works on one."""
+    with ThreadPoolExecutor(1) as thread:
+        loading: Future[Result] | None = None
+        for item in items:
+            loaded, loading = loading, thread.submit(load, item)
+            if loaded:
+                yield loaded.result()
+        if loading:
+            yield loading.result()
+
+
+class Background:
+    """Runs writes on a thread, in order. At most one is under way, which bounds the memory that waits for the disk.
+
+    A failure is raised by the next `run`, or on leaving the `with` block. Where `device` is the CPU, writes run at
+    once: no accelerator would idle, and what they write need not be copied first.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._at_once = device.type == "cpu"
+        self._thread = ThreadPoolExecutor(1)
+        self._running: Future[object] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+
+    def run(self, write: Callable[[], object]) -> None:
+        self.wait()
+        if self._at_once:
+            write()
+        else:
+            self._running = self._thread.submit(write)
+
+    def wait(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.result()

@@ -1,0 +1,126 @@
+"""The GPU's path on a stand-in device, with bounds on what keeps a real one idle."""
+
+import pytest
+import torch
+from standin import standin_gpu
+from tiny import make_head, make_model, make_tokenizer, reference
+
+import draftsmith
+from draftsmith.data.annotation import Annotator
+from draftsmith.data.answers import Answerer
+from draftsmith.data.config import DataConfig
+from draftsmith.data.document import Document
+from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.drafters.spec import DrafterSpec
+from draftsmith.decode.drafters.weights import DrafterWeights
+from draftsmith.decode.params import SamplingParams
+from draftsmith.decode.speculator import Speculator
+from draftsmith.target.chat import Chat
+from draftsmith.target.target import Target
+
+PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    with standin_gpu(monkeypatch) as device:
+        yield device
+
+
+@pytest.fixture
+def on_gpu(gpu):
+    return Target(make_model(num_hidden_layers=2).to("cuda"), Chat(make_tokenizer()), name="tiny")
+
+
+def test_the_standin_refuses_what_a_gpu_refuses_and_counts_waits(gpu):
+    there = torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError, match="same device"):
+        (there * 2)[1:] + torch.ones(2)
+    with pytest.raises(TypeError, match="numpy"):
+        there.numpy()
+    with pytest.raises(RuntimeError, match="inside a CUDA graph"):
+        gpu.record(lambda x: x.sum().item(), [there], None)
+    with gpu.counting() as counts:
+        assert there.cpu().is_cpu and there.sum() == 3
+        torch.ones(3).to("cuda", non_blocking=True)
+    assert counts == {"waits": 2, "to_host": 2, "to_device": 1}
+
+
+@pytest.mark.parametrize(("head", "features"), [("eagle3", "stored"), ("dspark", "online")])
+def test_the_whole_pipeline_runs_and_a_training_step_waits_once(gpu, head, features, model_dir, tmp_path, caplog):
+    settings = {
+        "target.device": "cuda",
+        "data": {"rows": 24, "max_new_tokens": 12, "max_length": 64, "features": features},
+        "train": {"max_steps": 5, "batch_tokens": 200, "evaluations": 1},
+        "eval": {"limit": 1, "max_new_tokens": 4, "temperature": [0, 0.7]},
+        "tree.nodes": 4,
+    }
+    run = draftsmith.Run(tmp_path, model_dir, head=head, settings=settings)
+    steps = []
+
+    def note(line):
+        steps.append((dict(gpu.counts), dict(gpu.places)))
+        gpu.counts.clear()
+        gpu.places.clear()
+
+    run.train(on_step=note)
+    for counts, places in steps[1:-1]:
+        assert places == {"step": 1} and counts["to_host"] == 1 and "captures" not in counts
+        # Stored signals take three transfers for each document, and the rest a few for each depth.
+        assert counts["to_device"] <= 3 * 24 + 30
+    results = run.evaluate()
+    assert results.environment.hardware == "Stand-in" and results.environment.dtype == "bfloat16"
+    assert run.export("vllm").folder.exists() and "failed" not in caplog.text
+
+
+def test_a_step_of_generation_replays_a_graph_and_makes_one_transfer_to_the_host(gpu, on_gpu):
+    config = DataConfig(max_new_tokens=30, batch_size=6).sized_for("cuda", 512)
+    answerer = Answerer(on_gpu, config, (1, 2), seed=0)
+    steps = []
+
+    def before_each_step():
+        steps.append(dict(gpu.counts))
+        gpu.counts.clear()
+        return False
+
+    prompts = [(row, [row, *PROMPT, *PROMPT[:row]]) for row in range(6)]
+    documents = list(answerer.answer(iter(prompts), before_each_step))
+    assert len(documents) == 6 and all(document.signals.features.is_cpu for document in documents)
+    # All prompts are read in one step, and each size of batch is captured once.
+    assert steps[1]["to_host"] == 1 and sum(step.get("captures", 0) for step in steps[1:]) <= 3
+    replayed = [step for step in steps[2:] if step and "captures" not in step]
+    assert len(replayed) > 20
+    assert all(step["waits"] == step["to_host"] == step["replays"] == 1 and step["to_device"] <= 6 for step in replayed)
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_a_greedy_round_replays_two_graphs_and_waits_twice(gpu, on_gpu, target, sequences):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(on_gpu), "frozen", property(lambda _: target.frozen), raising=False)
+        head = make_head(on_gpu, "eagle3", taps=[0, 1, 2])
+    speculator = Speculator(DrafterWeights(on_gpu, DrafterSpec(head, lookup=True)), TreeConfig(8))
+    engine = speculator.new_engine()
+    requests = [speculator.new_sequence([number, *PROMPT], SamplingParams(24)) for number in range(sequences)]
+    for request in requests:
+        engine.add(request)
+    for _ in range(2):
+        engine.step()
+    for _ in range(3):
+        with gpu.counting() as counts:
+            engine.step()
+        assert (counts["waits"], counts["replays"], counts["captures"]) == (2, 2, 0), gpu.places
+        assert counts["to_device"] <= 12
+    list(engine.run([]))
+    assert requests[-1].tokens[13:] == reference(on_gpu.model, requests[-1].tokens[:13], 24)
+
+
+def test_online_features_take_one_pass_and_stay_on_the_device(gpu, on_gpu, monkeypatch):
+    documents = [Document(row, [row] * (60 + row), [False] * 20 + [True] * (40 + row)) for row in range(8)]
+    annotator = Annotator(on_gpu, (1, 2), top_k=4)
+    passes = []
+    hook = on_gpu.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    with hook, gpu.counting() as counts:
+        annotated = annotator.annotate(documents)
+    assert len(passes) == 1 and not counts["waits"] and not counts["captures"], gpu.places
+    expected = on_gpu.model(torch.tensor([documents[3].tokens[:-1]], device="cuda")).logits[0].argmax(-1)
+    assert annotated[3].signals.teacher_ids[19:, 0].tolist() == expected[19:].tolist()
