@@ -40,6 +40,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return type(error) is RuntimeError and any(sign in str(error) for sign in signs)
 
 
+def out_of_memory_error(work: str, cause: BaseException) -> UserError:
+    doing, advice = ADVICE[work]
+    return UserError(f"Out of memory while {doing}. {advice} ({first_line(cause)})")
+
+
 @contextmanager
 def out_of_memory_advice(work: str) -> Iterator[None]:
     """Running out of memory becomes a `UserError` with the advice for `work`."""
@@ -48,5 +53,4 @@ def out_of_memory_advice(work: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        doing, advice = ADVICE[work]
-        raise UserError(f"Out of memory while {doing}. {advice} ({first_line(error)})") from error
+        raise out_of_memory_error(work, error) from error

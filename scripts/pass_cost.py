@@ -5,15 +5,13 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from common import print_table
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from draftsmith.decode.config import TreeConfig
-from draftsmith.decode.costs import clock
 from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.generation import Round
@@ -22,40 +20,24 @@ from draftsmith.decode.scheduler import Limits
 from draftsmith.decode.sequence import Caches, Sequence
 from draftsmith.decode.speculator import Speculator
 from draftsmith.decode.tuning import hardware
+from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_model, usual_dtype
+from draftsmith.doctor.speeds import BYTES_PER_WEIGHT, bytes_per_second
 from draftsmith.heads.base import Head
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.folder import build_head
 from draftsmith.heads.recipe import resolve_options
-from draftsmith.target.devices import choose_device, choose_dtype
+from draftsmith.target.chat import Chat
+from draftsmith.target.devices import choose_device
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
 
-
-class Shape(NamedTuple):
-    """A Llama's sizes, and how much data its head is sized for. None is plenty."""
-
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    vocab_size: int
-    supervised_tokens: int | None
-
-
-# SmolLM2-135M, SmolLM2-360M and Llama 3 8B.
-SHAPES = {
-    "135m": Shape(576, 1536, layers=30, heads=9, kv_heads=3, vocab_size=49_152, supervised_tokens=200_000),
-    "360m": Shape(960, 2560, layers=32, heads=15, kv_heads=5, vocab_size=49_152, supervised_tokens=200_000),
-    "8b": Shape(4096, 14_336, layers=32, heads=32, kv_heads=8, vocab_size=128_256, supervised_tokens=None),
-}
+#: Heads for the shapes that a CPU runs are sized for this much data, and others for plenty.
+SUPERVISED_TOKENS = {"135m": 200_000, "360m": 200_000}
 WARM_UP_PASSES = 3  # the one that reads the prompt, and two rounds
 TIMED_ROUNDS = 9
 MAX_NEW_TOKENS = 200  # more than those rounds can yield
 # With this gain in its final norm, a random head is as confident as a trained one, so its trees grow as deep.
 CONFIDENT_NORM_GAIN = 12
-BANDWIDTH_TEST_FLOATS = 2**28  # 1 GiB, far more than any processor's caches hold
-BYTES_PER_WEIGHT = 2
 
 
 class Case(NamedTuple):
@@ -72,26 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--contexts", type=int, nargs="+", default=[256, 2048, 8000])
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 4, 16], help="1 is plain decoding")
     parser.add_argument("--runtimes", nargs="+", default=["auto"], help="values of target.runtime")
-    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--dtype", help="unset, float32 on a CPU and 16 bits elsewhere")
     return parser.parse_args()
-
-
-def random_model(shape: Shape, longest_context: int, dtype: str, device: torch.device) -> PreTrainedModel:
-    config = LlamaConfig(
-        hidden_size=shape.width,
-        intermediate_size=shape.mlp_width,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        vocab_size=shape.vocab_size,
-        max_position_embeddings=2 * max(longest_context, MAX_NEW_TOKENS),
-        initializer_range=0.005,
-    )
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=choose_dtype(dtype, device, config))
-    for parameter in model.requires_grad_(False).parameters():
-        parameter.copy_(parameter.bfloat16())  # as in real checkpoints
-    return model
 
 
 def random_head(target: TargetSpec, supervised_tokens: int | None) -> Head:
@@ -105,11 +69,9 @@ def random_head(target: TargetSpec, supervised_tokens: int | None) -> Head:
 
 def start_runtime(model: PreTrainedModel, runtime: str, shape_name: str) -> DrafterWeights:
     start = time.monotonic()
-    # The model has no tokenizer. The runtime's self-check adds token ids of its own to this empty text.
-    chat = SimpleNamespace(encode=lambda text: [])
-    target = Target(model, chat, runtime, shape_name)
+    target = Target(model, Chat(byte_tokenizer()), runtime, shape_name)
     print(f"{target.runtime} started in {time.monotonic() - start:.0f} s", flush=True)
-    head = random_head(target.spec, SHAPES[shape_name].supervised_tokens)
+    head = random_head(target.spec, SUPERVISED_TOKENS.get(shape_name))
     return DrafterWeights(target, DrafterSpec(head, lookup=True))
 
 
@@ -149,16 +111,6 @@ def time_rounds(cases: list[Case]) -> dict[Case, list[Round]]:
     return {case: rounds[WARM_UP_PASSES:] for case, rounds in passes.items()}
 
 
-def bytes_per_second(device: torch.device) -> float:
-    block = torch.ones(BANDWIDTH_TEST_FLOATS, device=device)
-    seconds = []
-    for _ in range(TIMED_ROUNDS):
-        start = clock(device)
-        block.sum()
-        seconds.append(clock(device) - start)
-    return block.nbytes / min(seconds)
-
-
 def bytes_read(model: PreTrainedModel, context: int) -> int:
     """The least that a pass must read: the KV cache, and every weight but the embedding's."""
     config = model.config
@@ -170,23 +122,30 @@ def bytes_read(model: PreTrainedModel, context: int) -> int:
 def main() -> None:
     options = parse_arguments()
     device = choose_device("auto")
-    model = random_model(SHAPES[options.shape], max(options.contexts), options.dtype, device)
+    dtype = getattr(torch, options.dtype) if options.dtype else usual_dtype(device)
+    model = random_model(SHAPES[options.shape], device, dtype, context=2 * max(*options.contexts, MAX_NEW_TOKENS))
     runtimes = [start_runtime(model, runtime, options.shape) for runtime in options.runtimes]
     bandwidth = bytes_per_second(device)
     cases = [Case(*values) for values in itertools.product(runtimes, options.contexts, options.nodes)]
 
+    timed = time_rounds(cases)
+    round_seconds = {case: statistics.median(one.seconds for one in rounds) for case, rounds in timed.items()}
     rows = []
-    for case, rounds in time_rounds(cases).items():
+    for case, rounds in timed.items():
+        limit = bytes_read(model, case.context) / bandwidth
         seconds = [
             statistics.median(round_.draft_seconds for round_ in rounds),
             statistics.median(round_.verify_seconds for round_ in rounds),
-            statistics.median(round_.seconds for round_ in rounds),
-            bytes_read(model, case.context) / bandwidth,
+            round_seconds[case],
+            limit,
         ]
         milliseconds = [f"{1000 * part:.1f}" for part in seconds]
-        rows.append([case.weights.target.runtime, case.context, case.nodes, *milliseconds])
+        plain = round_seconds.get(case._replace(nodes=1))
+        ratios = [round_seconds[case] / limit, round_seconds[case] / plain if plain else ""]
+        rows.append([case.weights.target.runtime, case.context, case.nodes, *milliseconds, *ratios])
     print(f"{hardware(device)}, {model.dtype}. Limit: 16-bit weights and the cache, at {bandwidth / 1e9:.0f} GB/s.")
-    print_table(["Runtime", "Context", "Nodes", "Draft, ms", "Verify, ms", "Round, ms", "Limit, ms"], rows)
+    times = ["Draft, ms", "Verify, ms", "Round, ms", "Limit, ms"]
+    print_table(["Runtime", "Context", "Nodes", *times, "Over the limit", "Over a plain step"], rows)
 
 
 if __name__ == "__main__":

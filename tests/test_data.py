@@ -7,7 +7,7 @@ from conftest import SMALL_DATA
 from tiny import STOP, TEMPLATE, make_tokenizer, reference, save_model, write_rows
 
 from draftsmith.data import build
-from draftsmith.data.document import annotate
+from draftsmith.data.annotation import annotate
 from draftsmith.data.readers.formats import Conversation
 from draftsmith.data.render import written_documents
 from draftsmith.data.store import Store
@@ -170,7 +170,8 @@ def test_a_cut_off_shard_is_named_and_can_be_made_again(trained, tmp_path, cli):
 
 
 def test_a_store_too_large_for_the_disk_is_refused_first(model_dir, tmp_path, cli):
-    said = cli("data", f"target.name={model_dir}", f"output_dir={tmp_path}", "data.rows=10000000000", status=2).err
+    words = ["data.rows=10000000000", "data.features=stored"]
+    said = cli("data", f"target.name={model_dir}", f"output_dir={tmp_path}", *words, status=2).err
     assert "data.features=online" in said and not Store.exists(tmp_path / "data")
 
 

@@ -26,12 +26,15 @@ def assert_close_runs(first, second):
     )
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_two_processes_give_the_weights_of_one(fsdp, model_dir, tmp_path, cli):
+@pytest.mark.parametrize(("started_by", "fsdp"), [("accelerate", False), ("torchrun", True)])
+def test_two_processes_give_the_weights_of_one(started_by, fsdp, model_dir, tmp_path, cli):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    if started_by == "accelerate":
+        launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--mixed_precision=fp16"]
+        launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     words = ["train", f"target.name={model_dir}", *TRAINING]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
     with spawn(
@@ -97,6 +100,16 @@ def test_recipes_pass_a_dry_run(recipe, model_dir, tmp_path, cli):
     ).out
     assert all(word in said for word in ("parameters", "Memory", "Disk")) and not (tmp_path / "out").exists()
     assert load_config([f"recipe={recipe}"]) != load_config([])
+
+
+@pytest.mark.parametrize("recipe", choices_of("recipe"))
+def test_recipes_train_a_tiny_model_of_their_family(recipe, tmp_path, cli):
+    kind = {"gpt-oss-20b": "gpt_oss", "qwen3-8b": "qwen3"}.get(recipe, "llama")
+    shrunk = ["data.rows=6", "data.max_new_tokens=12", "train.max_steps=2", "train.batch_tokens=40"]
+    model = save_model(tmp_path / "model", kind)
+    cli("train", f"recipe={recipe}", f"target.name={model}", f"output_dir={tmp_path / 'out'}", *shrunk)
+    assert [line["step"] for line in read_lines(tmp_path / "out/metrics.jsonl")] == [1, 2]
+    assert load_head(tmp_path / "out").trained_depth == load_config([f"recipe={recipe}"]).head["steps"]
 
 
 def test_a_dry_run_foretells_the_real_sizes(trained, target, model_dir, tmp_path, cli):

@@ -9,7 +9,7 @@ from serving import ask, metric, serving, wait_for
 from tiny import save_model, spawn
 
 import draftsmith
-from draftsmith.data.document import annotate
+from draftsmith.data.annotation import annotate
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.serve import recorder

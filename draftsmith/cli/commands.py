@@ -28,6 +28,7 @@ from draftsmith.pipeline import decoding, saved
 from draftsmith.pipeline.estimate import estimate
 from draftsmith.pipeline.ownership import refuse_foreign
 from draftsmith.pipeline.run import Run
+from draftsmith.pipeline.training import sketch_head
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.devices import choose_device
 from draftsmith.terminal import console, log, printable
@@ -198,7 +199,7 @@ def _print_evaluation(results: Results, folder: RunFolder) -> int:
 
 
 def _print_estimate(workspace: Workspace) -> None:
-    needs = estimate(workspace)
+    needs = estimate(workspace, lambda target: sketch_head(workspace, target))
     layers = "with" if needs.trains_beside_target else "without"
     _say(f"Target: {needs.target.name}, {needs.target_parameters:,} parameters, {needs.target.shape}")
     _say(f"Head: {needs.head_name}, {needs.head_parameters:,} parameters, reading layers {list(needs.taps)}")
@@ -207,6 +208,7 @@ def _print_estimate(workspace: Workspace) -> None:
         f"Memory for training, in each of {needs.processes} processes: about {size_in_words(needs.training_memory)}, "
         f"{layers} the target's layers"
     )
+    _say(f"Hidden states: {needs.choice.features}. {needs.choice.reason}")
     _say(f"Disk for data: {size_in_words(needs.disk_per_token * 1e6)} for each million tokens")
     if needs.rows:
         _say(f"Disk for {needs.rows:,} rows: about {size_in_words(needs.disk_for_rows)}")

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -19,7 +19,9 @@ from draftsmith.decode.proposer import TreeProposer
 from draftsmith.decode.sampling import PassLogits, Sampler, Stop
 from draftsmith.decode.scheduler import Limits
 from draftsmith.decode.sequence import Capture, Sequence
+from draftsmith.memory import free_memory
 from draftsmith.target.cache import bytes_per_token
+from draftsmith.target.devices import SLOW_DEVICES
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
 
@@ -31,17 +33,28 @@ Candidates = list[tuple[int, float]]
 MAX_GPU_BATCH = 256
 MAX_CPU_BATCH = 48
 CPU_KV_CACHE_BYTES = 1_200_000_000
+#: The rest is for a pass's logits and activations.
+SHARE_OF_FREE_MEMORY = 0.5
 
 
-def batch_size(target: Target, capacity: int) -> int:
-    """As many sequences of `capacity` tokens as a cautious share of memory can cache."""
-    bytes_per_sequence = capacity * bytes_per_token(target.spec, target.dtype)
-    if target.device.type == "cuda":
-        free_bytes, _ = torch.cuda.mem_get_info(target.device)
-        size = min(MAX_GPU_BATCH, free_bytes // 2 // bytes_per_sequence)
-    else:
-        size = min(MAX_CPU_BATCH, CPU_KV_CACHE_BYTES // bytes_per_sequence)
-    return max(1, size)
+def batch_limits(target: Target, capacity: int, typical: int) -> Limits:
+    """As many sequences as a cautious share of memory can cache. Each holds `capacity` tokens at most."""
+    token_bytes = bytes_per_token(target.spec, target.dtype)
+    if target.device.type == "cpu":
+        return Limits(sequences=max(1, min(MAX_CPU_BATCH, CPU_KV_CACHE_BYTES // (capacity * token_bytes))))
+    # The sequences share the cache, so it is sized for typical ones. If too many grow long, the newest waits.
+    tokens = max(capacity, int(_cache_room(target)) // token_bytes)
+    most = MAX_CPU_BATCH if target.device.type in SLOW_DEVICES else MAX_GPU_BATCH
+    return Limits(sequences=max(1, min(most, tokens // typical)), tokens=tokens)
+
+
+def _cache_room(target: Target) -> float:
+    """In bytes. With a `device_map`, each device holds the cache of its own layers, and the fullest sets the limit."""
+    weights: Counter[torch.device] = Counter()
+    for parameter in target.modules()[0].parameters():
+        if not parameter.is_meta:
+            weights[parameter.device] += parameter.numel()
+    return min(SHARE_OF_FREE_MEMORY * free_memory(device) * weights.total() / held for device, held in weights.items())
 
 
 def _sample(candidates: Candidates, temperature: float, rng: random.Random) -> int:
@@ -168,13 +181,14 @@ class Answerer:
 
     def _new_engine(self) -> Engine:
         """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
-        size = self.config.batch_size or batch_size(self.target, self.capacity)
+        limits = batch_limits(self.target, self.capacity, typical=min(self.capacity, self.max_new_tokens))
+        size = self.config.batch_size or limits.sequences
         size = min(size, self.config.rows or size)
         pool = self.target.pool(self.layers, for_data=True)
         with torch.inference_mode():
-            pool.reserve(size * self.capacity)
+            pool.reserve(min(size * self.capacity, limits.tokens or size * self.capacity))
         capture = Capture(self.layers, top_k=max(self.config.top_k, MIN_CANDIDATES))
-        return Engine(pool, TreeProposer([], TreeConfig(nodes=1)), Limits(sequences=size), capture)
+        return Engine(pool, TreeProposer([], TreeConfig(nodes=1)), replace(limits, sequences=size), capture)
 
     def _start(self, row: int, prompt: list[int] | None) -> tuple[Sequence, _Writer]:
         rng = row_rng(self.seed, row)

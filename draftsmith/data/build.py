@@ -1,9 +1,10 @@
 """Turn rows into documents."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 
-from draftsmith.data.annotation import annotate
+from draftsmith.data.annotation import Annotator
 from draftsmith.data.answers import Answerer, NumberedPrompt
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document
@@ -15,8 +16,10 @@ from draftsmith.data.render import MOST_SEPARATE_ANSWERS, NO_ANSWER
 from draftsmith.data.server import ServerAnswerer
 from draftsmith.data.sources import Row
 from draftsmith.target.info import TargetInfo
+from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
+from draftsmith.transfers import to_host
 
 #: A row, or the prompt of an answer that an earlier deadline has cut.
 NumberedRows = Iterator[tuple[int, Row | list[int]]]
@@ -53,6 +56,10 @@ class Builder:
         self._under_way: dict[int, tuple[Remarks, int | None]] = {}
         self._rows_named = 0
 
+    @property
+    def rows_under_way(self) -> int:
+        return len(self._under_way)
+
     def rows(self, rows: NumberedRows, out_of_time: OutOfTime) -> Iterator[list[Document]]:
         """The documents of each row that is kept, as they are finished. A long text comes in several lists."""
         for documents in self._documents(rows, out_of_time):
@@ -67,11 +74,18 @@ class Builder:
             else:
                 yield documents
 
-    def _annotated(self, documents: list[Document], out_of_time: OutOfTime) -> Iterator[list[Document]]:
+    @functools.cached_property
+    def _annotator(self) -> Annotator:
         assert isinstance(self.target, Target)
+        return Annotator(self.target, self.layers, self.config.top_k)
+
+    def _annotated(self, documents: list[Document], out_of_time: OutOfTime) -> Iterator[list[Document]]:
         finished = []
         for count, document in enumerate(documents, 1):
-            finished.append(annotate(self.target, document, self.layers, self.config.top_k))
+            (annotated,) = self._annotator.annotate([document])
+            assert annotated.signals is not None
+            annotated.signals = TargetSignals(*to_host(*annotated.signals))
+            finished.append(annotated)
             if count == len(documents):
                 break
             if out_of_time():

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from draftsmith.errors import UserError, require_at_least, require_at_most, require_choice
+from draftsmith.target.devices import SLOW_DEVICES
 
 COLUMNS = (
     "messages", "turns", "system", "history", "prompt", "input", "answer", "text", "tools", "documents",
@@ -103,15 +104,17 @@ class DataConfig:
     share: float = 0.7
     """The part of `budget` that is spent on data. With no `budget`, the `data` command reads its files to the end."""
     max_length: int | None = None
-    """The most tokens in a row. Unset, it is 1,024 on a CPU and 4,096 elsewhere."""
+    """The most tokens in a row. Unset, it is 1,024 on a CPU or a Mac, and 4,096 elsewhere."""
     max_new_tokens: int | None = None
-    """The most tokens in an answer. Unset, it is 160 on a CPU and 1,024 elsewhere."""
+    """The most tokens in an answer. Unset, it is 160 on a CPU or a Mac, and 1,024 elsewhere."""
     temperature: float = 0.0
     """The temperature of the answers."""
     batch_size: int | None = None
     """Sequences generated at once. Unset, it is what memory allows."""
-    features: str = "stored"
-    """`stored` keeps the target's hidden states on disk. `online` runs the target on each training batch."""
+    features: str = "auto"
+    """Where training gets the target's hidden states. `stored` keeps them on disk, `online` runs the target on each
+    batch, and `vllm` asks the server in `data.server.url`. `auto` chooses one of the first two by free disk and
+    memory."""
     top_k: int = 32
     """How many of the target's likeliest tokens are kept for each position, as the teacher."""
     store: str | None = None
@@ -121,7 +124,9 @@ class DataConfig:
     server: ServerConfig = field(default_factory=ServerConfig)
 
     def __post_init__(self) -> None:
-        require_choice("data.features", self.features, ["stored", "online"])
+        require_choice("data.features", self.features, ["auto", "stored", "online", "vllm"])
+        if self.features == "vllm" and not self.server.url:
+            raise UserError("data.features=vllm needs the server's address. Add data.server.url=http://host:8000/v1.")
         require_choice("data.on_error", self.on_error, ["stop", "skip"])
         require_at_least(1, {"data.rows": self.rows, "data.batch_size": self.batch_size, "data.top_k": self.top_k})
         require_at_least(2, {"data.max_new_tokens": self.max_new_tokens})
@@ -151,10 +156,10 @@ class DataConfig:
         return replace(self, **{name: getattr(defaults, name) for name in AMOUNTS}) != defaults
 
     def sized_for(self, device_type: str, context: int) -> "ResolvedDataConfig":
-        """Fill in the lengths. A CPU cannot afford long answers."""
-        on_cpu = device_type == "cpu"
-        max_length = self.max_length or (1024 if on_cpu else 4096)
-        max_new_tokens = self.max_new_tokens or (160 if on_cpu else 1024)
+        """Fill in the lengths. A CPU or a laptop's GPU cannot afford long answers."""
+        is_slow = device_type in SLOW_DEVICES
+        max_length = self.max_length or (1024 if is_slow else 4096)
+        max_new_tokens = self.max_new_tokens or (160 if is_slow else 1024)
         lengths: dict[str, Any] = {"max_length": min(max_length, context), "max_new_tokens": max_new_tokens}
         return ResolvedDataConfig(**vars(self) | lengths)
 

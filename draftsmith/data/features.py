@@ -6,6 +6,7 @@ from typing import Protocol
 from draftsmith.data.annotation import Annotator
 from draftsmith.data.document import Document
 from draftsmith.data.store import Entry, Store
+from draftsmith.data.vllm_features import VllmAnnotator
 from draftsmith.errors import UserError
 from draftsmith.target.spec import SharedEmbeddings
 from draftsmith.target.target import Target
@@ -55,6 +56,23 @@ class LocalFeatures:
 
     def shared_embeddings(self) -> SharedEmbeddings:
         return self.target.frozen
+
+    def fetch(self, entries: list[Entry]) -> list[Document]:
+        return self.annotator.annotate([self.store.read(entry) for entry in entries])
+
+
+class ServedFeatures:
+    """Has a vLLM server read each batch, for a store that holds only tokens. No layer of the target is loaded."""
+
+    runs_target = False
+
+    def __init__(self, store: Store, annotator: VllmAnnotator) -> None:
+        self.store = store
+        self.annotator = annotator
+        self.layers = annotator.layers
+
+    def shared_embeddings(self) -> SharedEmbeddings:
+        return self.annotator.final.info.frozen
 
     def fetch(self, entries: list[Entry]) -> list[Document]:
         return self.annotator.annotate([self.store.read(entry) for entry in entries])

@@ -1,5 +1,6 @@
 """Fill a store: write documents in shards, as they are made."""
 
+import functools
 import time
 from dataclasses import dataclass
 
@@ -7,9 +8,11 @@ from draftsmith.data.build import Builder, NumberedRows
 from draftsmith.data.document import Document
 from draftsmith.data.remarks import Remarks
 from draftsmith.data.shards import write_shard
-from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
+from draftsmith.data.sizes import bytes_per_token, free_disk, row_tokens, size_in_words
 from draftsmith.data.store import Store
+from draftsmith.memory import out_of_memory_advice
 from draftsmith.terminal import log, progress
+from draftsmith.transfers import Background
 
 #: A shard is written when it reaches this size or age, so a kill loses no more than that.
 SHARD_BYTES = 128 * 2**20
@@ -22,10 +25,12 @@ class Goal:
 
     rows: int | None
     seconds: float | None
+    #: The bytes of the disk that must stay free, for the training that follows.
+    spare_disk: int = 0
 
 
 class Filler:
-    """Adds one process's rows to a store, until they run out or the goal's time does."""
+    """Adds one process's rows to a store, until they run out, or the goal's time or the disk's room does."""
 
     def __init__(self, store: Store, builder: Builder, goal: Goal, rank: int = 0, processes: int = 1) -> None:
         self.store = store
@@ -39,29 +44,35 @@ class Filler:
         self.rows_done = len(store.rows_done) - len(store.cut_entries)
         self.last_row: int | None = None
         self.new_tokens = 0
-        self.first_share = self._share_done()
-        self.checked_disk = False
+        self.longest_row = row_tokens(builder.config)
+        self.disk_is_low = False
+        self.writes = Background(builder.target.device)
         self.unwritten: list[Document] = []
         self.unwritten_tokens = 0
         self.written_at = self.started
 
     def fill(self, rows: NumberedRows) -> None:
-        try:
-            with progress("data") as show:
-                for documents in self.builder.rows(rows, lambda: self._share_of_time() >= 1):
-                    self._add(documents)
-                    speed = self.new_tokens / (time.monotonic() - self.started)
-                    show(self._share_done(), f"{self.rows_done:,} rows, {speed:,.0f} tokens/s")
-                    if self._shard_is_due():
-                        self._check_disk_once()
-                        self._write_shard()
-        finally:
-            self._write_shard()
+        with self.writes, out_of_memory_advice("data"):
+            try:
+                self._make_rows(rows)
+            finally:
+                self._write_shard()
+
+    def _make_rows(self, rows: NumberedRows) -> None:
+        with progress("data") as show:
+            for documents in self.builder.rows(rows, lambda: self.disk_is_low or self._share_of_time() >= 1):
+                self._add(documents)
+                speed = self.new_tokens / (time.monotonic() - self.started)
+                show(self._share_done(), f"{self.rows_done:,} rows, {speed:,.0f} tokens/s")
+                if self._shard_is_due():
+                    self._write_shard()
+                self._watch_disk()
 
     def _add(self, documents: list[Document]) -> None:
         tokens = sum(len(document.tokens) for document in documents)
         self.unwritten += documents
         self.unwritten_tokens += tokens
+        self.longest_row = max(self.longest_row, *(len(document.tokens) for document in documents))
         if documents[0].row != self.last_row:
             self.rows_done += self.processes
         self.last_row = documents[0].row
@@ -80,15 +91,22 @@ class Filler:
         is_large = self.unwritten_tokens * self.token_bytes > SHARD_BYTES
         return is_large or time.monotonic() - self.written_at > SHARD_SECONDS
 
-    def _check_disk_once(self) -> None:
-        """Under a time budget, only the pace so far tells how large the store will be."""
-        share_made = self._share_done() - self.first_share
-        if self.checked_disk or share_made <= 0:
+    def _watch_disk(self) -> None:
+        """Stop while there is still room for all that every process has begun."""
+        if self.disk_is_low:
             return
-        self.checked_disk = True
-        needed = self.new_tokens * self.token_bytes * (1 - self.first_share) / share_made
-        log.info("At this pace the new rows take about %s.", size_in_words(needed))
-        check_disk(self.store.folder, needed)
+        begun_tokens = self.unwritten_tokens + self.builder.rows_under_way * self.longest_row
+        # A shard may be on its way to the disk too.
+        needed = (begun_tokens * self.token_bytes + SHARD_BYTES) * self.processes + self.goal.spare_disk
+        free = free_disk(self.store.folder)
+        if free < needed:
+            self.disk_is_low = True
+            log.warning(
+                "The disk has only %s free, so the data ends here, at %d rows. For more, make room and run "
+                "`draftsmith data`, or start anew with data.features=online.",
+                size_in_words(free),
+                self.rows_done,
+            )
 
     def _write_shard(self) -> None:
         # Taken first, so that a write that fails is not tried again on the way out.
@@ -99,6 +117,9 @@ class Filler:
         self.unwritten_tokens = 0
         self.builder.dropped = {}
         self.builder.remarks = Remarks()
+        now = time.monotonic()
         if documents or dropped:
-            write_shard(self.store.folder, documents, dropped, self.rank, time.monotonic() - self.written_at, remarks)
-        self.written_at = time.monotonic()
+            seconds = now - self.written_at
+            folder = self.store.folder
+            self.writes.run(functools.partial(write_shard, folder, documents, dropped, self.rank, seconds, remarks))
+        self.written_at = now

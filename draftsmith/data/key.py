@@ -1,13 +1,21 @@
 """A store's key: all that shapes the content of its rows. Rows made under another key do not belong in it."""
 
+from dataclasses import replace
 from typing import Any
 
-from draftsmith.data.config import ResolvedDataConfig
+from draftsmith.data.config import DataConfig, ResolvedDataConfig
 from draftsmith.files import digest
 from draftsmith.target.source import ModelSource
 
 #: A new setting must be left out of the key wherever it is at its default, or every stored key would differ.
 SHAPING_SETTINGS = ("regenerate", "max_length", "max_new_tokens", "temperature", "features", "top_k")
+CHOSEN_BY_MACHINE = ("max_length", "max_new_tokens", "features")
+
+
+def as_in_store(config: ResolvedDataConfig, given: DataConfig, key: dict[str, Any]) -> ResolvedDataConfig:
+    """What `given` leaves to the machine is taken from a store's `key`, so that any machine can go on with it."""
+    left_open = [name for name in CHOSEN_BY_MACHINE if getattr(given, name) in (None, "auto")]
+    return replace(config, **{name: key["data"][name] for name in left_open})
 
 
 def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -22,6 +30,8 @@ def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str
     if source.settings.bits:
         target["quantization"] = source.settings.quantization
     data = {name: getattr(config, name) for name in SHAPING_SETTINGS}
+    if config.features == "vllm":
+        data["features"] = "online"  # both store only tokens
     data["answered_by_server"] = bool(config.server.url)
     data["sources"] = sources
     if config.system:

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from draftsmith.data.config import DataConfig
+from draftsmith.data.config import DataConfig, ResolvedDataConfig
 from draftsmith.errors import UserError
 from draftsmith.target.spec import TargetSpec
 
@@ -24,13 +24,23 @@ def bytes_per_token(spec: TargetSpec, layers: tuple[int, ...], top_k: int) -> in
     return token_and_mask + features + teacher
 
 
+def row_tokens(config: ResolvedDataConfig) -> int:
+    """Of a typical row. Its prompt about makes up for an answer that ends early."""
+    return min(config.max_new_tokens, config.max_length)
+
+
 def size_in_words(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def check_disk(folder: Path, needed: float) -> None:
+def free_disk(folder: Path) -> int:
+    """In bytes. The folder need not exist yet."""
     existing = next(path for path in [folder, *folder.resolve().parents] if path.exists())
-    free = shutil.disk_usage(existing).free
+    return shutil.disk_usage(existing).free
+
+
+def check_disk(folder: Path, needed: float) -> None:
+    free = free_disk(folder)
     if needed > free:
         raise UserError(
             f"The data needs about {size_in_words(needed)} more, and {folder} has {size_in_words(free)} free. "

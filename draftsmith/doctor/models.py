@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, Pre
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import build_head
 from draftsmith.heads.recipe import DEFAULT_HEAD
+from draftsmith.target.devices import fast_bfloat16
 from draftsmith.target.target import Target
 
 TEMPLATE = (
@@ -48,6 +49,12 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<s>", "</s>"])
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, bos_token="<s>", eos_token="</s>")
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if fast_bfloat16(device) else torch.float16
 
 
 def random_model(

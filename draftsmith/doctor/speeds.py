@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from draftsmith.decode.costs import clock
-from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_model
+from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_model, usual_dtype
 from draftsmith.target.chat import Chat
-from draftsmith.target.devices import fast_bfloat16
 from draftsmith.target.target import Target
 
 BANDWIDTH_TEST_FLOATS = 2**28  # 1 GiB, far more than any processor's caches hold
@@ -56,9 +55,8 @@ def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measure_speeds(device: torch.device) -> Speeds:
-    on_cpu = device.type == "cpu"
-    shape = "135m" if on_cpu else "1b"
-    dtype = torch.float32 if on_cpu else torch.bfloat16 if fast_bfloat16(device) else torch.float16
+    shape = "135m" if device.type == "cpu" else "1b"
+    dtype = usual_dtype(device)
     bandwidth = bytes_per_second(device)
     arithmetic = operations_per_second(device, dtype)
     model = random_model(SHAPES[shape], device, dtype)

@@ -1,6 +1,7 @@
 """Parameters, memory and disk of a run, estimated from the model's config alone."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -8,7 +9,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from draftsmith.data.sizes import bytes_per_token, stored_layers
 from draftsmith.heads.base import Head
-from draftsmith.pipeline.training import sketch_head
+from draftsmith.memory import free_memory
+from draftsmith.pipeline.features import FeatureChoice, choose_features, expected_tokens, stored_bytes
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype, kernel_runs
@@ -38,31 +40,44 @@ class Estimate:
     head_parameters: int
     taps: tuple[int, ...]
     processes: int
-    #: Whether training has the target's layers in memory too.
-    trains_beside_target: bool
-    training_memory: float
+    choice: FeatureChoice
+    #: For training, apart from the target.
+    head_memory: float
+    shared_matrices: int
     disk_per_token: int
     #: For `data.rows`, if that is set.
     rows: int | None
-    disk_for_rows: int
+    disk_for_rows: float
 
     @property
     def target_memory(self) -> int:
         return int(self.target_parameters * self.target_bits / 8)
 
     @property
+    def trains_beside_target(self) -> bool:
+        return self.choice.features == "online"
+
+    @property
+    def training_memory(self) -> float:
+        return self.head_memory + (self.target_memory if self.trains_beside_target else self.shared_matrices)
+
+    @property
     def disk_for_head(self) -> int:
         return self.head_parameters * SAVED_BYTES
 
 
-def estimate(workspace: Workspace) -> Estimate:
+def disk_for_head(head: Head) -> int:
+    return _count_parameters(head) * SAVED_BYTES
+
+
+def estimate(workspace: Workspace, sketch: Callable[[TargetSpec], Head]) -> Estimate:
+    """`sketch` gives the run's head for a target, without its weights."""
     config = workspace.settings.config
     settings = workspace.target_settings()
-    model_config = read_config(settings)
+    model_config = workspace.source.config if workspace.has_loaded_model else read_config(settings)
     spec = TargetSpec.from_config(str(settings.name), model_config)
     device = choose_device(settings.device)
     value_bytes = choose_dtype(settings.dtype, device, model_config, settings.loads_whole).itemsize
-    target_bits = _target_bits(settings, device, model_config, 8 * value_bytes)
     data = config.data.sized_for(device.type, spec.context)
     train = resolve_training(config.train, device, spec)
     processes = workspace.processes.count
@@ -70,31 +85,46 @@ def estimate(workspace: Workspace) -> Estimate:
     with torch.device("meta"):
         text_config = model_config.get_text_config(decoder=True)
         model = AutoModelForCausalLM.from_config(text_config, trust_remote_code=settings.trust_remote_code)
-    head = sketch_head(workspace, spec)
-    target_parameters = sum(parameter.numel() for parameter in model.parameters())
-    head_parameters = sum(parameter.numel() for parameter in head.parameters())
-
-    online = data.features == "online"
-    shared_matrices = 2 * spec.vocab_size * spec.hidden_size
-    target_memory = target_parameters * target_bits / 8 if online else shared_matrices * value_bytes
-    head_memory = head_parameters * TRAINING_BYTES / (processes if train.fsdp else 1)
+    head = sketch(spec)
+    weights_memory = _count_parameters(head) * TRAINING_BYTES / (processes if train.fsdp else 1)
     # A micro-batch holds at least one whole answer.
     micro_batch = max(train.batch_tokens / processes / train.accumulation, data.max_new_tokens)
-    disk_per_token = bytes_per_token(spec, stored_layers(spec, data, head.taps), data.top_k)
-    return Estimate(
+    needs = Estimate(
         target=spec,
-        target_parameters=target_parameters,
-        target_bits=target_bits,
+        target_parameters=_count_parameters(model),
+        target_bits=_target_bits(settings, device, model_config, 8 * value_bytes),
         head_name=type(head).__name__,
-        head_parameters=head_parameters,
+        head_parameters=_count_parameters(head),
         taps=head.taps,
         processes=processes,
-        trains_beside_target=online,
-        training_memory=target_memory + head_memory + micro_batch * _activation_bytes(head, train),
-        disk_per_token=disk_per_token,
+        choice=FeatureChoice(data.features, "That is data.features."),
+        head_memory=weights_memory + micro_batch * _activation_bytes(head, train),
+        shared_matrices=2 * spec.vocab_size * spec.hidden_size * value_bytes,
+        disk_per_token=0,
         rows=data.rows,
-        disk_for_rows=(data.rows or 0) * data.max_new_tokens * disk_per_token,
+        disk_for_rows=0,
     )
+    if data.features == "auto":
+        seconds = config.seconds and config.seconds * data.share * processes
+        size = stored_bytes(spec, data, head.taps, expected_tokens(spec, data, device, data.rows, seconds))
+        choice = choose_features(size, workspace.store_folder, device, lambda: fits_beside_target(workspace, needs))
+        needs = replace(needs, choice=choice)
+    layers = stored_layers(spec, replace(data, features=needs.choice.features), head.taps)
+    per_token = bytes_per_token(spec, layers, data.top_k)
+    for_rows = per_token * expected_tokens(spec, data, device, data.rows, seconds=None)
+    return replace(needs, disk_per_token=per_token, disk_for_rows=for_rows)
+
+
+def fits_beside_target(workspace: Workspace, needs: Estimate) -> bool:
+    """Whether the device has memory for training with the target's layers loaded."""
+    settings = workspace.target_settings()
+    is_elsewhere = workspace.has_loaded_model or workspace.holds_target or settings.device_map
+    needed = needs.head_memory + (0 if is_elsewhere else needs.target_memory)
+    return needed < free_memory(choose_device(settings.device))
+
+
+def _count_parameters(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _target_bits(settings: TargetConfig, device: torch.device, config: PreTrainedConfig, dtype_bits: int) -> float:

@@ -1,14 +1,14 @@
 """All processes add rows to one store, whose manifest says meanwhile that it is unfinished."""
 
 import itertools
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from draftsmith.data.backlog import Backlog
 from draftsmith.data.build import Builder, needs_weights
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.fill import Filler, Goal
 from draftsmith.data.key import store_key
-from draftsmith.data.sizes import bytes_per_token, check_disk, size_in_words
+from draftsmith.data.sizes import bytes_per_token, check_disk, row_tokens, size_in_words
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.pipeline.workspace import Workspace
@@ -45,7 +45,7 @@ class Filling:
         processes.wait_for_all()
         wanted = itertools.chain(self.backlog.cut_prompts(), itertools.islice(self.backlog.rows(self.seed), count))
         own_share = ((row, content) for row, content in wanted if row % processes.count == processes.rank)
-        expected = Goal(None if count is None else len(self.backlog.done) + count, self.goal.seconds)
+        expected = replace(self.goal, rows=None if count is None else len(self.backlog.done) + count)
         Filler(store, builder, expected, processes.rank, processes.count).fill(own_share)
         with processes.main_writes() as is_main:
             if is_main:
@@ -55,7 +55,7 @@ class Filling:
         made = len(store.rows_done) - len(self.backlog.done)
         if self.backlog.size and made < self.backlog.size:
             unread = self.backlog.size - made
-            log.info("%d rows were not reached within budget, data.rows or train.max_steps.", unread)
+            log.info("%d rows were not reached within budget, data.rows, train.max_steps or the disk.", unread)
         return store
 
     def _count(self) -> int | None:
@@ -66,8 +66,8 @@ class Filling:
         return room if self.backlog.size is None else min(room, self.backlog.size)
 
     def _check_disk(self, rows: int) -> None:
-        row_tokens = min(self.data.max_new_tokens, self.data.max_length)
-        needed = rows * row_tokens * bytes_per_token(self.workspace.source.spec, self.layers, self.data.top_k)
+        token_bytes = bytes_per_token(self.workspace.source.spec, self.layers, self.data.top_k)
+        needed = rows * row_tokens(self.data) * token_bytes
         log.info("The new rows will take about %s.", size_in_words(needed))
         check_disk(self.workspace.store_folder, needed)
 

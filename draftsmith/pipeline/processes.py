@@ -6,15 +6,19 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 
 from draftsmith.errors import UserError
 from draftsmith.files import exclusive
 
 # A process may wait long for the others' data, or for the first one's validation.
 PATIENCE = timedelta(hours=2)
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Processes:
     def wait_for_all(self) -> None:
         if self.count > 1:
             torch.distributed.barrier()
+
+    def as_on_main(self, value: Value) -> Value:
+        """The main process's `value`, for a choice that all must make alike."""
+        return broadcast_object_list([value])[0] if self.count > 1 else value
 
     @contextmanager
     def main_writes(self) -> Iterator[bool]:

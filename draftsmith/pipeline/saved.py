@@ -189,7 +189,7 @@ def _from_config_yaml(folder: RunFolder) -> Given:
     """A run without a record has its settings in config.yaml, with paths as they were typed."""
     if not folder.checkpoints.exists() or not is_written_config(folder.config):
         return {}
-    defaults = dict(flatten(asdict(Config())))
+    defaults = dict(flatten(asdict(Config()))) | {"data.features": "stored"}  # the default of that version
     changed = {
         key: value
         for key, value in values.from_command_line([], str(folder.config)).items()

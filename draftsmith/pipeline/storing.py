@@ -14,7 +14,7 @@ from draftsmith.data.backlog import Backlog
 from draftsmith.data.config import AMOUNTS, DataConfig
 from draftsmith.data.fill import Goal
 from draftsmith.data.given import given_prompts_folder
-from draftsmith.data.key import store_key
+from draftsmith.data.key import as_in_store, store_key
 from draftsmith.data.parts import Inputs, Part
 from draftsmith.data.remarks import reasons_in_words
 from draftsmith.data.sizes import stored_layers
@@ -22,8 +22,11 @@ from draftsmith.data.sources import refuse_empty_sources
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import differences, digest
+from draftsmith.heads.base import Head
 from draftsmith.paths import absolute
 from draftsmith.pipeline.budget import Extension, rows_for_steps
+from draftsmith.pipeline.estimate import disk_for_head, estimate, fits_beside_target
+from draftsmith.pipeline.features import choose_features, expected_tokens, stored_bytes
 from draftsmith.pipeline.filling import Filling
 from draftsmith.pipeline.saved import run_id
 from draftsmith.pipeline.workspace import Workspace
@@ -89,9 +92,8 @@ class DataStage:
         store = workspace.existing_store()
         #: The store so far. One without documents counts as none, so that other settings can be tried in its place.
         self.store = store if store and store.entries else None
-        if self.store and config.data.max_length is None:
-            # The default ends at the context, which the store may know as shorter.
-            self.data = replace(self.data, max_length=min(self.data.max_length, self.store.spec.context))
+        if self.store:
+            self.data = as_in_store(self.data, config.data, self.store.key)
         self.seed = self._data_seed()
         self.parts: list[Part] = []
         #: The rows to choose from, or None if the store is taken as it is.
@@ -101,14 +103,18 @@ class DataStage:
         else:
             self.backlog = self._backlog_or_as_it_is(self.store) if self.store else self._first_backlog()
 
-    def run(self, taps: Callable[[], tuple[int, ...]]) -> Store:
-        """`taps` gives the layers that the head reads, which a new store must hold."""
+    def run(self, sketch: Callable[[], Head]) -> Store:
+        """`sketch` gives the head, whose layers a new store must hold."""
         processes = self.workspace.processes
         processes.wait_for_all()
         store = self.store
         if self.backlog:
-            layers = store.layers if store else stored_layers(self.workspace.source.spec, self.data, taps())
-            filling = Filling(self.workspace, self.data, self.seed, layers, self.backlog, self._goal())
+            head = sketch()
+            goal = replace(self._goal(), spare_disk=disk_for_head(head) if self.for_training else 0)
+            if self.data.features == "auto":
+                self.data = replace(self.data, features=self._choose_features(head, self.backlog, goal))
+            layers = store.layers if store else stored_layers(self.workspace.source.spec, self.data, head.taps)
+            filling = Filling(self.workspace, self.data, self.seed, layers, self.backlog, goal)
             # The run's own folder is locked already.
             own_lock = self.folder == self.workspace.folder.root
             with nullcontext() if own_lock else processes.locked(self.folder):
@@ -120,9 +126,23 @@ class DataStage:
             store = self._recorded_so_far(store)
         self._report(store)
         store.check_if_small()
-        if self.for_training and not store.spec.fingerprint:
+        if self.for_training and not store.spec.fingerprint and self.data.features != "vllm":
             self._record_fingerprint(store)
         return store
+
+    def _choose_features(self, head: Head, backlog: Backlog, goal: Goal) -> str:
+        workspace = self.workspace
+        spec = workspace.source.spec
+        device = workspace.source.device
+        rows = min(filter(None, [goal.rows, backlog.size]), default=None)
+        seconds = goal.seconds and goal.seconds * workspace.processes.count
+        size = stored_bytes(spec, self.data, head.taps, expected_tokens(spec, self.data, device, rows, seconds))
+        choice = choose_features(
+            size, self.folder, device, lambda: fits_beside_target(workspace, estimate(workspace, lambda _: head))
+        )
+        choice = workspace.processes.as_on_main(choice)
+        log.info("Hidden states: %s. %s", choice.features, choice.reason)
+        return choice.features
 
     def _report(self, store: Store) -> None:
         summary = DataSummary.of(store)
@@ -183,6 +203,8 @@ class DataStage:
         given = self.workspace.settings.given
         defaults = dict(flatten(asdict(DataConfig()), "data."))
         keys = [key for key in within(given, "data") if key.removeprefix("data.") not in AMOUNTS]
+        if given.get("data.features") == "stored":
+            keys.remove("data.features")  # Most stores are, and a saved config may spell it out.
         differs = any(self.workspace.typed(key) and given[key] != defaults.get(key) for key in keys)
         return differs or (self.workspace.typed("recipe") and self.config.data.describes_content)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from draftsmith.conf.schema import Config, within, without
-from draftsmith.data.features import open_features
+from draftsmith.data.features import FeatureSource, ServedFeatures, open_features
 from draftsmith.data.given import given_prompts_folder, keep_prompts
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
@@ -18,6 +18,7 @@ from draftsmith.heads.base import Head
 from draftsmith.heads.folder import build_head
 from draftsmith.pipeline import budget, resuming, saved
 from draftsmith.pipeline.budget import Extension
+from draftsmith.pipeline.features import connect_vllm
 from draftsmith.pipeline.ownership import refuse_foreign, refuse_foreign_store
 from draftsmith.pipeline.processes import refuse_launcher_plugins
 from draftsmith.pipeline.storing import DataStage, DataSummary
@@ -74,7 +75,7 @@ def make_data(workspace: Workspace, prompts: Iterable[Any] | None) -> DataSummar
             stage = DataStage(workspace, workspace.settings.config, checkpoint, for_training=False)
         if workspace.processes.is_main:
             _save_data_settings(workspace, trained=checkpoint is not None)
-        return DataSummary.of(stage.run(lambda: sketch_head(workspace, spec).taps))
+        return DataSummary.of(stage.run(lambda: sketch_head(workspace, spec)))
 
 
 @contextmanager
@@ -117,10 +118,7 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
             config, store, start, plan = _resume(workspace, checkpoint)
         else:
             config, store, start, plan = _begin(workspace)
-        if store.layers:
-            workspace.release_target()
-        features = open_features(store, start.head.taps, lambda: workspace.target)
-        data = TrainingData(store, features, workspace.source.device)
+        data = TrainingData(store, _open_features(workspace, store, start.head.taps), workspace.source.device)
         if workspace.processes.is_main:
             saved.save(folder, workspace.settings.given)
             saved.write_config_yaml(folder, replace(config, target=workspace.source.settings))
@@ -130,6 +128,15 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
         Trainer(start, data, plan, folder, resuming.checkpoint_settings(config)).train(config.track, on_step)
         workspace.processes.wait_for_all()
     return TrainResult(folder.head, start.progress.step)
+
+
+def _open_features(workspace: Workspace, store: Store, taps: tuple[int, ...]) -> FeatureSource:
+    from_vllm = workspace.settings.config.data.features == "vllm"
+    if store.layers or from_vllm:
+        workspace.release_target()
+    if from_vllm and not store.layers:
+        return ServedFeatures(store, connect_vllm(workspace, taps, store.key["data"]["top_k"]))
+    return open_features(store, taps, lambda: workspace.target)
 
 
 def _check_before_training(workspace: Workspace) -> None:
@@ -161,9 +168,11 @@ def _begin(workspace: Workspace) -> tuple[Config, Store, Start, Plan]:
     for warning in portability_warnings(sketch):
         log.warning(warning)
     stage = DataStage(workspace, config, checkpoint=None, for_training=True)
+    if config.data.features == "vllm":
+        connect_vllm(workspace, sketch.taps, config.data.top_k)  # A wrong server shows before any data is made.
     if workspace.processes.is_main:
         saved.save(workspace.folder, workspace.settings.given)
-    store = stage.run(lambda: sketch.taps)
+    store = stage.run(lambda: sketch)
 
     spec = _current_spec(workspace, store)
     tokens = store.counts()["supervised_tokens"]
@@ -182,7 +191,7 @@ def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store
     if extension or checkpoint.progress.share < 1 or not saved_head(folder.head):
         refuse_foreign(folder, folder.head)  # it is about to be written again
     stage = DataStage(workspace, config, checkpoint, for_training=True, extension=extension)
-    whole_store = stage.run(lambda: sketch_head(workspace, workspace.source.spec).taps)
+    whole_store = stage.run(lambda: sketch_head(workspace, workspace.source.spec))
     store = whole_store.as_of(checkpoint.data)
     if store is None:
         raise resuming.other_settings_error(folder, ["its training data has changed"])

@@ -47,6 +47,11 @@ class Workspace:
         """Whether the target was handed over as a model, not by its name."""
         return self._model is not None
 
+    @property
+    def holds_target(self) -> bool:
+        """Whether the target's weights are in memory now."""
+        return "target" in vars(self)
+
     def typed(self, *keys: str) -> bool:
         return not self._typed.isdisjoint(keys)
 

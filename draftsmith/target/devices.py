@@ -11,6 +11,8 @@ from draftsmith.target.backends.llama_torch import FAMILY
 
 #: A wider model is too large for transformers to hold in float32, where bfloat16 is fast.
 WIDEST_IN_FLOAT32 = 2048
+#: A Mac's GPU is much nearer to a CPU than to a server's GPU, so it gets the same short answers and small batches.
+SLOW_DEVICES = ("cpu", "mps")
 
 
 def choose_device(name: str) -> torch.device:

@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
+from draftsmith.memory import is_out_of_memory, out_of_memory_error
 from draftsmith.paths import absolute, anchored
 from draftsmith.target.adapter import ADAPTER_WEIGHTS, base_of, resize_for, vocabulary_size
 from draftsmith.target.chat import Chat
@@ -27,6 +28,7 @@ from draftsmith.target.gguf.file import is_gguf, split_paths
 from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 from draftsmith.target.template import processor_template
+from draftsmith.terminal import log
 
 # A local file of weights is told from another by this many evenly spaced samples of this many bytes.
 SAMPLES_PER_FILE = 4096
@@ -179,10 +181,18 @@ class ModelSource:
             raise UserError(
                 f"{settings.name} lacks {len(missing)} tensors, such as {missing[0]}. Use a whole checkpoint."
             )
+        if getattr(self.config, "quantization_config", None) and not getattr(model.config, "quantization_config", None):
+            log.warning(
+                "%s is stored quantised, but this machine cannot run that format, so it is held in 16 bits or more. "
+                "MXFP4 needs an NVIDIA GPU and the packages triton and kernels.",
+                settings.name,
+            )
         return model
 
     def load_error(self, cause: Exception) -> UserError:
         """The error to raise when building the model or reading its weights fails."""
+        if is_out_of_memory(cause):
+            return out_of_memory_error("target", cause)
         return UserError(f"Could not load {self.settings.name} as a causal model: {first_line(cause)}")
 
 
@@ -279,7 +289,8 @@ def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
 
     resize_for(model, adapter)
     try:
-        return PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        # By default peft only warns of an adapter whose names fit no layer, and leaves the model as it was.
+        return PeftModel.from_pretrained(model, adapter, strict_adapter_check="error").merge_and_unload()
     except Exception as error:
         raise _adapter_error(adapter, error) from error
 

@@ -52,6 +52,9 @@ class Target(TargetInfo):
     ) -> None:
         spec = spec or TargetSpec.from_config(name or model.name_or_path or UNNAMED, model.config, fingerprint(model))
         super().__init__(model.eval(), chat, spec)
+        if self.device.type == "cuda":
+            # cuDNN's attention builds a plan for each new shape, in up to 0.4 s, and decoding meets one at every step.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         with torch.no_grad():
             #: The runtime that verifies trees, if `verifies_trees`.
             self.backend = self._choose_backend(runtime)

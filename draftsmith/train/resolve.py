@@ -7,7 +7,7 @@ import torch
 from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
 from draftsmith.kernel import product
-from draftsmith.target.devices import fast_bfloat16
+from draftsmith.target.devices import SLOW_DEVICES, fast_bfloat16
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import TOY_WIDTH
 from draftsmith.train.config import ResolvedTrainConfig, TrainConfig
@@ -34,9 +34,10 @@ def resolve_training(
     on_cpu = device.type == "cpu"
     precision = choose_precision(config.precision, device, target)
     optimizer = _choose_optimizer(config.optimizer, precision, on_cpu)
+    is_slow = device.type in SLOW_DEVICES
     defaults = {
-        "batch_tokens": CPU_BATCH_TOKENS[optimizer] if on_cpu else GPU_BATCH_TOKENS,
-        "softmax_size": CPU_SOFTMAX_SIZE if on_cpu else GPU_SOFTMAX_SIZE,
+        "batch_tokens": CPU_BATCH_TOKENS[optimizer] if is_slow else GPU_BATCH_TOKENS,
+        "softmax_size": CPU_SOFTMAX_SIZE if is_slow else GPU_SOFTMAX_SIZE,
         "lr": PEAK_LR[optimizer] * min(1.0, PEAK_LR_WIDTH / target.hidden_size) * _lr_factor(config, head_type),
         "freeze_output": head_type.freezes_output(supervised_tokens),
     }
