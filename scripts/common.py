@@ -27,6 +27,12 @@ def draftsmith(*words: object) -> tuple[float, float]:
     return time.monotonic() - start, usage.ru_maxrss * unit / 1e9
 
 
+def in_checkout(checkout: Path, *arguments: str, **environment: str) -> str:
+    """Run Python with the draftsmith of `checkout`, and return what it prints."""
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), **environment}
+    return subprocess.check_output([sys.executable, "-P", *arguments], env=environment, text=True)
+
+
 def evaluate(folder: Path, *words: str) -> Results:
     """Evaluate into `folder` with these `key=value` settings, unless that has been done."""
     if RunFolder(folder).results.exists():

@@ -11,11 +11,9 @@
 
 import argparse
 import json
-import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -23,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import draftsmith, print_table
+from common import draftsmith, in_checkout, print_table
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
@@ -58,11 +56,6 @@ decoder.generate("Explain how a bicycle's gears work.", tokens)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(json.dumps([seconds, peak / 1e9]))
 """
-
-
-def in_checkout(checkout: Path, *arguments: str, **environment: str) -> str:
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), **environment}
-    return subprocess.check_output([sys.executable, "-P", *arguments], env=environment, text=True)
 
 
 def start(checkout: Path, model: str, options: dict[str, object], tokens: int, **environment: str) -> list[float]:

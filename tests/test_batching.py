@@ -31,8 +31,9 @@ RUNTIMES = {
     "kernel": ("llama", "auto"),
     "kernel with a window": ("mistral", "auto"),
     "torch": ("qwen3", "eager"),
-    "generic": ("gemma2", "auto"),
-    "chains": ("qwen3_5_text", "auto"),
+    "hybrid": ("qwen3_5_text", "auto"),
+    "generic": ("gemma2", "generic"),
+    "chains": ("qwen3_5_text", "generic"),
 }
 
 

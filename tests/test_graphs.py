@@ -58,9 +58,10 @@ def run(target, drafters, tree, count):
     return decode(target, proposer, PROMPT, Sampler(), Stop(len(PROMPT) + count))
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "mistral"])
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "qwen3_next", "gpt_oss"])
 def test_replayed_passes_are_lossless_and_need_few_graphs(kind, traced, caplog):
-    target = make_target(kind, num_hidden_layers=2, max_position_embeddings=1024)
+    layers = 2 if kind in ("qwen3", "mistral") else 4  # as many as there are layer types
+    target = make_target(kind, num_hidden_layers=layers, max_position_embeddings=1024)
     expected = reference(target.model, PROMPT, 40, eos_token_id=None)
     traced.clear()
     output = run(target, [Oracle(PROMPT + expected, 1), LookupDrafter()], TreeConfig(11), 40)

@@ -16,7 +16,7 @@ from draftsmith.kernel import binding
 from draftsmith.kernel.binding import Storage
 from draftsmith.kernel.quantise import quantise
 from draftsmith.target import packed_cache, packer, quantisation
-from draftsmith.target.backends.llama_torch import FAMILY
+from draftsmith.target.backends.families import LLAMA_FAMILY
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
@@ -55,7 +55,7 @@ def forbid_loading(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), list(zip(FAMILY, ["bfloat16", "float16", "float32", "bfloat16"], strict=True))
+    ("kind", "dtype"), list(zip(LLAMA_FAMILY, ["bfloat16", "float16", "float32", "bfloat16"], strict=True))
 )
 def test_a_model_decodes_exactly_from_its_stored_bits_without_being_loaded(kind, dtype, tmp_path, monkeypatch):
     make_model(kind, tie_word_embeddings=kind == "qwen3").to(getattr(torch, dtype)).save_pretrained(tmp_path)
@@ -81,7 +81,7 @@ def test_a_wide_model_runs_in_the_kernel(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("kind", FAMILY)
+@pytest.mark.parametrize("kind", LLAMA_FAMILY)
 def test_a_quantised_target_is_lossless_and_near_its_rounded_weights(kind, bits, tmp_path, monkeypatch):
     model = make_model(kind, initializer_range=0.1)
     for name, parameter in model.named_parameters():

@@ -14,6 +14,7 @@ from draftsmith.decode.sampling import Sampler, Stop
 from draftsmith.heads.folder import save_head
 from draftsmith.kernel import binding
 from draftsmith.target.backends import fused, llama_torch
+from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
 from draftsmith.target.session import TreePool
@@ -31,17 +32,17 @@ def test_every_architecture_decodes_as_generate_does(kind, tmp_path):
     target = make_target(kind)
     save_head(make_head(target, "eagle3"), tmp_path / "head")
     # The model drafts for itself, so paths are really accepted and the cache is really rearranged.
-    twin = None if kind == "qwen3_5_text" else save_model(tmp_path / "twin", kind)
+    twin = save_model(tmp_path / "twin", kind)
     tokenizer = target.chat.tokenizer
-    decoder = draftsmith.load(target.model, tmp_path / "head", twin, lookup=True, nodes=12, tokenizer=tokenizer)
+    decoder = draftsmith.load(target.model, tmp_path / "head", twin, True, 12, "float32", tokenizer=tokenizer)
     output = decoder.generate(PROMPT, max_new_tokens=30)
     assert output.tokens == reference(target.model, PROMPT, 30)
-    assert target.verifies_trees == (twin is not None)
-    assert twin is None or output.acceptance_length > 1.2
-    assert target.runtime.startswith("tuned") == (kind in llama_torch.FAMILY)
+    assert target.verifies_trees
+    assert output.acceptance_length > 1.2
+    assert target.runtime.startswith("tuned") == (kind in FAMILIES)
 
 
-@pytest.mark.parametrize(("kind", "backend"), list(itertools.product(llama_torch.FAMILY, BACKENDS)))
+@pytest.mark.parametrize(("kind", "backend"), list(itertools.product(LLAMA_FAMILY, BACKENDS)))
 @torch.inference_mode()
 def test_runtimes_match_a_plain_pass_past_cache_growth(kind, backend):
     model, text = make_model(kind), torch.randint(256, (300,)).tolist()
@@ -86,8 +87,8 @@ def test_half_precision_runs_on_the_tuned_runtime(dtype, runtime, model_dir, tra
     assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.3
 
 
-def test_a_hybrid_accepts_chains_and_measures_its_own_costs():
-    target = make_target("qwen3_5_text")
+def test_the_generic_runtime_accepts_chains_on_a_hybrid_and_measures_their_costs():
+    target = make_target("qwen3_5_text", "generic")
     expected = reference(target.model, PROMPT, 30)
     text = PROMPT + [0 if index % 7 == 6 else token for index, token in enumerate(expected)]
     drafting = TreeProposer([Oracle(text)], TreeConfig(5), chains=True)

@@ -26,6 +26,32 @@ SIZES = {
 }  # fmt: skip
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
 EXPERTS = {"num_experts_per_tok": 2}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
+}  # fmt: skip
+SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 16, **EXPERTS}
+GEMMA_4 = {"tie_word_embeddings": False, "global_head_dim": 64, "attention_k_eq_v": True, **MIXED}
+#: Further families, which only the tests of families go through.
+MORE_ARCHITECTURES = {
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "gemma4_text": {
+        "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 16, "final_logit_softcapping": 5.0, **GEMMA_4,
+    },
+    "gemma4_unified_text": {"num_global_key_value_heads": 2, **GEMMA_4},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "head_dim": None, "tie_word_embeddings": False},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "falcon_h1": {
+        "mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 8, "num_hidden_layers": 2,
+    },
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 2]], "window_size": 6, "max_position_embeddings": 64,
+        "head_dim": None, "num_key_value_heads": None, "tie_word_embeddings": False,
+    },
+}  # fmt: skip
 ARCHITECTURES = {
     "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     "mistral": {"sliding_window": 6},
@@ -54,6 +80,7 @@ HEADS = {
     "eagle3-deep": ("eagle3.Eagle3", {"num_layers": 2, "norm_before_residual": True, "norm_before_fc": True}),
     "eagle3.1": ("eagle3.Eagle3", {"fc_norm": True, "norm_output": True, "num_layers": 2}),
     "dflash": ("dflash.DFlash", {"num_layers": 2}),
+    "dflash2": ("dflash2.DFlash2", {"conv_kernel_size": 3, "selector_rank": 8, "selector_top_k": VOCABULARY}),
     "dspark": ("dspark.DSpark", {"markov_rank": 8}),
 }
 
@@ -69,7 +96,7 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def make_config(kind="llama", **changes):
-    options = SIZES | ARCHITECTURES.get(kind, {}) | changes
+    options = SIZES | (ARCHITECTURES | MORE_ARCHITECTURES).get(kind, {}) | changes
     return AutoConfig.for_model(kind, **{key: value for key, value in options.items() if value is not None})
 
 

@@ -21,7 +21,7 @@ from draftsmith.decode.scheduler import Limits
 from draftsmith.decode.sequence import Capture, Sequence
 from draftsmith.memory import free_memory
 from draftsmith.target.cache import bytes_per_token
-from draftsmith.target.devices import SLOW_DEVICES
+from draftsmith.target.config import SLOW_DEVICES
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
 
@@ -39,13 +39,13 @@ SHARE_OF_FREE_MEMORY = 0.5
 
 def batch_limits(target: Target, capacity: int, typical: int) -> Limits:
     """As many sequences as a cautious share of memory can cache. Each holds `capacity` tokens at most."""
-    token_bytes = bytes_per_token(target.spec, target.dtype)
     if target.device.type == "cpu":
-        return Limits(sequences=max(1, min(MAX_CPU_BATCH, CPU_KV_CACHE_BYTES // (capacity * token_bytes))))
+        return Limits(sequences=max(1, min(MAX_CPU_BATCH, CPU_KV_CACHE_BYTES // target.sequence_bytes(capacity))))
     # The sequences share the cache, so it is sized for typical ones. If too many grow long, the newest waits.
-    tokens = max(capacity, int(_cache_room(target)) // token_bytes)
+    room = int(_cache_room(target))
+    tokens = max(capacity, room // bytes_per_token(target.spec, target.dtype))
     most = MAX_CPU_BATCH if target.device.type in SLOW_DEVICES else MAX_GPU_BATCH
-    return Limits(sequences=max(1, min(most, tokens // typical)), tokens=tokens)
+    return Limits(sequences=max(1, min(most, tokens // typical, room // target.sequence_bytes(typical))), tokens=tokens)
 
 
 def _cache_room(target: Target) -> float:
@@ -186,7 +186,7 @@ class Answerer:
         size = min(size, self.config.rows or size)
         pool = self.target.pool(self.layers, for_data=True)
         with torch.inference_mode():
-            pool.reserve(min(size * self.capacity, limits.tokens or size * self.capacity))
+            pool.reserve(min(size * self.capacity, limits.tokens or size * self.capacity), size)
         capture = Capture(self.layers, top_k=max(self.config.top_k, MIN_CANDIDATES))
         return Engine(pool, TreeProposer([], TreeConfig(nodes=1)), replace(limits, sequences=size), capture)
 

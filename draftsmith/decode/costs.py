@@ -1,5 +1,6 @@
 """Measure what verifying and drafting cost on this machine."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ BATCH_REPEATS = 5
 CONTEXT_LENGTH = 256
 TIMED_TREE = TreeLimits(size=16, branches=MAX_BRANCHES, depth=16)
 TIMED_GUESSES = 4
+# Timed tokens are drawn from this many first ids, which in most vocabularies are the frequent ones.
+COMMON_TOKENS = 20_000
 # Before any tuning, trees grow as large as this many plain steps can verify, and at least to this size.
 UNTUNED_COST_LIMIT = 1.5
 UNTUNED_MIN_SIZE = 4
@@ -80,7 +83,10 @@ class _Bench:
         self.device = target.device
         length = max(2, min(CONTEXT_LENGTH, target.spec.context // 2))
         self.room = max(1, target.spec.context - length)
-        context = [index % target.spec.vocab_size for index in range(length)]
+        # One repeated token would go to the same few experts, and make a large tree look cheap.
+        self.rng = random.Random(0)
+        self.vocabulary = range(min(target.spec.vocab_size, COMMON_TOKENS))
+        context = self._varied_tokens(length)
         self.pool = target.pool(taps)
         first = self.pool.open()
         self.features = first.prefill(context).features
@@ -91,6 +97,9 @@ class _Bench:
         for drafter in self.drafters:
             drafter.observe(self.text, self.features)
             drafter.catch_up()
+
+    def _varied_tokens(self, count: int) -> list[int]:
+        return self.rng.choices(self.vocabulary, k=count)
 
     def _copy_of(self, source: Session) -> Session:
         session = self.pool.open()
@@ -103,8 +112,9 @@ class _Bench:
     def verify(self, sequences: int, size: int) -> float:
         """It verifies chains, which every target can, and which cost what trees of their size do."""
         sessions = self.sessions[:sequences]
+        feeds = [Feed(session, self._varied_tokens(size), size, list(range(-1, size - 1))) for session in sessions]
         start = clock(self.device)
-        self.pool.run([Feed(session, [0] * size, size, list(range(-1, size - 1))) for session in sessions])
+        self.pool.run(feeds)
         self.pool.keep([(session, []) for session in sessions])
         return clock(self.device) - start
 

@@ -53,6 +53,7 @@ class Scheduler:
         self.remembered: deque[Sequence] = deque()
         # What one round can add to a sequence's cache: its tree, a partly used page, and a copy of a shared one.
         self._headroom = proposer.size + 2 * PAGE_ROWS
+        pool.expect_remembered(limits.remembered)
 
     def schedule(self) -> tuple[list[Sequence], list[Chunk]]:
         """The sequences that decode in the next pass, and the chunks of prompts that it reads."""
@@ -86,13 +87,15 @@ class Scheduler:
         """Drop all finished sequences."""
         while self.remembered:
             self._forget_oldest()
+        self.pool.forget()
 
     def _admit(self) -> Sequence | None:
         """Start the first that waits, if it can start now."""
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return None
         sequence = self.waiting[0]
-        if not self._make_room(len(sequence.tokens) + self._headroom) and self.running:
+        needed = len(sequence.tokens) + self._headroom + self.pool.tokens_per_session
+        if not self._make_room(needed) and self.running:
             return None
         source, length = self._longest_prefix(sequence)
         if self._prefix_is_coming(sequence, length):
@@ -101,7 +104,10 @@ class Scheduler:
         session = self.pool.open()
         if source:
             session.inherit(source.session, length)
+            length = len(session.tokens)  # A recurrent state may not reach back as far.
             sequence.inherit_signals(source, length)
+        # A template may write an answer otherwise once it is an earlier turn, so the next turn starts from here.
+        session.expect_branch(sequence.prompt_length)
         sequence.caches = Caches(session, source.drafting.fork(length) if source else self.proposer.new_drafting())
         if len(sequence.tokens) == sequence.prompt_length:
             sequence.cached_tokens = length
@@ -135,6 +141,8 @@ class Scheduler:
         allowed = self.limits.tokens - tokens - unread - len(self.running) * self._headroom
         while self.pool.tokens_held > allowed and self.remembered:
             self._forget_oldest()
+        if self.pool.tokens_held > allowed:
+            self.pool.forget()
         return self.pool.tokens_held <= allowed
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -18,6 +18,8 @@ from draftsmith.terminal import log
 
 #: The rows in a page of the KV cache, as in csrc/structures.h.
 PAGE_ROWS = 32
+#: The same for the records of a hybrid's recurrent layers.
+RECORD_PAGE_ROWS = 8
 
 
 class Storage(enum.IntEnum):
@@ -56,6 +58,17 @@ class Factor(ctypes.Structure):
     )
 
 
+class DeltaNet(ctypes.Structure):
+    """A Gated DeltaNet's weights besides its projections."""
+
+    _fields_ = (
+        ("convolution", c_void_p),
+        ("decay_rates", c_void_p),
+        ("decay_biases", c_void_p),
+        ("norm", c_void_p),
+    )
+
+
 class Layer(ctypes.Structure):
     """The weights of one decoder layer."""
 
@@ -69,7 +82,24 @@ class Layer(ctypes.Structure):
         ("query_norm", c_void_p),
         ("key_norm", c_void_p),
         ("side_norm", c_void_p),
+        ("attention_output_norm", c_void_p),
+        ("mlp_output_norm", c_void_p),
+        ("delta_net", DeltaNet),
         ("window", c_int64),
+        ("place", c_int64),
+        ("rope_table", c_int64),
+    )
+
+
+class StateShape(ctypes.Structure):
+    """The sizes of all DeltaNet layers."""
+
+    _fields_ = (
+        ("heads", c_int64),
+        ("key_heads", c_int64),
+        ("key_size", c_int64),
+        ("value_size", c_int64),
+        ("taps", c_int64),
     )
 
 
@@ -85,6 +115,26 @@ class Model(ctypes.Structure):
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
         ("epsilon", c_double),
+        ("rotary_dim", c_int64),
+        ("score_divisor", c_double),
+        ("score_cap", c_double),
+        ("gated_attention", c_int64),
+        ("gelu", c_int64),
+        ("state", StateShape),
+    )
+
+
+class States(ctypes.Structure):
+    """What DeltaNet layers remember of the sequences in a pass."""
+
+    _fields_ = (
+        ("sequences", POINTER(c_int64)),
+        ("pages", POINTER(c_int64)),
+        ("matrices", c_void_p),
+        ("updates", c_void_p),
+        ("inputs", c_void_p),
+        ("matrix_pages", c_int64),
+        ("record_pages", c_int64),
     )
 
 
@@ -101,12 +151,14 @@ class Pass(ctypes.Structure):
         ("side", c_void_p),
         ("cos", c_void_p),
         ("sin", c_void_p),
+        ("rope_positions", c_int64),
         ("keys", c_void_p),
         ("values", c_void_p),
         ("page_count", c_int64),
         ("taps", POINTER(c_int64)),
         ("tap_count", c_int64),
         ("features", c_void_p),
+        ("states", States),
     )
 
 

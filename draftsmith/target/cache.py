@@ -27,8 +27,8 @@ CACHE_LINE_BYTES = 64
 BlockMaker = Callable[[int], Tensor]
 
 
-def pages_for(rows: int) -> int:
-    return -(-rows // PAGE_ROWS)
+def pages_for(rows: int, page_rows: int = PAGE_ROWS) -> int:
+    return -(-rows // page_rows)
 
 
 def bytes_per_token(spec: TargetSpec, dtype: torch.dtype) -> int:
@@ -52,21 +52,24 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
 
 
 class KVCache:
-    """A pool of pages, in blocks shaped `[..., heads, pages, PAGE_ROWS, head size]`. It grows when none is free."""
+    """A pool of pages, in blocks shaped `[..., heads, pages, page_rows, head size]`. It grows when none is free."""
 
     #: A mask multiplies a stale value by 0, which does not hide a NaN. So a page is cleared for its next owner.
     clears_pages = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, graphs: Graphs | None = None, page_rows: int = PAGE_ROWS, first_rows: int = 0
+    ) -> None:
         #: The CUDA graphs that point into the blocks.
-        self.graphs = Graphs(device)
+        self.graphs = graphs or Graphs(device)
+        self.page_rows = page_rows
         self.blocks: dict[Hashable, Tensor] = {}
         self._makers: dict[Hashable, BlockMaker] = {}
         #: For each page, how many page tables list it.
         self._owners = [1] * RESERVED_PAGES
         #: A heap, so that the lowest pages are used again and the highest stay untouched.
         self._free: list[int] = []
-        self.reserve(FIRST_ROWS_WITH_GRAPHS if self.graphs.working else FIRST_ROWS)
+        self.reserve(first_rows or (FIRST_ROWS_WITH_GRAPHS if self.graphs.working else FIRST_ROWS))
 
     @property
     def pages(self) -> int:
@@ -75,7 +78,7 @@ class KVCache:
     @property
     def rows_held(self) -> int:
         """The rows of all pages that are in use."""
-        return (self.pages - RESERVED_PAGES - len(self._free)) * PAGE_ROWS
+        return (self.pages - RESERVED_PAGES - len(self._free)) * self.page_rows
 
     def add_block(self, name: Hashable, make: BlockMaker) -> None:
         self._makers[name] = make
@@ -92,7 +95,7 @@ class KVCache:
     def reserve(self, rows: int) -> None:
         """Make room for this many rows in all."""
         old_pages = self.pages
-        new_pages = RESERVED_PAGES + pages_for(rows)
+        new_pages = RESERVED_PAGES + pages_for(rows, self.page_rows)
         if new_pages <= old_pages:
             return
         self.graphs.forget()
@@ -105,7 +108,7 @@ class KVCache:
 
     def take_page(self) -> int:
         if not self._free:
-            self.reserve(self.pages * 3 // 2 * PAGE_ROWS)
+            self.reserve(self.pages * 3 // 2 * self.page_rows)
         page = heapq.heappop(self._free)
         self._owners[page] = 1
         if self.clears_pages:
@@ -137,7 +140,7 @@ class KVCache:
         """Rows are numbered through all pages. All are read before any is written."""
         for block in self.blocks.values():
             rows = index_for(block, sources + destinations).view(2, -1)
-            (from_page, to_page), (from_row, to_row) = rows // PAGE_ROWS, rows % PAGE_ROWS
+            (from_page, to_page), (from_row, to_row) = rows // self.page_rows, rows % self.page_rows
             block[..., to_page, to_row, :] = block[..., from_page, from_row, :]
 
 
@@ -146,6 +149,7 @@ class PageTable:
 
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
+        self.page_rows = cache.page_rows
         self.pages: list[int] = []
 
     def __del__(self) -> None:
@@ -153,26 +157,32 @@ class PageTable:
 
     def prepare(self, start: int, end: int) -> None:
         """Make the rows from `start` to `end` ready to be written."""
-        for index in range(start // PAGE_ROWS, len(self.pages)):
+        for index in range(start // self.page_rows, len(self.pages)):
             self.pages[index] = self.cache.writable(self.pages[index])
-        while len(self.pages) < pages_for(end):
+        while len(self.pages) < pages_for(end, self.page_rows):
             self.pages.append(self.cache.take_page())
 
     def truncate(self, length: int) -> None:
         """Give back the pages that lie wholly after the first `length` rows."""
-        kept = pages_for(length)
+        kept = pages_for(length, self.page_rows)
         self.cache.release(self.pages[kept:])
         del self.pages[kept:]
+
+    def drop_first(self, pages: int) -> None:
+        """Give back the first pages. Rows are then counted from the first page that is left."""
+        self.cache.release(self.pages[:pages])
+        del self.pages[:pages]
 
     def inherit(self, source: "PageTable", length: int) -> None:
         """Start with the first `length` rows of another sequence, in the very same pages."""
         self.truncate(0)
-        self.pages = source.pages[: pages_for(length)]
+        self.pages = source.pages[: pages_for(length, self.page_rows)]
         self.cache.share(self.pages)
 
     def cache_rows(self, rows: Sequence[int]) -> list[int]:
         """Where these rows of the sequence lie, numbered through all pages of the cache."""
-        return [self.pages[row // PAGE_ROWS] * PAGE_ROWS + row % PAGE_ROWS for row in rows]
+        size = self.page_rows
+        return [self.pages[row // size] * size + row % size for row in rows]
 
 
 def write_rows(block: Tensor, cache_rows: Tensor, rows: Tensor) -> None:

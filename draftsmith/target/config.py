@@ -5,6 +5,11 @@ from typing import Any
 
 from draftsmith.errors import require_choice
 
+#: A Mac's GPU is much nearer to a CPU than to a server's GPU, so it gets the same short answers and small batches.
+SLOW_DEVICES = ("cpu", "mps")
+#: Default answers are this many times as long for a model that thinks.
+THINKING_FACTOR = 4
+
 QUANTIZATION_BITS = {"none": None, "int8": 8, "int4": 4}
 
 

@@ -6,13 +6,11 @@ from transformers import PreTrainedConfig
 from draftsmith.errors import UserError, first_line
 from draftsmith.kernel import binding
 from draftsmith.kernel.linear import cpu_has_bfloat16
+from draftsmith.target.backends.families import LLAMA_FAMILY
 from draftsmith.target.backends.llama_cpu import sizes_of
-from draftsmith.target.backends.llama_torch import FAMILY
 
 #: A wider model is too large for transformers to hold in float32, where bfloat16 is fast.
 WIDEST_IN_FLOAT32 = 2048
-#: A Mac's GPU is much nearer to a CPU than to a server's GPU, so it gets the same short answers and small batches.
-SLOW_DEVICES = ("cpu", "mps")
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,8 +35,8 @@ def fast_bfloat16(device: torch.device) -> bool:
 
 
 def kernel_runs(config: PreTrainedConfig) -> bool:
-    """Whether there is a CPU kernel, and it can take a model of this family and these sizes."""
-    if config.model_type not in FAMILY or getattr(config, "quantization_config", None):
+    """Whether there is a CPU kernel, and it can pack a model of this family and these sizes from its files."""
+    if config.model_type not in LLAMA_FAMILY or getattr(config, "quantization_config", None):
         return False
     kernel = binding.library()
     return kernel is not None and sizes_of(config).fit(kernel)

@@ -18,11 +18,11 @@ from draftsmith.target.backends.base import Output
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend, layer_parts, sizes_of
 from draftsmith.target.backends.llama_torch import why_not_tuned
 from draftsmith.target.devices import kernel_runs
+from draftsmith.target.hybrid import pool_on
 from draftsmith.target.packed_cache import CacheEntry, Parts, Sink
 from draftsmith.target.packer import OUTPUT, PARAMETERS, RECORD, MatrixReader, Packer, matrix_part, set_parameters
 from draftsmith.target.quantisation import bits_per_weight
 from draftsmith.target.selfcheck import SelfCheck
-from draftsmith.target.session import TreePool
 from draftsmith.target.source import ModelSource, weight_files
 from draftsmith.target.stored import build_skeleton
 
@@ -98,9 +98,8 @@ class PackedModel:
         original = self.record.get("original_logprobs")
         if original is None:
             return None
-        logprobs = (
-            TreePool(self.backend, ()).open().prefill(self.check.passage, every_logit=True).logits.log_softmax(-1)
-        )
+        session = pool_on(self.backend, (), self.source.spec).open()
+        logprobs = session.prefill(self.check.passage, every_logit=True).logits.log_softmax(-1)
         return float((original.exp() * (original - logprobs)).sum(-1).mean())
 
     def build_model(self) -> PreTrainedModel:

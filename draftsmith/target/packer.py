@@ -4,8 +4,11 @@ transformers' own forward pass drives this. Each projection reads its weight whe
 and dropped when it returns. So one reading of the files also gives the results that the kernel is checked against.
 """
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +26,7 @@ from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import fingerprint_of_samples, samples_of
 from draftsmith.target.stored import build_skeleton
 from draftsmith.target.weights import LoadedWeights, Weights, embedding_names, open_weights
+from draftsmith.target.windows import narrowed, wide_windows
 
 # The parts besides the layers' matrices.
 OUTPUT = "output"
@@ -100,13 +104,19 @@ class Packer:
         tokens = torch.tensor([self.check.passage] * 2 if self.compare else [self.check.text])
         embedded = self._embed(tokens)
         self._prepare_model()
-        output = model(inputs_embeds=embedded, output_hidden_states=True, use_cache=False)
+        past_windows = None
+        if wide_windows(model.config):
+            # The self-check narrows them, so such a model is read twice.
+            with narrowed(model):
+                past_windows = self._forward(embedded[:1], after_layer=lambda index: self.held.clear())
+        output = self._forward(embedded, after_layer=self._pack_layer)
         self.sink(OUTPUT, pack(self.kernel, self.held.pop(model.lm_head), model.lm_head.bias, self.float_bits))
 
         if reader.weights.tied:
             matrix_names.remove(reader.output_name)
         fingerprint = fingerprint_of_samples(self.samples[name] for name in matrix_names)
-        record = {"fingerprint": torch.tensor(list(fingerprint.encode())), **self.check.expected_in(output)._asdict()}
+        expected = self.check.expected_in(past_windows or output)
+        record = {"fingerprint": torch.tensor(list(fingerprint.encode())), **expected._asdict()}
         if self.compare:
             record["original_logprobs"] = output.logits[1].log_softmax(-1)
         self.sink(RECORD, {name: tensor.clone() for name, tensor in record.items()})
@@ -128,8 +138,12 @@ class Packer:
         for name, module in self.model.named_modules():
             if isinstance(module, nn.Linear):
                 module.forward = functools.partial(self._project, module, f"{name}.weight")  # type: ignore[method-assign]
-        for index, layer in enumerate(self.model.model.layers):
-            layer.register_forward_hook(lambda *_, index=index: self._pack_layer(index))
+
+    def _forward(self, embedded: Tensor, after_layer: Callable[[int], None]) -> Any:
+        with contextlib.ExitStack() as hooks:
+            for index, layer in enumerate(self.model.model.layers):
+                hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: after_layer(index)))
+            return self.model(inputs_embeds=embedded, output_hidden_states=True, use_cache=False)
 
     def _project(self, linear: nn.Linear, name: str, x: Tensor) -> Tensor:
         original = self.reader.original(name)

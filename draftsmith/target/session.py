@@ -61,6 +61,9 @@ class Session(ABC):
     def inherit(self, source: "Session", length: int) -> None:  # noqa: B027
         """Start with at most `length` tokens of another session of the pool; `tokens` tells how many it could."""
 
+    def expect_branch(self, length: int) -> None:  # noqa: B027
+        """Other sessions may want to inherit about `length` tokens, which this one has yet to pass."""
+
 
 class SessionPool(ABC):
     """Opens sessions, and runs any of them together. Features are the entries `layers` of `hidden_states`."""
@@ -69,6 +72,8 @@ class SessionPool(ABC):
     shares_prefixes = False
     #: Whether every tree in a batch costs as much as the largest.
     pads_trees = False
+    #: What a session holds whatever its length, in tokens of cache.
+    tokens_per_session = 0
 
     def __init__(self, layers: tuple[int, ...]) -> None:
         self.layers = layers
@@ -85,8 +90,14 @@ class SessionPool(ABC):
         """The tokens that all sessions together keep in memory."""
         return sum(len(session.tokens) for session in self._open)
 
-    def reserve(self, tokens: int) -> None:  # noqa: B027
-        """Make room for this many tokens at once, which spares growing."""
+    def reserve(self, tokens: int, sequences: int = 1) -> None:  # noqa: B027
+        """Make room at once for this many tokens in this many sequences, which spares growing."""
+
+    def expect_remembered(self, sessions: int) -> None:  # noqa: B027
+        """This many finished sessions may be kept for their prefixes."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop what is kept only for later sessions."""
 
     @abstractmethod
     def _new_session(self) -> Session: ...
@@ -157,7 +168,7 @@ class TreePool(SessionPool):
     def tokens_held(self) -> int:
         return self.cache.rows_held
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, tokens: int, sequences: int = 1) -> None:
         self.cache.reserve(tokens)
 
     def _new_session(self) -> Session:

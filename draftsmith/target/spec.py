@@ -53,12 +53,14 @@ class TargetSpec:
     def from_config(cls, name: str, config: PreTrainedConfig, fingerprint: str = "") -> "TargetSpec":
         """The shapes of a model's text decoder. What its config does not state gets the value that is usual."""
         text = config.get_text_config(decoder=True)
+        # Gemma 4's layers differ in their heads, and its config refuses to give one size for all.
+        first_layer = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
 
         def read(*keys: str, default: Number) -> Number:
             """The first of these settings that is one number. Some models have a list, with one for each layer."""
             for key in keys:
-                if isinstance(getattr(text, key, None), int | float):
-                    return getattr(text, key)
+                if isinstance(getattr(first_layer, key, None), int | float):
+                    return getattr(first_layer, key)
             return default
 
         heads = read("num_attention_heads", default=max(1, text.hidden_size // USUAL_HEAD_DIM))

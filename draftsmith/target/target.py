@@ -11,16 +11,19 @@ from transformers import PreTrainedModel
 from draftsmith.errors import UserError
 from draftsmith.fallback import FastPath, find_fault
 from draftsmith.target.backends.base import Backend
+from draftsmith.target.backends.families import FAMILIES, KERNEL_FAMILIES
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.backends.llama_cpu import LlamaCpuBackend
 from draftsmith.target.backends.llama_torch import LlamaTorchBackend, has_plain_projections, why_not_tuned
 from draftsmith.target.backends.recurrent import ChainPool
+from draftsmith.target.cache import bytes_per_token
 from draftsmith.target.chat import Chat
+from draftsmith.target.hybrid import pool_on
 from draftsmith.target.info import StoredTargetInfo, TargetInfo
 from draftsmith.target.packed import PackedModel
 from draftsmith.target.quantisation import check_quantisable, quantise_model
 from draftsmith.target.selfcheck import SelfCheck
-from draftsmith.target.session import Session, SessionPool, TreePool
+from draftsmith.target.session import Session, SessionPool
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import UNNAMED, TargetSpec, fingerprint
 from draftsmith.terminal import log
@@ -96,7 +99,7 @@ class Target(TargetInfo):
 
     @property
     def verifies_trees(self) -> bool:
-        """False for a model that verifies only chains, such as one with recurrent layers."""
+        """False for a model that verifies only chains, such as Mamba."""
         return self.backend is not None
 
     @property
@@ -109,8 +112,22 @@ class Target(TargetInfo):
         """Sequences that share a cache. Their features are the entries `layers` of transformers' `hidden_states`."""
         backend = self._data_backend() if for_data else self.backend
         if backend is None:
-            return ChainPool(self.model, layers)
-        return TreePool(backend, layers)
+            return ChainPool(self.model, layers, self.spec.context if self._batches_chains else 0)
+        return pool_on(backend, layers, self.spec)
+
+    @functools.cached_property
+    def _batches_chains(self) -> bool:
+        batches = FastPath(f"Sequences take turns on {self.spec.name}, as batches failed their check")
+        return batches.passes(SelfCheck(self.model, self.chat, self.spec).on_chain_batch)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """The memory that a sequence of this many tokens takes in a pool."""
+        keys_and_values = tokens * bytes_per_token(self.spec, self.dtype)
+        shape = self.backend.state_shape if self.backend else None
+        if shape is None:
+            return keys_and_values
+        layers = self.spec.num_layers
+        return keys_and_values * (layers - shape.layers) // layers + shape.bytes_per_sequence
 
     def session(self, layers: tuple[int, ...] = ()) -> Session:
         """One sequence with a cache of its own."""
@@ -145,7 +162,7 @@ class Target(TargetInfo):
         """The runtimes to try, fastest first."""
         if runtime == "generic":
             return [GenericBackend]
-        reason = why_not_tuned(self.model)
+        reason = why_not_tuned(self.model, FAMILIES)
         if reason:
             log.info("Using the generic runtime: %s.", reason)
             return [GenericBackend]
@@ -155,7 +172,7 @@ class Target(TargetInfo):
         compiling_pays = width >= TOY_WIDTH and self.device.type == "cuda"
 
         builders: list[BackendBuilder] = []
-        if runtime == "auto" and has_plain_projections(self.model):
+        if runtime == "auto" and has_plain_projections(self.model) and not why_not_tuned(self.model, KERNEL_FAMILIES):
             builders.append(LlamaCpuBackend.for_model)
         if runtime == "compiled" or (runtime == "auto" and compiling_pays):
             builders.append(functools.partial(LlamaTorchBackend, compiled=True))

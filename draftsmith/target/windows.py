@@ -1,13 +1,29 @@
-"""Attention windows that our masks cannot follow. The self-check is too short to reach them."""
+"""Attention windows: which layers have one, those that our masks cannot follow, and narrowing them for a check."""
 
+import contextlib
 import inspect
 import re
+from collections.abc import Iterator
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from draftsmith.errors import UserError
+from draftsmith.target.backends.base import Backend
 
 WINDOW_SETTING = re.compile(r"(window|window_size|attention_chunk_size)$")
+#: transformers reads these whenever it makes a mask or a cache, so they can be changed on a loaded model.
+LIVE_SETTINGS = ("sliding_window", "attention_chunk_size")
+#: The self-check's prompt is longer than this.
+NARROW_WINDOW = 5
+
+
+def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    """Each layer's sliding window, or None for full attention."""
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        return [window] * config.num_hidden_layers
+    return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
 
 
 def own_window(config: PreTrainedConfig) -> str | None:
@@ -34,3 +50,34 @@ def _is_declared(config: PreTrainedConfig, name: str) -> bool:
     """A config keeps any key of its file, whether its architecture knows it or not."""
     kind = type(config)
     return hasattr(kind, name) or name in inspect.signature(kind.__init__).parameters
+
+
+def wide_windows(config: PreTrainedConfig) -> list[str]:
+    """The settings of the windows that `narrowed` changes."""
+    text = config.get_text_config(decoder=True)
+    sizes = {name: getattr(text, name, None) for name in LIVE_SETTINGS if _is_declared(text, name)}
+    return [name for name, size in sizes.items() if isinstance(size, int) and size > NARROW_WINDOW]
+
+
+@contextlib.contextmanager
+def narrowed(model: PreTrainedModel, backend: Backend | None = None) -> Iterator[None]:
+    """Meanwhile, the model's windows are `NARROW_WINDOW` long. So a few tokens reach past what may be thousands."""
+    config = model.config.get_text_config(decoder=True)
+    # Attention modules keep copies of the config's value.
+    originals: list[tuple[object, str, object]] = [
+        (holder, name, getattr(config, name))
+        for name in wide_windows(config)
+        for holder in (config, *model.modules())
+        if getattr(holder, name, None) == getattr(config, name)
+    ]
+    changes: list[tuple[object, str, object]] = [(holder, name, NARROW_WINDOW) for holder, name, _ in originals]
+    if backend and originals:
+        originals.append((backend, "windows", backend.windows))
+        changes.append((backend, "windows", [window and min(window, NARROW_WINDOW) for window in backend.windows]))
+    try:
+        for change in changes:
+            setattr(*change)
+        yield
+    finally:
+        for original in originals:
+            setattr(*original)

@@ -7,7 +7,8 @@ import torch
 from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
 from draftsmith.kernel import product
-from draftsmith.target.devices import SLOW_DEVICES, fast_bfloat16
+from draftsmith.target.config import SLOW_DEVICES
+from draftsmith.target.devices import fast_bfloat16
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import TOY_WIDTH
 from draftsmith.train.config import ResolvedTrainConfig, TrainConfig

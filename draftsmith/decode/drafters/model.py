@@ -42,7 +42,7 @@ class ModelDrafter(BatchedDrafter):
     def __init__(self, model: Target, vocab_size: int, pool: SessionPool | None = None) -> None:
         """`vocab_size` is the target's. The two models may pad their vocabularies to different sizes."""
         if not model.verifies_trees:
-            raise UserError(f"{model.spec.name} cannot grow trees. Choose a drafter.model with plain attention.")
+            raise UserError(f"{model.spec.name} cannot grow trees. Choose a drafter.model that can, such as a Qwen.")
         self.model = model
         self.vocab_size = vocab_size
         self.session = (pool or model.pool()).open()
@@ -66,6 +66,7 @@ class ModelDrafter(BatchedDrafter):
         unread = self.tokens[len(self.session.tokens) : -1]
         if self.depth and unread:
             self.session.prefill(self._clamp_ids(unread))
+            self.session.expect_branch(len(self.session.tokens))
 
     @classmethod
     def expand_all(cls, drafters: Sequence[Self], levels: list[list[Node]], count: int) -> list[list[Guesses]]:

@@ -14,6 +14,11 @@ constexpr Int ENOUGH_TASKS_PER_THREAD = 4;
 // A shorter context is not worth sharing out.
 constexpr Int SHORTEST_SHARED_CONTEXT = 128;
 
+// cap * tanh(scores / cap), or with a cap of 0 the scores as they are.
+static inline Floats capped(Floats scores, float cap) {
+    return cap ? cap - 2 * cap / (exponential(scores * (2 / cap)) + 1.f) : scores;
+}
+
 // ROWS rows of `weights` times one panel of the values, from `column` on, summed over the rows `begin` to `end`.
 // `begin` starts a page.
 template <int ROWS, class Finish>
@@ -123,7 +128,8 @@ struct AttentionTask {
     // Writes one of `parts` parts of `scores` [queries][stride], from the rotated queries in `qkv`.
     void score(const float* qkv, Int part, Int parts, float* scores, Int stride) const {
         const Int head_dim = model.head_dim;
-        const float scale = 1.f / std::sqrt(float(head_dim));
+        const float scale = 1.f / std::sqrt(float(model.score_divisor));
+        const float cap = model.score_cap;
         static thread_local std::vector<float> scratch;
         float* gathered = reserve(scratch, queries * head_dim);
         for (Int row = 0; row < chunk.rows; row++) {
@@ -143,8 +149,8 @@ struct AttentionTask {
                 }
             }
             auto store_scores = [&](Int query, Floats low, Floats high) {
-                at(scores + query * stride + column) = low * scale;
-                at(scores + query * stride + column + LANES) = high * scale;
+                at(scores + query * stride + column) = capped(low * scale, cap);
+                at(scores + query * stride + column + LANES) = capped(high * scale, cap);
             };
             float_panel<false>(gathered, head_dim, queries, cached.key(column), PAGE_ROWS, /* length */ head_dim,
                                /* ahead */ cached.value(column), PANEL * sizeof(float), store_scores);

@@ -60,7 +60,8 @@ struct CachedHead {
 
     CachedHead(const Model& model, const Pass& pass, const Segment& segment, Int layer_index, Int kv_head)
         : pages(pass.pages + segment.first_page), head_dim(model.head_dim) {
-        const Int offset = (layer_index * model.kv_heads + kv_head) * pass.page_count * PAGE_ROWS * head_dim;
+        const Int place = model.layers[layer_index].place;
+        const Int offset = (place * model.kv_heads + kv_head) * pass.page_count * PAGE_ROWS * head_dim;
         keys = pass.keys + offset;
         values = pass.values + offset;
     }

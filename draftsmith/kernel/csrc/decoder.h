@@ -1,39 +1,35 @@
-// A forward pass through Llama-style layers. States, attention and the cache are always float32.
+// A forward pass through decoder layers like those of Llama, Gemma or Qwen3.5.
+// States, attention and the cache are always float32.
 //
 // The whole pass is one parallel region. Each stage shares its work among the threads, and ends when all are done.
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
 #include "linear.h"
 
 constexpr Int NO_TAP = -1;
 
-// `output` may be `input`.
-static void rms_norm(const float* input, const float* weight, Int size, float epsilon, float* output) {
-    Floats squares = {};
-    for (Int i = 0; i < size; i += LANES) {
-        squares += at(input + i) * at(input + i);
-    }
-    const float scale = 1.f / std::sqrt(sum_lanes(squares) / size + epsilon);
-    for (Int i = 0; i < size; i += LANES) {
-        at(output + i) = at(input + i) * scale * at(weight + i);
-    }
-}
-
 // Applies to one query or key head, in place, its norm if it has one, and RoPE. As in transformers, RoPE pairs each
-// value of the head's first half with one of its second half.
-static void norm_and_rotate(float* head, const float* norm, const Model& model, const Pass& pass, Int position) {
-    const Int half = model.head_dim / 2;
-    const float* cos = pass.cos + position * model.head_dim;
-    const float* sin = pass.sin + position * model.head_dim;
+// value of the first half of what it turns with one of the second half. `angles` is where they begin in the tables.
+static void norm_and_rotate(float* head, const float* norm, const Model& model, const Pass& pass, Int angles) {
+    const Int half = model.rotary_dim / 2;
+    const float* cos = pass.cos + angles;
+    const float* sin = pass.sin + angles;
     if (norm) {
         rms_norm(head, norm, model.head_dim, model.epsilon, head);
     }
-    for (Int i = 0; i < half; i += LANES) {
+    Int i = 0;
+    for (; i + LANES <= half; i += LANES) {
         const Floats first = at(head + i);
         const Floats second = at(head + half + i);
         at(head + i) = first * at(cos + i) - second * at(sin + i);
         at(head + half + i) = second * at(cos + i) + first * at(sin + i);
+    }
+    for (; i < half; i++) {
+        const float first = head[i];
+        head[i] = first * cos[i] - head[half + i] * sin[i];
+        head[half + i] = head[half + i] * cos[i] + first * sin[i];
     }
 }
 
@@ -44,15 +40,16 @@ static void rotate_and_cache(const Model& model, const Pass& pass, const Batch& 
 #pragma omp for schedule(static)
     for (Int index = 0; index < pass.rows; index++) {
         const Row& row = batch.rows[index];
+        const Int angles = (layer.rope_table * pass.rope_positions + row.position) * model.rotary_dim;
         float* queries = qkv + index * layer.qkv.outputs;
         for (Int head = 0; head < model.heads; head++) {
-            norm_and_rotate(queries + head * head_dim, layer.query_norm, model, pass, row.position);
+            norm_and_rotate(queries + head * head_dim, layer.query_norm, model, pass, angles);
         }
 
         for (Int kv_head = 0; kv_head < model.kv_heads; kv_head++) {
             float* key = queries + (model.heads + kv_head) * head_dim;
             const float* value = key + model.kv_heads * head_dim;
-            norm_and_rotate(key, layer.key_norm, model, pass, row.position);
+            norm_and_rotate(key, layer.key_norm, model, pass, angles);
 
             const CachedHead cached(model, pass, *row.segment, layer_index, kv_head);
             float* cached_key = cached.key(row.cache_row);
@@ -87,12 +84,41 @@ static void tap_and_norm(const Model& model, const Pass& pass, Int tap, const fl
     }
 }
 
-// Writes SwiGLU's silu(gate) * up to `output` [rows][MLP width]. Each panel gives one vector of it.
-static void project_swiglu(const Layer& layer, const float* input, Int rows, float* output) {
+// Scales `attended` [rows][heads * head_dim] by the gates that follow the values in `qkv`.
+static void gate_attention(const Model& model, const Layer& layer, const float* qkv, Int rows, float* attended) {
+    const Int size = model.heads * model.head_dim;
+#pragma omp for schedule(static)
+    for (Int row = 0; row < rows; row++) {
+        const float* gates = qkv + row * layer.qkv.outputs + size + 2 * model.kv_heads * model.head_dim;
+        for (Int i = 0; i < size; i += LANES) {
+            at(attended + row * size + i) *= sigmoid(at(gates + i));
+        }
+    }
+}
+
+// Writes activation(gate) * up to `output` [rows][MLP width]. Each panel gives one vector of it.
+static void project_gated(const Model& model, const Layer& layer, const float* input, Int rows, float* output) {
     multiply(layer.gate_up, input, rows, [&](Int row, Int column, Floats gate, Floats up) {
-        const Floats silu = gate / (1.f + exponential(-gate));
-        at(output + row * layer.down.inputs + column / 2) = silu * up;
+        at(output + row * layer.down.inputs + column / 2) = (model.gelu ? gelu(gate) : silu(gate)) * up;
     });
+}
+
+// Adds a product to the states. With a `norm` it is normed first, in `spare` [rows][width].
+static void add_to_states(const Model& model, const Pass& pass, const Matrix& matrix, const float* input,
+                          const float* norm, float* spare) {
+    if (!norm) {
+        project_and_add(matrix, input, pass.rows, pass.hidden);
+        return;
+    }
+    project(matrix, input, pass.rows, spare);
+#pragma omp for schedule(static)
+    for (Int row = 0; row < pass.rows; row++) {
+        float* update = spare + row * model.width;
+        rms_norm(update, norm, model.width, model.epsilon, update);
+        for (Int i = 0; i < model.width; i += LANES) {
+            at(pass.hidden + row * model.width + i) += at(update + i);
+        }
+    }
 }
 
 // With `cache_only`, the last layer stops once its keys and values are written, and the states mean nothing.
@@ -101,9 +127,12 @@ static void forward(const Model& model, const Pass& pass, Int threads, bool cach
     const Batch batch(pass);
     const Attention attention(model, pass, batch, threads);
 
-    // Three buffers, each with room for the widest rows of any stage. Only the first layer may have a side input.
-    const Layer& first = model.layers[0];
-    const Int buffer_size = rows * std::max({first.qkv.inputs, first.qkv.outputs, first.down.inputs});
+    // Three buffers, each with room for the widest rows of any stage.
+    Int widest = 0;
+    for (const Layer* layer = model.layers; layer < model.layers + model.layer_count; layer++) {
+        widest = std::max({widest, layer->qkv.inputs, layer->qkv.outputs, layer->down.inputs});
+    }
+    const Int buffer_size = rows * widest;
     static thread_local std::vector<float> scratch;
     float* normed = reserve(scratch, 3 * buffer_size + attention.shared_scores_size());
     float* projected = normed + buffer_size;
@@ -116,16 +145,23 @@ static void forward(const Model& model, const Pass& pass, Int threads, bool cach
             const Layer& layer = model.layers[index];
             tap_and_norm(model, pass, index, layer.attention_norm, normed, layer.side_norm);
             project(layer.qkv, normed, rows, projected);
-            rotate_and_cache(model, pass, batch, index, projected);
-            if (cache_only && index + 1 == model.layer_count) {
-                break;
+            if (layer.delta_net.convolution) {
+                DeltaNetLayer(model, pass, layer).run(batch, projected, attended);
+            } else {
+                rotate_and_cache(model, pass, batch, index, projected);
+                if (cache_only && index + 1 == model.layer_count) {
+                    break;
+                }
+                attention.run(index, projected, shared_scores, attended);
+                if (model.gated_attention) {
+                    gate_attention(model, layer, projected, rows, attended);
+                }
             }
-            attention.run(index, projected, shared_scores, attended);
-            project_and_add(layer.out, attended, rows, pass.hidden);
+            add_to_states(model, pass, layer.out, attended, layer.attention_output_norm, normed);
 
             tap_and_norm(model, pass, NO_TAP, layer.mlp_norm, normed);
-            project_swiglu(layer, normed, rows, projected);
-            project_and_add(layer.down, projected, rows, pass.hidden);
+            project_gated(model, layer, normed, rows, projected);
+            add_to_states(model, pass, layer.down, projected, layer.mlp_output_norm, normed);
         }
         const Int tap_before_norm = model.layer_count + 1;
         const Int tap_after_norm = model.layer_count;

@@ -5,13 +5,8 @@
 // numbers, and the groups are added in their order, with one fused multiply-add each.
 #pragma once
 
-#include "vectors.h"
+#include "bytes.h"
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-
-constexpr int GROUP = 32;
-// One instruction multiplies a quad of four neighbouring bytes, and adds the products.
-constexpr int QUADS = GROUP / 4;
 // The rows whose integer sums are in registers together.
 constexpr int GROUP_TILE_ROWS = 4;
 // From this many rows on, arithmetic takes longer than memory, and a group's weights are held in registers if they fit.
@@ -23,98 +18,9 @@ constexpr Int HOLDING_ROWS = INT64_MAX;
 // The weights are read once, in one stream, which is prefetched this many bytes ahead.
 constexpr Int GROUP_LOOKAHEAD = 4096;
 
-// `add_quad_dots` adds to each lane of `sums` the dot product of that lane's four `weights` and four `inputs`.
-// The inputs are signed. So are the weights, unless UNSIGNED_WEIGHTS.
-#if defined(__AVX512VNNI__)
-constexpr bool UNSIGNED_WEIGHTS = true;
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
-}
-#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
-constexpr bool UNSIGNED_WEIGHTS = true;
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
-}
-#elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
-// Without VNNI, neighbouring products are first added in 16 bits, which saturate.
-#define SUMS_BYTES_IN_PAIRS
-constexpr bool UNSIGNED_WEIGHTS = false;
-#if defined(__AVX512BW__)
-static inline Shorts pair_dots(Ints unsigned_bytes, Ints signed_bytes) {
-    return (Shorts)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
-}
-static inline Ints add_pairs(Shorts pairs) {
-    return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
-}
-static inline Ints with_sign_of(Ints bytes, Ints signs) {
-    const __mmask64 negative = _mm512_movepi8_mask((__m512i)signs);
-    return (Ints)_mm512_mask_sub_epi8((__m512i)bytes, negative, _mm512_setzero_si512(), (__m512i)bytes);
-}
-static inline Ints magnitudes(Ints bytes) {
-    return (Ints)_mm512_abs_epi8((__m512i)bytes);
-}
-#else
-static inline Shorts pair_dots(Ints unsigned_bytes, Ints signed_bytes) {
-    return (Shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
-}
-static inline Ints add_pairs(Shorts pairs) {
-    return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
-}
-static inline Ints with_sign_of(Ints bytes, Ints signs) {
-    return (Ints)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
-}
-static inline Ints magnitudes(Ints bytes) {
-    return (Ints)_mm256_abs_epi8((__m256i)bytes);
-}
-#endif
-// With the weights' signs moved to the inputs, a pair is at most 2 * 128 * 127, which fits.
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-    return sums + add_pairs(pair_dots(magnitudes(weights), with_sign_of(inputs, weights)));
-}
-#elif defined(__ARM_FEATURE_DOTPROD)
-constexpr bool UNSIGNED_WEIGHTS = false;
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
-}
-#elif defined(__aarch64__)
-constexpr bool UNSIGNED_WEIGHTS = false;
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-    const int16x8_t first = vmull_s8(vget_low_s8((int8x16_t)weights), vget_low_s8((int8x16_t)inputs));
-    const int16x8_t second = vmull_high_s8((int8x16_t)weights, (int8x16_t)inputs);
-    return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(first, second));
-}
-#else
-constexpr bool UNSIGNED_WEIGHTS = false;
-static inline Ints add_quad_dots(Ints sums, Ints weights, Ints inputs) {
-#pragma GCC unroll 4
-    for (int shift = 0; shift < 32; shift += 8) {
-        // Shifting a signed word to the right extends its sign.
-        sums += ((Ints)((Bits)weights << shift) >> 24) * ((Ints)((Bits)inputs << shift) >> 24);
-    }
-    return sums;
-}
-#endif
-
-#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__)) || defined(__ARM_FEATURE_DOTPROD)
-constexpr bool FAST_GROUPS = true;
-#else
-constexpr bool FAST_GROUPS = false;
-#endif
-
-// What is added to a weight before it is multiplied, to make it unsigned. Four bits are stored so.
-template <int BITS>
-constexpr int WEIGHT_OFFSET = BITS == 4 ? 8 : (UNSIGNED_WEIGHTS ? 128 : 0);
-
 // A panel's bytes for one group: PANEL scales in float16, and then the weights.
 template <int BITS>
 constexpr Int GROUP_BYTES = PANEL * (sizeof(uint16_t) + GROUP * BITS / 8);
-
-// One group of one input row.
-struct InputGroup {
-    int32_t quads[QUADS];
-    float scale;         // what the integer 1 is worth
-    int32_t correction;  // cancels what WEIGHT_OFFSET adds to a dot product
-};
 
 // Combines a vector's lanes, four at a time and then those four.
 template <class Combine>
@@ -130,21 +36,9 @@ static inline int32_t fold_lanes(Ints vector, Combine combine) {
     return combine(combine(folded[0], folded[1]), combine(folded[2], folded[3]));
 }
 
-// Writes the lowest byte of each lane.
-static inline void store_bytes(int8_t* bytes, Ints integers) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m128i low = _mm256_castsi256_si128((__m256i)integers);
-    const __m128i shorts = _mm_packs_epi32(low, _mm256_extracti128_si256((__m256i)integers, 1));
-    _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm_packs_epi16(shorts, shorts));
-#else
-    typedef int8_t LaneBytes __attribute__((vector_size(LANES), aligned(4)));
-    *reinterpret_cast<LaneBytes*>(bytes) = __builtin_convertvector(integers, LaneBytes);
-#endif
-}
-
 // Scales GROUP values so that the largest is 127 or -127, and rounds them.
 template <int BITS>
-static inline void quantise_group(const float* values, InputGroup& group) {
+static inline void quantise_group(const float* values, InputGroup<BITS>& group) {
     auto larger = [](auto a, auto b) { return a > b ? a : b; };
     // Without their signs, floats are ordered as their bits are. NaN is then the largest, and so is not hidden.
     Ints magnitudes = {};
@@ -157,16 +51,14 @@ static inline void quantise_group(const float* values, InputGroup& group) {
     std::memcpy(&largest, &largest_bits, sizeof(largest));
     const float inverse_scale = 127 / std::max(largest, 1e-30f);
 
-    Ints sums = {};
+    Ints corrections = {};
 #pragma GCC unroll 8
     for (int i = 0; i < GROUP; i += LANES) {
         const Floats rounded = multiply_add(at(values + i), Floats{} + inverse_scale, Floats{} + ROUNDER) - ROUNDER;
-        const Ints integers = __builtin_convertvector(rounded, Ints);
-        store_bytes(reinterpret_cast<int8_t*>(group.quads) + i, integers);
-        sums += integers;
+        corrections += group.store(i, __builtin_convertvector(rounded, Ints));
     }
     group.scale = largest * (1.f / 127);
-    group.correction = -WEIGHT_OFFSET<BITS> * fold_lanes(sums, [](auto a, auto b) { return a + b; });
+    group.correction = fold_lanes(corrections, [](auto a, auto b) { return a + b; });
 }
 
 // Emits nothing. It keeps the compiler from reordering integer sums, for which it would run out of registers.
@@ -223,68 +115,38 @@ struct Prefetcher {
     }
 };
 
-// The dot products of one group, for ROWS rows and a panel's outputs.
-template <int BITS, int ROWS, class Weights>
-static ALWAYS_INLINE void group_dots(const Weights& weights, const InputGroup* inputs, Prefetcher<BITS>& prefetcher,
-                                     Ints* low, Ints* high) {
-#if defined(SUMS_BYTES_IN_PAIRS)
-    if constexpr (BITS == 4) {
-        // A whole group fits in 16 bits: QUADS * 2 * 15 * 127 is 30,480.
-        Shorts low_pairs[ROWS] = {};
-        Shorts high_pairs[ROWS] = {};
+// Adds one group to `sums` [rows][low or high], in tiles of ROWS rows and then in one that fits the rest exactly.
+template <int BITS, int ROWS = GROUP_TILE_ROWS, class Weights>
+static ALWAYS_INLINE void group_tiles(const Weights& weights, Floats low_scales, Floats high_scales,
+                                      const InputGroup<BITS>* inputs, Int rows, Prefetcher<BITS>& prefetcher,
+                                      Floats* sums) {
+    for (; rows >= ROWS; rows -= ROWS) {
+        GroupDots<BITS> low[ROWS];
+        GroupDots<BITS> high[ROWS];
+#pragma GCC unroll 8
+        for (int row = 0; row < ROWS; row++) {
+            low[row].start(inputs[row]);
+            high[row].start(inputs[row]);
+        }
 #pragma GCC unroll 8
         for (int quad = 0; quad < QUADS; quad++) {
             prefetcher.step(quad);
             const QuadWeights quad_weights = weights[quad];
 #pragma GCC unroll 8
             for (int row = 0; row < ROWS; row++) {
-                const Ints in_every_lane = Ints{} + inputs[row].quads[quad];
-                low_pairs[row] += pair_dots(quad_weights.low, in_every_lane);
-                high_pairs[row] += pair_dots(quad_weights.high, in_every_lane);
-                pin(low_pairs[row]);
-                pin(high_pairs[row]);
+                low[row].add(quad_weights.low, inputs[row], quad);
+                high[row].add(quad_weights.high, inputs[row], quad);
+                pin(low[row].sums);
+                pin(high[row].sums);
             }
         }
 #pragma GCC unroll 8
         for (int row = 0; row < ROWS; row++) {
-            low[row] = add_pairs(low_pairs[row]) + inputs[row].correction;
-            high[row] = add_pairs(high_pairs[row]) + inputs[row].correction;
-        }
-        return;
-    }
-#endif
-#pragma GCC unroll 8
-    for (int row = 0; row < ROWS; row++) {
-        low[row] = high[row] = Ints{} + (WEIGHT_OFFSET<BITS> ? inputs[row].correction : 0);
-    }
-#pragma GCC unroll 8
-    for (int quad = 0; quad < QUADS; quad++) {
-        prefetcher.step(quad);
-        const QuadWeights quad_weights = weights[quad];
-#pragma GCC unroll 8
-        for (int row = 0; row < ROWS; row++) {
-            const Ints in_every_lane = Ints{} + inputs[row].quads[quad];
-            low[row] = add_quad_dots(low[row], quad_weights.low, in_every_lane);
-            high[row] = add_quad_dots(high[row], quad_weights.high, in_every_lane);
-            pin(low[row]);
-            pin(high[row]);
-        }
-    }
-}
-
-// Adds one group to `sums` [rows][low or high], in tiles of ROWS rows and then in one that fits the rest exactly.
-template <int BITS, int ROWS = GROUP_TILE_ROWS, class Weights>
-static ALWAYS_INLINE void group_tiles(const Weights& weights, Floats low_scales, Floats high_scales,
-                                      const InputGroup* inputs, Int rows, Prefetcher<BITS>& prefetcher, Floats* sums) {
-    for (; rows >= ROWS; rows -= ROWS) {
-        Ints low[ROWS];
-        Ints high[ROWS];
-        group_dots<BITS, ROWS>(weights, inputs, prefetcher, low, high);
-#pragma GCC unroll 8
-        for (int row = 0; row < ROWS; row++) {
-            const float scale = inputs[row].scale;
-            sums[2 * row] = multiply_add(to_floats(low[row]), low_scales * scale, sums[2 * row]);
-            sums[2 * row + 1] = multiply_add(to_floats(high[row]), high_scales * scale, sums[2 * row + 1]);
+            const InputGroup<BITS>& input = inputs[row];
+            const Floats low_dots = to_floats(low[row].total(input));
+            const Floats high_dots = to_floats(high[row].total(input));
+            sums[2 * row] = multiply_add(low_dots, low_scales * input.scale, sums[2 * row]);
+            sums[2 * row + 1] = multiply_add(high_dots, high_scales * input.scale, sums[2 * row + 1]);
         }
         inputs += ROWS;
         sums += 2 * ROWS;
@@ -300,8 +162,8 @@ static ALWAYS_INLINE void group_tiles(const Weights& weights, Floats low_scales,
 // So each group of weights comes from memory once, whatever the number of rows, and no row is padded.
 // With HOLD it is also unpacked only once, into 16 registers.
 template <int BITS, bool HOLD>
-static __attribute__((noinline)) void grouped_panel(const InputGroup* inputs, Int rows, const char* panel, Int groups,
-                                                    Floats* sums) {
+static __attribute__((noinline)) void grouped_panel(const InputGroup<BITS>* inputs, Int rows, const char* panel,
+                                                    Int groups, Floats* sums) {
     const Int prefetch_stride = divide_up(GROUP_BYTES<BITS>, QUADS * divide_up(rows, GROUP_TILE_ROWS));
     std::fill_n(sums, 2 * rows, Floats{});
     for (Int group = 0; group < groups; group++) {

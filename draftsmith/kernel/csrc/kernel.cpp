@@ -1,15 +1,17 @@
 // The CPU kernel's entry points, which binding.py declares to ctypes. The headers, from the bottom up:
 //
-//   vectors.h      vector types, exp and softmax
+//   vectors.h      vector types, activations, norms and softmax
 //   structures.h   what Python hands over, with every memory layout
 //   floats.h       the inner loops of products in float32
 //   integers.h     the same in 16-bit integers
-//   groups.h       the same with 8-bit and 4-bit weights that have a scale for each group
+//   bytes.h        dot products of bytes, for each instruction set
+//   groups.h       the inner loops of products with 8-bit and 4-bit weights that have a scale for each group
 //   linear.h       products with packed, frozen weights
 //   product.h      products of two changing matrices, for training
 //   batch.h        where the rows of a ragged batch lie in the paged KV cache
 //   attention.h    attention over the KV cache
-//   decoder.h      a forward pass through Llama-style layers
+//   delta_net.h    the recurrent layers of a hybrid
+//   decoder.h      a forward pass through all layers
 //   draft.h        drafting with a head made of such layers
 
 #include "draft.h"

@@ -92,9 +92,9 @@ static void multiply_in_tiles(const Matrix& matrix, const float* input, Int rows
 
 // Quantises `input` [rows][groups * GROUP] as [groups][rows]. That lasts until the next call.
 template <int BITS>
-static const InputGroup* quantise_rows(const float* input, Int rows, Int groups) {
-    static thread_local std::vector<InputGroup> scratch;
-    InputGroup* quantised;
+static const InputGroup<BITS>* quantise_rows(const float* input, Int rows, Int groups) {
+    static thread_local std::vector<InputGroup<BITS>> scratch;
+    InputGroup<BITS>* quantised;
     auto quantise = [&](Int row) {
         for (Int group = 0; group < groups; group++) {
             quantise_group<BITS>(input + (row * groups + group) * GROUP, quantised[group * rows + row]);
@@ -127,7 +127,7 @@ static void multiply_in_groups(const Matrix& matrix, const float* input, Int row
     for (Int block = 0; block < blocks; block++) {
         const Int first_row = rows * block / blocks;
         const Int block_rows = rows * (block + 1) / blocks - first_row;
-        const InputGroup* quantised = quantise_rows<BITS>(input + first_row * matrix.inputs, block_rows, groups);
+        const InputGroup<BITS>* quantised = quantise_rows<BITS>(input + first_row * matrix.inputs, block_rows, groups);
         const auto multiply_panel = block_rows < HOLDING_ROWS ? grouped_panel<BITS, false> : grouped_panel<BITS, true>;
         // This ends in a barrier, so no thread overwrites the quantised rows while another reads them.
 #pragma omp for schedule(static)

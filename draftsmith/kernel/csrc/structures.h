@@ -32,17 +32,41 @@ struct Factor {
     Int value_stride;
 };
 
+// A Gated DeltaNet's weights besides its projections. All are null in an attention layer.
+struct DeltaNet {
+    const float* convolution;   // [taps][channels]
+    const float* decay_rates;   // [heads], each below 0
+    const float* decay_biases;  // [heads]
+    const float* norm;          // [value_size]
+};
+
 struct Layer {
-    Matrix qkv;  // outputs: [heads + 2 * kv_heads][head_dim], which are the queries, the keys and the values
+    // Attention's outputs are [heads + 2 * kv_heads][head_dim]: the queries, the keys and the values, and then any gates.
+    // A DeltaNet's are its convolution's inputs, its gates, and for each head the logits of its rate and of its decay.
+    Matrix qkv;
     Matrix out;
     Matrix gate_up;  // each panel holds LANES gate outputs, and then their up outputs
     Matrix down;
-    const float* attention_norm;  // [width]
-    const float* mlp_norm;        // [width]
-    const float* query_norm;      // [head_dim], or null
-    const float* key_norm;        // [head_dim], or null
-    const float* side_norm;       // [width], or null. With it, `qkv` reads the pass's `side` and then the state.
-    Int window;                   // the sliding window in positions, or 0
+    const float* attention_norm;         // [width]
+    const float* mlp_norm;               // [width]
+    const float* query_norm;             // [head_dim], or null
+    const float* key_norm;               // [head_dim], or null
+    const float* side_norm;              // [width], or null. With it, `qkv` reads the pass's `side` and then the state.
+    const float* attention_output_norm;  // [width], or null. Gemma norms what it adds to the state.
+    const float* mlp_output_norm;        // the same
+    DeltaNet delta_net;
+    Int window;      // the sliding window in positions, or 0
+    Int place;       // in the cache, among the layers of its kind
+    Int rope_table;  // which of the pass's tables it reads
+};
+
+// The sizes of all DeltaNet layers. `key_size` and `value_size` are multiples of PANEL.
+struct StateShape {
+    Int heads;
+    Int key_heads;
+    Int key_size;
+    Int value_size;
+    Int taps;
 };
 
 // `width`, `head_dim` and the width of the MLP are multiples of PANEL.
@@ -54,7 +78,13 @@ struct Model {
     Int heads;
     Int kv_heads;
     Int head_dim;
-    double epsilon;  // of every RMSNorm
+    double epsilon;        // of every RMSNorm
+    Int rotary_dim;        // RoPE turns this many first channels of a head
+    double score_divisor;  // attention's scores are divided by its root
+    double score_cap;      // a tanh keeps them below this, unless it is 0
+    Int gated_attention;   // whether a sigmoid gate scales each channel of attention's result
+    Int gelu;              // whether the MLP's gate is GELU, and not SiLU
+    StateShape state;
 };
 
 // The KV cache is a pool of pages of this many rows, which is a multiple of every PANEL.
@@ -73,6 +103,26 @@ struct Segment {
     Int pending;
 };
 
+// A row of a DeltaNet leaves a record, and those lie in pages of this many rows. recurrent_state.py has the scheme.
+constexpr Int RECORD_PAGE_ROWS = 8;
+
+// What the DeltaNet layers remember of one segment's sequence.
+struct SequenceState {
+    Int folded;       // its matrices hold this many first rows, and its records begin after them
+    Int matrix_page;
+    Int first_page;   // where the pages of its records begin in `States::pages`
+};
+
+struct States {
+    const SequenceState* sequences;  // [segment_count]
+    const Int* pages;
+    const float* matrices;  // [layers][heads][matrix_pages][key_size][value_size]
+    float* updates;         // [layers][heads][record_pages][RECORD_PAGE_ROWS][key, written value and log decay]
+    float* inputs;          // [layers][record_pages][RECORD_PAGE_ROWS][channels]: those of the convolution
+    Int matrix_pages;
+    Int record_pages;
+};
+
 // A ragged batch.
 struct Pass {
     const Segment* segments;  // [segment_count]
@@ -82,16 +132,18 @@ struct Pass {
     Int rows;           // of all segments
     float* hidden;      // [rows][width]: embeddings in, normed final states out
     const float* side;  // [rows][width]: the second input of a layer with `side_norm`, or null
-    const float* cos;   // [position][head_dim], of which RoPE reads the first half
+    const float* cos;   // [tables][rope_positions][rotary_dim], of which RoPE reads the first half
     const float* sin;   // the same
-    float* keys;        // [layer_count][kv_heads][page_count][head_dim][PAGE_ROWS]: transposed
-    float* values;      // [layer_count][kv_heads][page_count][PAGE_ROWS][head_dim]
+    Int rope_positions;
+    float* keys;        // [attention layers][kv_heads][page_count][head_dim][PAGE_ROWS]: transposed
+    float* values;      // [attention layers][kv_heads][page_count][PAGE_ROWS][head_dim]
     Int page_count;
     // [tap_count]: the states to copy out. Tap i is the input of layer i. Tap `layer_count` is the state after the
     // final norm, as in transformers, and `layer_count + 1` is the state before that norm.
     const Int* taps;
     Int tap_count;
     float* features;  // [rows][tap_count][width]: where they go
+    States states;    // of a hybrid
 };
 
 // A head that drafts from its own last state and the embedding of the next token.

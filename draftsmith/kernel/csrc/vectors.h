@@ -142,6 +142,37 @@ static inline Floats exponential(Floats x) {
     return vanishes ? zero : series * two_to_the_n;
 }
 
+static inline Floats sigmoid(Floats x) {
+    return 1.f / (1.f + exponential(-x));
+}
+
+static inline Floats silu(Floats x) {
+    return x / (1.f + exponential(-x));
+}
+
+// GELU by its usual approximation with a tanh, which is a sigmoid of twice the argument.
+static inline Floats gelu(Floats x) {
+    constexpr float ROOT_OF_8_OVER_PI = 1.59576912f;
+    return x * sigmoid(ROOT_OF_8_OVER_PI * (x + 0.044715f * x * x * x));
+}
+
+// `size` is a multiple of LANES.
+static inline float dot(const float* left, const float* right, Int size) {
+    Floats sums = {};
+    for (Int i = 0; i < size; i += LANES) {
+        sums += at(left + i) * at(right + i);
+    }
+    return sum_lanes(sums);
+}
+
+// `output` may be `input`.
+static void rms_norm(const float* input, const float* weight, Int size, float epsilon, float* output) {
+    const float scale = 1.f / std::sqrt(dot(input, input, size) / size + epsilon);
+    for (Int i = 0; i < size; i += LANES) {
+        at(output + i) = at(input + i) * scale * at(weight + i);
+    }
+}
+
 // The score of what must get no weight. It is finite, so that a softmax over masked scores alone gives no NaN.
 constexpr float MASKED = -1e30f;
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from draftsmith.target.cache import KVCache
+from draftsmith.target.recurrent_state import RecurrentState, StateShape
 
 
 class Output(NamedTuple):
@@ -41,6 +41,8 @@ class Segment:
     """Logits are wanted for this many last rows."""
     parents: Sequence[int] = ()
     """The index of each node's parent, which comes before it. A node with -1 follows the row before the tree."""
+    state: RecurrentState | None = None
+    """What a hybrid's recurrent layers remember of the sequence."""
 
     @property
     def end(self) -> int:
@@ -52,6 +54,10 @@ class Backend(Protocol):
 
     #: Whether every tree in a batch costs as much as the largest.
     pads_trees: bool
+    #: Of a hybrid's recurrent layers. Its segments then come with a `state`.
+    state_shape: StateShape | None
+    #: Each layer's sliding window. The self-check narrows them for a while.
+    windows: list[int | None]
 
     @property
     def name(self) -> str: ...
@@ -79,13 +85,9 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.masked_fill_(visible, 0)[:, None]
 
 
-def layer_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Each layer's sliding window, or None for full attention."""
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None)
-    if not layer_types:
-        return [window] * config.num_hidden_layers
-    return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+def capped(values: Tensor, cap: float | None) -> Tensor:
+    """Gemma's soft cap on logits and on attention's scores."""
+    return (values / cap).tanh() * cap if cap else values
 
 
 def stack_features(states: list[Tensor], logits: Tensor, rows: int) -> Tensor:

@@ -15,33 +15,39 @@ from draftsmith.fallback import FastPath
 Result = TypeVar("Result")
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """It rounds where transformers' Llama does: after the norm in float32, and before the weight."""
+def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """It rounds where transformers does: before a weight in half precision, and after one in float32."""
     x_float = x.float()
     normed = x_float * torch.rsqrt(x_float.square().mean(-1, keepdim=True) + epsilon)
-    return weight * normed.to(x.dtype)
+    if weight is not None:
+        normed = weight * normed.to(weight.dtype)
+    return normed.to(x.dtype)
 
 
 def add_and_norm(state: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The residual stream with `update` added, and its RMSNorm."""
     state = state + update
-    return state, _rms_norm(state, weight, epsilon)
+    return state, rms_norm(state, weight, epsilon)
 
 
-def rotate(qkv: Tensor, cos_sin: Tensor, rotated_heads: int, norms: Tensor | None, epsilon: float) -> Tensor:
-    """Split the rows of `qkv` into heads, and apply RoPE to the first `rotated_heads`: the queries and keys.
+def rotate(heads: Tensor, cos_sin: Tensor, rotated_heads: int, norms: Tensor | None, epsilon: float) -> Tensor:
+    """Apply RoPE to the first `rotated_heads` of `heads` `[rows, heads, head size]`: the queries and keys.
 
-    `cos_sin` is `[rows, 2, head size]`. `norms` are the weights of Qwen3's QK-norm, `[rotated heads, head size]`.
+    `cos_sin` is `[rows, 2, size]`, for that many leading channels. `norms` are the weights of a QK-norm,
+    `[rotated heads, head size]`.
     """
-    heads = qkv.unflatten(1, (-1, cos_sin.shape[2]))  # [rows, query + key + value heads, head size]
     queries_and_keys = heads[:, :rotated_heads]
     values = heads[:, rotated_heads:]
     if norms is not None:
-        queries_and_keys = _rms_norm(queries_and_keys, norms, epsilon)
+        queries_and_keys = rms_norm(queries_and_keys, norms, epsilon)
     cos = cos_sin[:, :1]
     sin = cos_sin[:, 1:]
-    first_half, second_half = queries_and_keys.chunk(2, dim=-1)
-    rotated = queries_and_keys * cos + torch.cat([-second_half, first_half], dim=-1) * sin
+    size = cos_sin.shape[2]
+    turning = queries_and_keys[..., :size]
+    first_half, second_half = turning.chunk(2, dim=-1)
+    rotated = turning * cos + torch.cat([-second_half, first_half], dim=-1) * sin
+    if size < heads.shape[2]:
+        rotated = torch.cat([rotated, queries_and_keys[..., size:]], dim=-1)
     return torch.cat([rotated, values], dim=1)
 
 
@@ -51,14 +57,22 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def geglu(gate_up: Tensor) -> Tensor:
+    """The same for Gemma."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
 class Operators:
-    """The three operators, compiled if that is asked for and for as long as it works."""
+    """The operators, compiled if that is asked for and for as long as it works."""
 
     def __init__(self, compiled: bool) -> None:
         self._compilation = FastPath("Running without torch.compile, which failed", working=compiled)
+        self.norm = self._compile(rms_norm)
         self.add_and_norm = self._compile(add_and_norm)
         self.rotate = self._compile(rotate)
         self.swiglu = self._compile(swiglu)
+        self.geglu = self._compile(geglu)
 
     @property
     def compiled(self) -> bool:

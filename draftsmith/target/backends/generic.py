@@ -7,10 +7,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
-from draftsmith.target.backends.base import Output, Segment, additive_mask, layer_windows, stack_features
+from draftsmith.target.backends.base import Output, Segment, additive_mask, stack_features
 from draftsmith.target.backends.padding import Rectangle, similar_runs
 from draftsmith.target.cache import KVCache, index_for, read_pages, write_rows
-from draftsmith.target.windows import own_window
+from draftsmith.target.recurrent_state import StateShape
+from draftsmith.target.windows import layer_windows, own_window
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -65,6 +66,7 @@ class GenericBackend:
 
     name = "generic"
     pads_trees = True  # The model takes only a rectangle of tokens.
+    state_shape: StateShape | None = None
 
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config(decoder=True)

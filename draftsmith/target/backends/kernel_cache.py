@@ -19,7 +19,7 @@ ROPE_STEP = 1024
 def _new_block(stack: KernelStack, transposed: bool, pages: int) -> Tensor:
     """`[layers, kv heads, pages, PAGE_ROWS, head size]`"""
     sizes = stack.sizes
-    leading = (stack.model.layer_count, sizes.kv_heads, pages)
+    leading = (stack.attention_layers, sizes.kv_heads, pages)
     if transposed:
         return lazy_zeros((*leading, sizes.head_dim, PAGE_ROWS), torch.float32, CPU).mT
     return lazy_zeros((*leading, PAGE_ROWS, sizes.head_dim), torch.float32, CPU)
@@ -34,10 +34,11 @@ class KernelCache(KVCache):
         super().__init__(CPU)
         self.sizes = stack.sizes
         self.rotary = rotary
+        self.rotary_dim = stack.model.rotary_dim
         # A page's keys lie transposed in memory, so that scoring them is the same product as any other.
         self.add_block("keys", functools.partial(_new_block, stack, True))
         self.add_block("values", functools.partial(_new_block, stack, False))
-        self.cos = self.sin = torch.empty(0)
+        self.cos = self.sin = torch.empty(0, 0, 0)  # [tables, positions, rotated size]
 
     def describe(self, segments: list[Segment], hidden: Tensor) -> binding.Pass:
         """A pass over `hidden` `[rows, width]`. The kernel checks no bounds, so this does."""
@@ -58,7 +59,7 @@ class KernelCache(KVCache):
             raise TypeError(
                 "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
             )
-        if longest > len(self.cos):
+        if longest > self.cos.shape[1]:
             self._extend_rope(longest)
 
         # The structure keeps the arrays alive, but not the tensors.
@@ -71,6 +72,7 @@ class KernelCache(KVCache):
             hidden=hidden.data_ptr(),
             cos=self.cos.data_ptr(),
             sin=self.sin.data_ptr(),
+            rope_positions=self.cos.shape[1],
             keys=self.blocks["keys"].data_ptr(),
             values=self.blocks["values"].data_ptr(),
             page_count=self.pages,
@@ -80,7 +82,28 @@ class KernelCache(KVCache):
         count = positions + positions // 2
         count += -count % ROPE_STEP
         tables = self.rotary(torch.arange(count))
-        self.cos, self.sin = (table.reshape(count, self.sizes.head_dim).float().contiguous() for table in tables)
+        self.cos, self.sin = (table.reshape(-1, count, self.rotary_dim).float().contiguous() for table in tables)
+
+
+def _describe_states(segments: list[Segment]) -> binding.States:
+    sequences: list[int] = []  # the fields of `SequenceState` in csrc/structures.h
+    pages: list[int] = []
+    for segment in segments:
+        state = segment.state
+        if state is None or segment.end - state.folded > len(state.records.pages) * binding.RECORD_PAGE_ROWS:
+            raise IndexError("A segment does not fit in its records.")
+        sequences += (state.folded, state.page, len(pages))
+        pages += state.records.pages
+        matrices, records = state.cache.matrices, state.cache.records  # which all sequences share
+    return binding.States(
+        sequences=integers(sequences),
+        pages=integers(pages),
+        matrices=matrices.blocks["matrices"].data_ptr(),
+        updates=records.blocks["updates"].data_ptr(),
+        inputs=records.blocks["inputs"].data_ptr(),
+        matrix_pages=matrices.pages,
+        record_pages=records.pages,
+    )
 
 
 def run_stack(
@@ -91,6 +114,8 @@ def run_stack(
     Tap `i` is the input of layer `i`, and the tap after the last layer is the final state.
     """
     forward_pass = cache.describe(segments, hidden)
+    if stack.sizes.state:
+        forward_pass.states = _describe_states(segments)
     features = hidden.new_empty((len(hidden), len(taps), stack.sizes.width))
     forward_pass.taps = integers(taps)
     forward_pass.tap_count = len(taps)

@@ -1,6 +1,9 @@
-"""The tuned runtime for the Llama family, in the CPU kernel."""
+"""The tuned runtime in the CPU kernel."""
 
 import ctypes
+import functools
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,30 +13,64 @@ from draftsmith.kernel import binding
 from draftsmith.kernel.binding import Storage
 from draftsmith.kernel.linear import PanelLinear, fuse
 from draftsmith.kernel.stack import KernelStack, LayerParts, Sizes
-from draftsmith.target.backends.base import Output, Segment, layer_windows, rows_with_logits
+from draftsmith.target.backends.base import Output, Segment, capped, rows_with_logits
+from draftsmith.target.backends.families import FAMILIES
+from draftsmith.target.backends.feed_forward import GATES, activation_of
 from draftsmith.target.backends.kernel_cache import KernelCache, run_stack
 from draftsmith.target.cache import KVCache
+from draftsmith.target.recurrent_state import StateShape
+from draftsmith.target.windows import layer_windows
 
 #: What a runtime is called after, the coarsest first.
 ROUNDINGS = {Storage.GROUPED4: "int4", Storage.GROUPED8: "int8", Storage.INT16: "16-bit"}
 
 
 def sizes_of(config: PreTrainedConfig) -> Sizes:
+    """From the text config of one of `KERNEL_FAMILIES`."""
+    family = FAMILIES[config.model_type]
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    state = None
+    if shape := StateShape.of(config, torch.float32):
+        state = binding.StateShape(
+            shape.heads, config.linear_num_key_heads, shape.key_size, shape.value_size, shape.taps
+        )
     return Sizes(
         width=config.hidden_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        head_dim=head_dim,
         mlp_width=config.intermediate_size,
         epsilon=config.rms_norm_eps,
+        rotary_dim=int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1)),
+        score_divisor=getattr(config, "query_pre_attn_scalar", None),
+        score_cap=config.attn_logit_softcapping if family.capped_scores else None,
+        gated_attention=family.gated_attention,
+        gelu=GATES.get(activation_of(config)) == "geglu",
+        offset_norms=family.offset_norms,
+        state=state,
     )
 
 
+def _rope_types(config: PreTrainedConfig) -> list[str]:
+    """The types of layer that have a rotary table of their own, in the order of the tables."""
+    return sorted(set(config.layer_types)) if FAMILIES[config.model_type].rope_by_layer_type else []
+
+
 def layer_parts(model: PreTrainedModel) -> list[LayerParts]:
-    return [
-        LayerParts(layer.self_attn, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm, window=window)
-        for layer, window in zip(model.model.layers, layer_windows(model.config), strict=True)
-    ]
+    config = model.config.get_text_config(decoder=True)
+    rope_types = _rope_types(config)
+
+    def parts_of(index: int, layer: Any, window: int | None) -> LayerParts:
+        mixer = getattr(layer, "linear_attn", None) or layer.self_attn
+        parts = LayerParts(mixer, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm, window=window)
+        if FAMILIES[config.model_type].sandwich_norms:
+            parts.mlp_norm = layer.pre_feedforward_layernorm
+            parts.output_norms = (layer.post_attention_layernorm, layer.post_feedforward_layernorm)
+        if rope_types:
+            parts.rope_table = rope_types.index(config.layer_types[index])
+        return parts
+
+    return list(map(parts_of, itertools.count(), model.get_decoder().layers, layer_windows(config)))
 
 
 def float_bits(kernel: ctypes.CDLL, dtype: torch.dtype) -> int | None:
@@ -51,7 +88,11 @@ class LlamaCpuBackend:
         rounding = next((name for storage, name in ROUNDINGS.items() if storage in stack.storages), None)
         self.name = f"tuned (CPU kernel, {rounding})" if rounding else "tuned (CPU kernel)"
         self.quantised = rounding in ("int4", "int8")
-        self.body = model.model
+        config = model.config.get_text_config(decoder=True)
+        self.state_shape = StateShape.of(config, torch.float32)
+        self.rope_types = _rope_types(config)
+        self.logit_cap = getattr(config, "final_logit_softcapping", None)
+        self.body = model.get_decoder()
         self.stack = stack
         self.unembed = unembed
 
@@ -59,16 +100,29 @@ class LlamaCpuBackend:
     def for_model(cls, model: PreTrainedModel) -> "LlamaCpuBackend | None":
         """The runtime on a copy of a loaded model, or None if there is no kernel or the model does not suit it."""
         kernel = binding.library() if model.device.type == "cpu" else None
-        sizes = sizes_of(model.config)
+        sizes = sizes_of(model.config.get_text_config(decoder=True))
         if kernel is None or not sizes.fit(kernel):
             return None
         bits = float_bits(kernel, model.dtype)
-        stack = KernelStack(kernel, layer_parts(model), model.model.norm, sizes, bits)
+        stack = KernelStack(kernel, layer_parts(model), model.get_decoder().norm, sizes, bits)
         return cls(model, stack, PanelLinear(kernel, *fuse(model.lm_head), bits))
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [layer.window or None for layer in self.stack.layers]
+
+    @windows.setter
+    def windows(self, windows: list[int | None]) -> None:
+        for layer, window in zip(self.stack.layers, windows, strict=True):
+            layer.window = window or 0
 
     def _rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         # The first argument gives only the dtype and the device of the tables.
-        return self.body.rotary_emb(positions.float(), positions[None])
+        rotary = functools.partial(self.body.rotary_emb, positions.float(), positions[None])
+        if not self.rope_types:
+            return rotary()
+        cos, sin = zip(*map(rotary, self.rope_types), strict=True)
+        return torch.cat(cos), torch.cat(sin)
 
     def new_cache(self) -> KVCache:
         return KernelCache(self.stack, self._rotary)
@@ -80,4 +134,4 @@ class LlamaCpuBackend:
         features = run_stack(self.stack, cache, segments, hidden, layers)
         wanted = rows_with_logits(segments)
         final_states = hidden if len(wanted) == len(hidden) else hidden[wanted]
-        return Output(self.unembed(final_states), features)
+        return Output(capped(self.unembed(final_states), self.logit_cap), features)

@@ -5,7 +5,9 @@ import torch
 from torch import Tensor
 
 from draftsmith.target.backends.base import Segment
+from draftsmith.target.backends.parts import Tails
 from draftsmith.target.cache import BLANK_PAGE, PAGE_ROWS, SCRATCH_PAGE, as_slice, pages_for
+from draftsmith.target.recurrent_state import RECORD_PAGE_ROWS
 from draftsmith.transfers import to_device
 
 #: Chunks of prompts share a rectangle while it has at most this many cells for each token.
@@ -94,6 +96,36 @@ class Rectangle:
         # A sliding window counts positions, not rows of the cache.
         in_window = self._key_positions[:, None] > self.positions[..., None] - window
         return torch.from_numpy(self._visible & in_window)
+
+    def tails(self, row_step: int = 1) -> Tails:
+        """The same for a hybrid's recurrent layers. Earlier rows are padded to a multiple of `row_step`.
+
+        A padding cell sees only itself, and its record goes to the scratch page.
+        """
+        sequences, cells = self.tokens.shape
+        states = [segment.state for segment in self.segments if segment.state]
+        taps = states[0].cache.shape.taps
+        earlier = max(1, *(segment.start - state.folded for segment, state in zip(self.segments, states, strict=True)))
+        earlier += -earlier % row_step
+
+        matrix_pages = np.full(sequences, BLANK_PAGE, dtype=np.int64)
+        rows = np.full((sequences, earlier + cells), BLANK_PAGE * RECORD_PAGE_ROWS, dtype=np.int64)
+        rows[:, earlier:] = SCRATCH_PAGE * RECORD_PAGE_ROWS
+        sees = np.zeros((sequences, cells, earlier + cells), dtype=bool)
+        sees[:, :, earlier:] = np.eye(cells, dtype=bool)
+        for index, (segment, state) in enumerate(zip(self.segments, states, strict=True)):
+            count = len(segment.tokens)
+            columns = np.r_[: segment.start - state.folded, earlier + cells - count : earlier + cells]
+            matrix_pages[index] = state.page
+            rows[index, columns] = state.cache_rows(range(state.folded, segment.end))
+            sees[index, -count:][:, columns] = self._visible[index, -count:, state.folded : segment.end]
+
+        # Before a sequence's first token, the convolution reads the blank page's zeros.
+        input_rows = np.full((sequences, cells, taps), BLANK_PAGE * RECORD_PAGE_ROWS, dtype=np.int64)
+        steps_back = sees[..., ::-1].cumsum(-1, dtype=np.int32)[..., ::-1]  # 1 for the cell itself
+        sequence, cell, column = np.nonzero(sees & (steps_back <= taps))
+        input_rows[sequence, cell, taps - steps_back[sequence, cell, column]] = rows[sequence, column]
+        return Tails(*map(torch.from_numpy, (matrix_pages, rows[:, :earlier].copy(), sees, input_rows)))
 
     def pages_to_read(self, device: torch.device) -> Tensor | slice:
         """As `read_pages` takes them."""
