@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from test_heads import document_of, training_logits
-from tiny import make_head, reference
+from tiny import HEADS, make_head, reference
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.generation import candidate_generator
 
@@ -23,7 +23,7 @@ from draftsmith.heads.folder import load_head, save_head, weights_digest
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
 
-PAIRS = [(engine, method) for engine in FORMATS for method in served_methods(engine)]
+PAIRS = [(engine, method) for engine in FORMATS for method in served_methods(engine) if method in HEADS]
 PAIRS += [("vllm", "eagle3-deep"), ("vllm", "medusa-separate"), ("speculators", "eagle3.1")]
 
 

@@ -16,6 +16,7 @@ from draftsmith.data.render import MOST_SEPARATE_ANSWERS, NO_ANSWER
 from draftsmith.data.server import ServerAnswerer
 from draftsmith.data.sources import Row
 from draftsmith.target.info import TargetInfo
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
@@ -48,6 +49,7 @@ class Builder:
         self.layers = layers
         self.preparer = Preparer(target, config)
         self.stops = target.stop_tokens
+        self.reasoning = Reasoning(target.chat)
         #: For each row that gave no document and is in no shard yet, the reason.
         self.dropped: dict[int, str] = {}
         #: On the rows that were yielded and are in no shard yet.
@@ -158,6 +160,10 @@ class Builder:
     def _note_ending(self, document: Document) -> None:
         """An answer that the model did not end met a limit."""
         remarks, _ = self._under_way[document.row]
+        answer_start = len(document.tokens) - sum(document.loss_mask)
+        prompt, answer = document.tokens[:answer_start], document.tokens[answer_start:]
+        if not document.cut and self.reasoning.ends_inside(prompt, answer):
+            remarks.note("the answer ends inside its reasoning")
         if document.cut or document.tokens[-1] in self.stops:
             return
         if sum(document.loss_mask) >= self.config.max_new_tokens:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from draftsmith.errors import UserError, require_at_least, require_at_most, require_choice
-from draftsmith.target.devices import SLOW_DEVICES
+from draftsmith.target.config import SLOW_DEVICES, THINKING_FACTOR
 
 COLUMNS = (
     "messages", "turns", "system", "history", "prompt", "input", "answer", "text", "tools", "documents",
@@ -104,9 +104,11 @@ class DataConfig:
     share: float = 0.7
     """The part of `budget` that is spent on data. With no `budget`, the `data` command reads its files to the end."""
     max_length: int | None = None
-    """The most tokens in a row. Unset, it is 1,024 on a CPU or a Mac, and 4,096 elsewhere."""
+    """The most tokens in a row. Unset, it is 1,024 on a CPU or a Mac, and 4,096 elsewhere, plus room for any
+    thinking."""
     max_new_tokens: int | None = None
-    """The most tokens in an answer. Unset, it is 160 on a CPU or a Mac, and 1,024 elsewhere."""
+    """The most tokens in an answer. Unset, it is 160 on a CPU or a Mac, and 1,024 elsewhere. A model that thinks
+    gets four times as many."""
     temperature: float = 0.0
     """The temperature of the answers."""
     batch_size: int | None = None
@@ -155,11 +157,13 @@ class DataConfig:
         defaults = DataConfig()
         return replace(self, **{name: getattr(defaults, name) for name in AMOUNTS}) != defaults
 
-    def sized_for(self, device_type: str, context: int) -> "ResolvedDataConfig":
+    def sized_for(self, device_type: str, context: int, thinks: bool = False) -> "ResolvedDataConfig":
         """Fill in the lengths. A CPU or a laptop's GPU cannot afford long answers."""
         is_slow = device_type in SLOW_DEVICES
-        max_length = self.max_length or (1024 if is_slow else 4096)
-        max_new_tokens = self.max_new_tokens or (160 if is_slow else 1024)
+        usual_answer = 160 if is_slow else 1024
+        thought = usual_answer * (THINKING_FACTOR - 1) if thinks else 0
+        max_length = self.max_length or (1024 if is_slow else 4096) + thought
+        max_new_tokens = self.max_new_tokens or usual_answer + thought
         lengths: dict[str, Any] = {"max_length": min(max_length, context), "max_new_tokens": max_new_tokens}
         return ResolvedDataConfig(**vars(self) | lengths)
 

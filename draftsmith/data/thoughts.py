@@ -3,10 +3,8 @@
 import re
 
 from draftsmith.target.chat import Message
+from draftsmith.target.reasoning import CLOSING, OPENING, closing_of
 
-_NAME = r"(?:[\w:]*(?:think|thought|reasoning)[\w:]*)"
-OPENING = re.compile(rf"(?:<{_NAME}>|\[THINK\])\s*")
-CLOSING = re.compile(rf"(?:</{_NAME}>|\[/THINK\])\s*")
 #: The tag with which a prompt ends lies within this many characters of its end.
 TAIL = 64
 
@@ -24,7 +22,7 @@ def with_thought(prompt: str, answer: str, message: Message) -> str:
         words = OPENING.sub("", message["content"][: inline.start()], count=1).strip()
     elif opened:
         words = message.get("reasoning_content", "").strip()
-        thought = words + (closing.group() if closing else _closing_of(opened.group()))
+        thought = words + (closing.group() if closing else closing_of(opened.group()))
     else:
         return answer
 
@@ -46,7 +44,3 @@ def without_thought(prompt: str, answer: str) -> str:
 def _ending(tag: re.Pattern[str], prompt: str) -> re.Match[str] | None:
     tail = prompt[-TAIL:]
     return next((match for match in tag.finditer(tail) if match.end() == len(tail)), None)
-
-
-def _closing_of(opening: str) -> str:
-    return f"{opening[0]}/{opening[1:].strip()}"

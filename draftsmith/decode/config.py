@@ -12,7 +12,8 @@ class DrafterConfig:
     """What proposes tokens. Any mix of the three drafters grows one tree."""
 
     head: str | None = None
-    """A head's folder or hub id. Defaults to the head in `output_dir`; `null` for none."""
+    """A head's folder or hub id, or a model that has an MTP layer. Defaults to the head in `output_dir`; `null` for
+    none."""
     model: str | None = None
     """A small language model with the target's tokenizer, as a hub id or a folder."""
     lookup: bool = True

@@ -44,7 +44,7 @@ class EvalConfig:
     turns: int | None = None
     """The most turns to use of each row. Without it, all are used."""
     max_new_tokens: int = 128
-    """The most tokens in an answer."""
+    """The most tokens in an answer. Unless it is given, a model that thinks gets four times as many."""
     temperature: Any = 0.0
     """A temperature, or a list of them to compare. Zero is greedy decoding."""
     top_k: int | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.costs import clock
+from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.decode.generation import Generation
 from draftsmith.decode.sampling import generate_arguments, stop_arguments
@@ -18,6 +19,7 @@ from draftsmith.eval.config import EvalConfig
 from draftsmith.eval.examples import tree_to_draw
 from draftsmith.eval.results import GENERATE, PLAIN
 from draftsmith.eval.turns import Answer
+from draftsmith.heads.own_layer import OWN_LAYER_TITLE
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
 
@@ -154,7 +156,7 @@ class Lineup:
     speculative: list[Contender]
     """One for each mix of drafters, tree size and temperature."""
     baselines: list[Contender]
-    """For each temperature, plain decoding and then those of transformers."""
+    """For each temperature, plain decoding, the target's own drafting layer, and those of transformers."""
 
     @property
     def contenders(self) -> list[Contender]:
@@ -180,8 +182,12 @@ def check_lineup(config: EvalConfig, available: list[str]) -> None:
             raise UserError(f"eval.drafters or eval.baselines needs a {name}. Set drafter.{name}.")
 
 
-def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> Lineup:
+def build_lineup(
+    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, own_layer: DrafterSpec | None = None
+) -> Lineup:
+    """`own_layer` has the target's own drafting layer as its head, to be compared with the head in `weights`."""
     speculators = _speculators(weights, tree, config)
+    rivals = _speculators(DrafterWeights(weights.target, own_layer), tree, config) if own_layer else {}
     baselines = _runnable_baselines(config, weights)
     lineup = Lineup(speculative=[], baselines=[])
     for temperature in dict.fromkeys(config.temperatures):
@@ -189,6 +195,10 @@ def build_lineup(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) 
             # Each contender has caches of its own, so none profits from another's reading of the prompt.
             lineup.speculative.append(Draftsmith(name, temperature, config, speculator.twin()))
         lineup.baselines.append(plain_decoding(weights, config, temperature))
+        for name, rival in rivals.items():
+            if "head" in rival.names:
+                title = name.replace("head", OWN_LAYER_TITLE, 1)
+                lineup.baselines.append(Draftsmith(title, temperature, config, rival.twin()))
         for baseline in baselines:
             options = _transformers_options(baseline, weights)
             lineup.baselines.append(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.decode.config import TreeConfig
+from draftsmith.decode.drafters.spec import DrafterSpec
 from draftsmith.decode.drafters.weights import DrafterWeights
 from draftsmith.eval.chain import chain_entries, replay_chains
 from draftsmith.eval.config import ENGINE_SETTINGS, EvalConfig
@@ -32,6 +33,8 @@ from draftsmith.eval.runner import run_questions
 from draftsmith.eval.turns import Turn
 from draftsmith.files import digest
 from draftsmith.layout import RunFolder
+from draftsmith.target.chat import Chat
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.terminal import progress
 
 # Settings that change no recorded answer, so an interrupted evaluation resumes under other values of them.
@@ -51,6 +54,8 @@ class Evaluation:
     seed: int
     settings: dict[str, Any]
     """All settings of the run, to be recorded in the results."""
+    own_layer: DrafterSpec | None = None
+    """The same drafters with the target's own layer as their head, to be timed as a baseline."""
 
 
 @dataclass
@@ -88,7 +93,7 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
     if config.engine and any(config.temperatures):
         warnings.append(GREEDY_ENGINES)
     training = training_curve(head_folder) if head_folder else []
-    lineup = build_lineup(weights, evaluation.tree, config)
+    lineup = build_lineup(weights, evaluation.tree, config, evaluation.own_layer)
     answer_labels = [contender.label for contender in lineup.contenders] if config.answers else []
     check_outputs(folder, answer_labels)
 
@@ -96,6 +101,7 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
     question_journal = folder.eval_journal(key)
     turns = run_questions(target, evaluation.questions, lineup, question_journal, evaluation.seed)
     entries, baselines = _entries(turns, lineup)
+    warnings += _reasoning_warnings(turns, lineup.baselines[0].label, target.chat)
 
     load = [] if config.engine else _load_entries(lineup, entries, turns, evaluation)
 
@@ -125,6 +131,17 @@ def measure_own_decoder(weights: DrafterWeights, evaluation: Evaluation) -> OwnM
     # The replays go first: they hold only for the answers in the other journal.
     journals = [chain_journal, question_journal]
     return OwnMeasurement(results, [turn["prompt_ids"] for turn in turns], journals)
+
+
+def _reasoning_warnings(turns: list[Turn], label: str, chat: Chat) -> list[str]:
+    reasoning = Reasoning(chat)
+    cut = sum(reasoning.ends_inside(turn["prompt_ids"], turn["answers"][label]["tokens"]) for turn in turns)
+    if not cut:
+        return []
+    return [
+        f"{cut} of {len(turns)} answers end inside their reasoning, so the figures say little of what follows it. "
+        "Raise eval.max_new_tokens."
+    ]
 
 
 def _load_entries(lineup: Lineup, entries: list[Entry], turns: list[Turn], evaluation: Evaluation) -> list[LoadEntry]:

@@ -12,6 +12,7 @@ from draftsmith.eval.questions import Question, prompt_tokens
 from draftsmith.eval.results import PLAIN
 from draftsmith.eval.turns import Answer, Turn
 from draftsmith.target.chat import shared_length
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
 
@@ -63,8 +64,8 @@ def ask(target: Target, question: Question, index: int, lineup: Lineup, seed: in
         turns.append(turn)
 
         # All go on from one history, that of the first plain decoder, so that they stay comparable.
-        reply = target.chat.decode(answers[lineup.baselines[0].label]["tokens"])
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": follow_up}]
+        reply = Reasoning(target.chat).as_message(prompt, answers[lineup.baselines[0].label]["tokens"])
+        messages += [reply, {"role": "user", "content": follow_up}]
     return turns
 
 

@@ -8,7 +8,8 @@ from draftsmith.export.config import FORMATS, ExportConfig
 from draftsmith.export.engines import ENGINES
 from draftsmith.export.engines.base import Engine, PrecisionError
 from draftsmith.export.job import Job
-from draftsmith.export.merged import merged_folder, write_merged
+from draftsmith.export.merged import merged_folder, recorded_files, write_merged
+from draftsmith.export.patched import write_patched
 from draftsmith.export.portability import obstacles, target_doubt, target_obstacle
 from draftsmith.export.target import MERGED_PLACEHOLDER, SAVED_PLACEHOLDER, ExportTarget
 from draftsmith.export.verify import verify
@@ -27,7 +28,7 @@ def export(head: Head, source: Path, target: TargetConfig | ExportTarget, config
     if isinstance(target, TargetConfig):
         target = ExportTarget.of(head.target, target)
     engine, job = _plan(head, target, config, folder)
-    if config.merge_adapter:
+    if config.merge_adapter and not head.ships_with_target:  # whose export holds the whole model anyway
         if target.settings.adapter or target.loaded:
             target.merged = merged_folder(folder)
         else:
@@ -46,7 +47,7 @@ def export(head: Head, source: Path, target: TargetConfig | ExportTarget, config
     if config.push_to:
         _push(folder, config.push_to, config.private)
 
-    note = _model_note(target)
+    note = None if head.ships_with_target else _model_note(target)
     if note:
         log.warning("%s. %s", note, _how_to_get_the_model(target))
     return _serve_command(engine, job, target.served, folder.resolve(), note)
@@ -71,7 +72,7 @@ def is_free(folder: Path, engine: str | None = None) -> bool:
     present = {path.name for path in folder.iterdir()}
     if not present:
         return True
-    if CARD_FILE not in present or not present <= OWN_FILES:
+    if CARD_FILE not in present or not present <= OWN_FILES | recorded_files(folder):
         return False
     return is_our_card((folder / CARD_FILE).read_text(encoding="utf-8", errors="replace"), engine)
 
@@ -119,7 +120,7 @@ def _write_checked(engine: Engine, job: Job, dtype: str, folder: Path) -> str:
     *first_choices, last_choice = engine.auto_dtypes(job) if dtype == "auto" else [dtype]
 
     def write(dtype: str) -> str:
-        engine.write(job, dtype, folder)
+        (write_patched if job.head.ships_with_target else engine.write)(job, dtype, folder)
         verify(job, engine.read_back(job, folder), dtype)
         return dtype
 
@@ -151,6 +152,8 @@ def _how_to_get_the_model(target: ExportTarget) -> str:
 
 
 def _serve_command(engine: Engine, job: Job, model: str, export: Path, model_note: str | None) -> str:
+    if job.head.ships_with_target:
+        model, model_note = str(export), None
     notes = [engine.model_note(model), model_note, job.adapter.caveats.get(engine.name)]
     comment = printable(". ".join(note for note in notes if note))
     command = engine.serve_command(job, engine.model_word(model), export)
@@ -160,10 +163,11 @@ def _serve_command(engine: Engine, job: Job, model: str, export: Path, model_not
 def _push(folder: Path, repository: str, private: bool) -> None:
     from huggingface_hub import HfApi
 
+    files = sorted(OWN_FILES | recorded_files(folder))
     try:
         api = HfApi()
         created = api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(repo_id=created.repo_id, folder_path=folder, allow_patterns=sorted(OWN_FILES))
+        api.upload_folder(repo_id=created.repo_id, folder_path=folder, allow_patterns=files)
     except Exception as error:  # The hub client raises many kinds.
         raise UserError(
             f"The export is in {folder}, but the upload failed ({first_line(error)}). Try `hf auth login`."

@@ -26,17 +26,29 @@ def merged_folder(export: Path) -> Path:
 def _is_free(folder: Path) -> bool:
     if not folder.is_dir():
         return not folder.exists()
-    record = folder / RECORD_FILE
-    written = [RECORD_FILE, *read_json(record).get("files", [])] if record.exists() else []
+    written = recorded_files(folder)
     return all(path.name in written for path in folder.iterdir())
 
 
-def write_merged(target: ExportTarget, folder: Path) -> None:
+def record_files(folder: Path) -> None:
+    write_json(folder / RECORD_FILE, {"files": sorted(path.name for path in folder.iterdir())})
+
+
+def recorded_files(folder: Path) -> set[str]:
+    record = folder / RECORD_FILE
+    return {RECORD_FILE, *read_json(record).get("files", [])} if record.exists() else set()
+
+
+def save_model(target: ExportTarget, folder: Path) -> None:
     """Save the model with its tokenizer, in the precision of its base model."""
     source = target.source
     model = replace(source, settings=replace(source.settings, dtype=target.stored_dtype)).load_model()
+    model.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+
+
+def write_merged(target: ExportTarget, folder: Path) -> None:
     with atomic(folder) as scratch:
-        model.save_pretrained(scratch)
-        source.tokenizer.save_pretrained(scratch)
-        write_json(scratch / RECORD_FILE, {"files": sorted(path.name for path in scratch.iterdir())})
+        save_model(target, scratch)
+        record_files(scratch)
     log.info("Wrote the model to serve to %s.", folder)

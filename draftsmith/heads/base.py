@@ -36,6 +36,9 @@ COPY_RTOL = 2**-6
 COPY_ATOL = 1e-6
 COMPARED_ROWS = 4096  # at a time
 
+# Taken off the logit of a token that is not shortlisted. It leaves no probability, and float16 still holds it.
+EXCLUSION = 1e4
+
 
 def require_count(key: str, value: int, most: int, least: int = 1) -> None:
     """Refuse an option that is not a whole number from `least` to `most`."""
@@ -106,6 +109,10 @@ class Head(nn.Module):
 
     #: False if a step ignores the tokens drafted so far. One row then serves a whole level of a tree.
     path_dependent = True
+    #: If set, only this many tokens can be drafted at a step: those that the first map of `readout` ranks highest.
+    shortlist: int | None = None
+    #: Whether it is a layer that models come with, so that it never starts from random weights.
+    ships_with_target: ClassVar[bool] = False
     #: The head's recipe: settings, by their command-line keys, that apply unless the user gives others.
     default_settings: ClassVar[dict[str, Any]] = {}
     #: What a fitted start multiplies the default learning rate by.
@@ -267,6 +274,9 @@ class Head(nn.Module):
             return linears[0](state)
         slices = state.split([width_of(linear) for linear in linears], dim=-1)
         first, *others = (linear(part) for linear, part in zip(linears, slices, strict=True))
+        if self.shortlist:
+            listed = first.topk(self.shortlist).indices  # [rows, shortlist]
+            first = first + torch.full_like(first, -EXCLUSION).scatter(-1, listed, 0)
         return sum(others, first)
 
     def kernel_layers(self) -> KernelLayers | None:

@@ -112,8 +112,7 @@ class DFlash(Head):
         root_positions = context.positions[:, None] + 1
         cos_sin = self.rotary(root_positions + torch.arange(self.block_size, device=roots.device))
         for layer in self.layers:
-            x, residual = layer.split(state)
-            state = layer(x, residual, cos_sin, context, own=layer.self_attn.keys_values(x, cos_sin))
+            state = layer.run_block(state, cos_sin, context)
         return (self.norm(state[:, self.first_slot :]),)  # [rows, depth, width]
 
     def step(self, carry: Carry, tokens: Tensor, depth: int, context: Context) -> tuple[Tensor, Carry]:

@@ -15,6 +15,8 @@ from draftsmith.heads.adapters.block import MASK_VECTOR_FILE
 from draftsmith.heads.adapters.mappings import unsupported
 from draftsmith.heads.base import Head
 from draftsmith.heads.foreign import TORCH_FILES, read_foreign
+from draftsmith.heads.mtp.files import layer_files, text_config_of
+from draftsmith.heads.own_layer import folder_with_layer
 from draftsmith.layout import RunFolder
 from draftsmith.target.record import recorded_target, target_record
 from draftsmith.target.spec import TargetSpec
@@ -129,8 +131,11 @@ def _may_be_hub_id(path: Path) -> bool:
 def _download(repository: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    folder = Path(snapshot_download(repository, allow_patterns=["*.json"]))
+    if text_config_of(read_json(folder / "config.json")):  # a whole model, of which only one layer is wanted
+        return folder_with_layer(repository) or folder
     # The mask vector is never opened. Its presence is what refuses a head that needs it.
-    folder = Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", MASK_VECTOR_FILE]))
+    snapshot_download(repository, allow_patterns=["*.safetensors", MASK_VECTOR_FILE])
     if not any(folder.glob("*.safetensors")):
         snapshot_download(repository, allow_patterns=list(TORCH_FILES))
     return folder
@@ -145,6 +150,8 @@ def head_target(folder: Path) -> TargetSpec | None:
 def weights_digest(folder: Path) -> str:
     """A hash of a head's weight files, by which results are tied to the head that they were measured with."""
     files = [file for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin", ".pt")]
+    if of_own_layer := layer_files(str(folder), read_json(folder / "config.json")).values():
+        files = [file for file in files if file.name in of_own_layer]
     return digest([file_digest(file) for file in files])
 
 
@@ -201,7 +208,7 @@ def _load_foreign(folder: Path, config: dict[str, Any], target: TargetSpec | Non
     options, tensors = read_foreign(folder, config, target)
     head = build_head(target, options)
     # Other tools have no input scale, and leave a whole vocabulary unsaid. A new head's buffers mean just that.
-    tensors = dict(head.named_buffers()) | tensors
+    tensors = dict(head.named_buffers(recurse=False)) | tensors
     expected = head.state_dict().keys()
     if expected < tensors.keys():  # it is whole, and has more
         extras = sorted(tensors.keys() - expected)

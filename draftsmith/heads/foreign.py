@@ -5,12 +5,15 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.heads.adapters import ADAPTERS
 from draftsmith.heads.adapters.base import ForeignHead, Imported
 from draftsmith.heads.adapters.mappings import EMBEDDING, Config, Tensors, unsupported
+from draftsmith.heads.adapters.mtp import MtpAdapter
+from draftsmith.heads.mtp.files import text_config_of
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 
@@ -44,6 +47,13 @@ def _read_tensors(folder: Path) -> Tensors:
 
 def read_foreign(folder: Path, config: Config, target: TargetSpec) -> Imported:
     """A head's options, with its `_target_`, and its tensors under our names."""
+    try:
+        if own_layer := MtpAdapter.read_from_model(folder, config):
+            return own_layer
+    except (OSError, KeyError, SafetensorError) as error:
+        raise UserError(f"The model in {folder} is not whole ({first_line(error)}). Fetch it again.") from error
+    if text_config_of(config):
+        raise UserError(f"{folder} is a model with no MTP layer. Name its base model, or use it as drafter.model.")
     tensors = _read_tensors(folder)
     adapter = next((adapter for adapter in ADAPTERS if adapter.recognises(tensors)), None)
     if adapter is None:

@@ -179,6 +179,11 @@ class DecoderLayer(nn.Module):
         state = residual + self.self_attn.o_proj(mixed)
         return state + self.mlp(self.post_attention_layernorm(state))
 
+    def run_block(self, state: Tensor, cos_sin: CosSin, context: Context) -> Tensor:
+        """For slots that attend to memory and to each other."""
+        x, residual = self.split(state)
+        return self(x, residual, cos_sin, context, own=self.self_attn.keys_values(x, cos_sin))
+
     def kernel_parts(self) -> LayerParts:
         """The layer's modules, by the jobs that the CPU kernel knows."""
         return LayerParts(

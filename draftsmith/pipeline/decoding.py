@@ -19,10 +19,13 @@ from draftsmith.eval.questions import Question, read_questions
 from draftsmith.eval.results import Record, Results
 from draftsmith.files import exclusive
 from draftsmith.heads.folder import load_head
+from draftsmith.heads.own_layer import OWN_LAYER_TITLE, shipped_layer
 from draftsmith.pipeline import engines
 from draftsmith.pipeline.ownership import refuse_foreign
 from draftsmith.pipeline.training import sketch_head
 from draftsmith.pipeline.workspace import Workspace
+from draftsmith.target.config import THINKING_FACTOR
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.terminal import log
 from draftsmith.train.tracking import start_wandb
 
@@ -96,6 +99,8 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
 
 def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Results:
     config = workspace.settings.config
+    if not workspace.settings.asks("eval.max_new_tokens") and Reasoning(workspace.source.chat).is_on:
+        config = replace(config, eval=replace(config.eval, max_new_tokens=THINKING_FACTOR * config.eval.max_new_tokens))
     drafters = open_drafters(workspace)
     questions = check_evaluation(workspace, drafters.names, prompts)
     plan = engines.plan_measurement(config, drafters.head)
@@ -103,6 +108,7 @@ def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Resu
     drafter = replace(config.drafter, head=str(head) if head else None)
     in_force = replace(config, target=workspace.source.settings, drafter=drafter)
     evaluation = Evaluation(config.eval, config.tree, questions, workspace.folder, head, config.seed, asdict(in_force))
+    evaluation.own_layer = _own_layer_to_compare(workspace, drafters)
     with exclusive(workspace.folder.root):
         if plan is None:
             results = run_evaluation(DrafterWeights(workspace.target, drafters), evaluation)
@@ -113,6 +119,21 @@ def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Resu
     return results
 
 
+def _own_layer_to_compare(workspace: Workspace, drafters: DrafterSpec) -> DrafterSpec | None:
+    """A layer that the target ships with is what a head must beat, unless the user has chosen the baselines."""
+    if drafters.head is None or workspace.settings.asks("eval.baselines"):
+        return None
+    spec = workspace.source.spec
+    folder = shipped_layer(spec)
+    if folder is None or folder == drafters.head_folder:
+        return None
+    try:
+        return replace(drafters, head=load_head(folder, spec), head_folder=folder, tunings=[])
+    except UserError as error:
+        log.warning("The target is not evaluated with %s. %s", OWN_LAYER_TITLE, error)
+        return None
+
+
 def _evaluate_with_engine(workspace: Workspace, plan: Plan, drafters: DrafterSpec, evaluation: Evaluation) -> Results:
     """Our own results are written first, so that they outlast an engine that fails."""
     assert drafters.head and drafters.head_folder
@@ -120,6 +141,7 @@ def _evaluate_with_engine(workspace: Workspace, plan: Plan, drafters: DrafterSpe
     own = measure_own_decoder(DrafterWeights(workspace.target, drafters), evaluation)
     # The head has borrowed the target's matrices, and lies on its device.
     drafters.head = None
+    evaluation.own_layer = None
     results = engines.measure_in_engine(workspace, plan, served, own.prompts, own.results)
     rewrite_results(workspace.folder, results)
     own.finish()

@@ -56,6 +56,11 @@ def plan_measurement(config: Config, head: Head | None) -> Plan | None:
     adapter = _serving_adapter(config, plan, head)
     if plan.command is None:
         return plan
+    if head.ships_with_target:
+        raise UserError(
+            "This head is served inside a copy of its target. Export it, start that copy with and without drafting, "
+            "and give eval.engine_url and eval.plain_url in place of eval.engine_command."
+        )
     _check_export(config, plan)
     return plan if adapter.unrolls else _within_depth(plan, head.depth)
 
@@ -67,7 +72,7 @@ def export_for(workspace: Workspace, plan: Plan, head: Head, head_folder: Path) 
     overhead = None
     if isinstance(adapter, BlockAdapter):
         overhead = 0 if adapter.samples_from_anchor else 1
-    unwritten = ExportedHead(Path(HEAD_PLACEHOLDER), adapter.method, overhead)
+    unwritten = ExportedHead(Path(HEAD_PLACEHOLDER), adapter.method_in(FORMATS[plan.engine]), overhead)
     if plan.command is None:
         return ServedHead(unwritten)
 

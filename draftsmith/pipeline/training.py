@@ -16,6 +16,7 @@ from draftsmith.errors import UserError
 from draftsmith.export.portability import portability_warnings
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import build_head
+from draftsmith.heads.own_layer import OWN_LAYER, OWN_LAYER_TITLE, shipped_layer
 from draftsmith.pipeline import budget, resuming, saved
 from draftsmith.pipeline.budget import Extension
 from draftsmith.pipeline.features import connect_vllm
@@ -50,15 +51,16 @@ class TrainResult:
 def starting_head(workspace: Workspace, target: TargetSpec, supervised_tokens: int | None) -> Head:
     settings = workspace.settings
     config = settings.config
-    if not config.train.init_from:
+    origin = config.train.init_from or workspace.own_layer
+    if not origin:
         return new_head(config.head, target, config.train, supervised_tokens)
     asked = {key: value for key, value in config.head.items() if settings.asks(f"head.{key}")}
-    return warm_head(config.train.init_from, target, asked)
+    return warm_head(str(origin), target, asked)
 
 
 def sketch_head(workspace: Workspace, target: TargetSpec) -> Head:
     """The starting head without new weights, to check its options before any long work."""
-    with torch.device("cpu" if workspace.settings.config.train.init_from else "meta"):
+    with torch.device("cpu" if workspace.settings.config.train.init_from or workspace.own_layer else "meta"):
         return starting_head(workspace, target, supervised_tokens=None)
 
 
@@ -167,6 +169,12 @@ def _begin(workspace: Workspace) -> tuple[Config, Store, Start, Plan]:
     sketch = sketch_head(workspace, workspace.source.spec)
     for warning in portability_warnings(sketch):
         log.warning(warning)
+    if not sketch.ships_with_target and shipped_layer(workspace.source.spec):
+        log.info(
+            "The target has %s. `eval` compares the new head with it, and head=%s fine-tunes it.",
+            OWN_LAYER_TITLE,
+            OWN_LAYER,
+        )
     stage = DataStage(workspace, config, checkpoint=None, for_training=True)
     if config.data.features == "vllm":
         connect_vllm(workspace, sketch.taps, config.data.top_k)  # A wrong server shows before any data is made.

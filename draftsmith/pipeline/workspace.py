@@ -14,13 +14,15 @@ from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.files import recover
-from draftsmith.heads.folder import find_head, head_target
+from draftsmith.heads.folder import find_head, head_class, head_target
+from draftsmith.heads.own_layer import find_own_layer, names_own_layer
 from draftsmith.layout import RunFolder
 from draftsmith.paths import anchored
 from draftsmith.pipeline.processes import Processes
 from draftsmith.pipeline.saved import read_saved, saved_target
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
@@ -76,7 +78,8 @@ class Workspace:
 
     def resolve_data(self, config: Config) -> ResolvedDataConfig:
         """The `data.*` settings for this target and device."""
-        data = config.data.sized_for(self.source.device.type, self.source.spec.context)
+        source = self.source
+        data = config.data.sized_for(source.device.type, source.spec.context, Reasoning(source.chat).is_on)
         # A server knows the model by the name that was typed, not by its path on this machine.
         return replace(data, server=replace(data.server, model=data.server.model or config.target.name))
 
@@ -116,7 +119,7 @@ class Workspace:
 
     def _as_trained(self, settings: TargetConfig) -> TargetConfig:
         """A head is used with the template's arguments and the `device_map` of its run, unless others are given."""
-        named = self.settings.config.drafter.head
+        named = self._named_head
         run = RunFolder.around(find_head(named)) if named else self.folder
         trained = saved_target(run) if run.head.exists() else None
         if trained is None or (settings.name is not None and anchored(settings.name) != trained.name):
@@ -131,7 +134,7 @@ class Workspace:
     def _warn_of_lost_adapter(self) -> None:
         if self._warned_of_adapter or self.settings.config.target.adapter:
             return
-        named = self.settings.config.drafter.head
+        named = self._named_head
         head = find_head(named) if named else self.folder.head
         recorded = head_target(head) if (head / "config.json").exists() else None
         if recorded and recorded.adapter:
@@ -143,8 +146,8 @@ class Workspace:
 
     def _recorded_target(self) -> TargetSpec | None:
         config = self.settings.config
-        if config.drafter.head:
-            return head_target(find_head(config.drafter.head))
+        if self._named_head:
+            return head_target(find_head(self._named_head))
         if (head := self.own_head()) and (recorded := head_target(head)):
             return recorded
         if store := self.existing_store():
@@ -157,14 +160,27 @@ class Workspace:
         recover(self.folder.head)
         return self.folder.head if self.folder.head.exists() else None
 
+    @property
+    def _named_head(self) -> str | None:
+        """`drafter.head`, unless only the target can tell what that is."""
+        name = self.settings.config.drafter.head
+        return None if names_own_layer(name) else name
+
+    @functools.cached_property
+    def own_layer(self) -> Path | None:
+        """The folder with the target's own drafting layer, if that is the kind of head that the settings choose."""
+        config = self.settings.config
+        is_chosen = names_own_layer(config.drafter.head) or head_class(config.head["_target_"]).ships_with_target
+        return find_own_layer(self.source.spec) if is_chosen else None
+
     def chosen_head(self) -> Path | None:
-        """The head to decode with: `drafter.head`, or else the run's own. `drafter.head=null` is none."""
-        if name := self.settings.config.drafter.head:
-            return find_head(name)
+        """The head to decode with: `drafter.head`, the run's own, or the target's. `drafter.head=null` is none."""
+        if self._named_head:
+            return find_head(self._named_head)
         if "drafter.head" in self.settings.given:
-            return None
+            return self.own_layer if self.settings.config.drafter.head else None
         own = self.own_head()
-        return find_head(own) if own else None
+        return find_head(own) if own else self.own_layer
 
     def existing_store(self) -> Store | None:
         return Store(self.store_folder) if Store.exists(self.store_folder) else None

@@ -139,13 +139,36 @@ class Chat:
         return bool(marks) and marks[-1] in self.decode(prompt[-HEADER_TOKENS:], special=True)
 
     def with_end_of_turn(self, stops: set[int]) -> set[int]:
-        """The model's stop tokens and, if none of them ends an answer in the template, the token that does.
+        """The model's stop tokens and, if none of them ends an answer or a call in the template, the token that does.
 
         A fine-tune often keeps the generation config of its base model, which never saw the template.
         """
-        if self.end_of_turn is None or stops.intersection(self._closing):
-            return stops
-        return stops | {self.end_of_turn}
+        if self.end_of_turn is not None and stops.isdisjoint(self._closing):
+            stops = stops | {self.end_of_turn}
+        if stops.isdisjoint(self._after_calls):
+            stops = stops | set(self._after_calls[:1])
+        return stops
+
+    @functools.cached_property
+    def _after_calls(self) -> list[int]:
+        """The special tokens between an answer's last tool call and its result, but for those that close each call."""
+        calls = [
+            {"id": f"call0000{number}", "type": "function", "function": {"name": "f", "arguments": {"x": value}}}
+            for number, value in enumerate(("first-argument", "last-argument"))
+        ]
+        result = {"role": "tool", "name": "f", "tool_call_id": calls[0]["id"], "content": "tool-result"}
+        calling: Message = {"role": "assistant", "tool_calls": calls}
+        messages: list[Message] = [{"role": "user", "content": QUESTION}, calling, result]
+        try:
+            text = self.render(messages, reply=True) if self.templated else ""
+        except Refusal:
+            return []
+        called, has_result, _ = text.partition("first-argument")[2].partition("tool-result")
+        between_calls, _, after = called.rpartition("last-argument")
+        added = self.tokenizer.added_tokens_decoder
+        special = [token for token in self._tokenize(after) if token in added and added[token].special]
+        inside = self._tokenize(between_calls)
+        return [token for token in special if token not in inside] if has_result else []
 
     @functools.cached_property
     def end_of_turn(self) -> int | None:

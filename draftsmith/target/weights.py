@@ -53,6 +53,18 @@ def keys_in(path: str) -> list[str]:
         return list(file.keys())
 
 
+def file_of_each_tensor(model: str) -> dict[str, str]:
+    """The name of the file that holds each tensor. As in transformers, a single file comes before shards."""
+    single_file = cached_file(model, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False)
+    if single_file:
+        return dict.fromkeys(keys_in(single_file), SAFE_WEIGHTS_NAME)
+    index = Path(cached_file(model, SAFE_WEIGHTS_INDEX_NAME))
+    files = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
+    if any(Path(file).name != file for file in files.values()):
+        raise OSError(f"{index} names a file outside its folder")
+    return files
+
+
 class SafetensorsWeights:
     """Of a sharded model on the hub, only the shards that are read are downloaded."""
 
@@ -60,7 +72,7 @@ class SafetensorsWeights:
         self.name = str(source.settings.name)
         # Finding a file of the hub may ask the server, so each is found once.
         self._find = functools.cache(functools.partial(cached_file, self.name))
-        self.file_of_key = self._read_index()
+        self.file_of_key = file_of_each_tensor(self.name)
         # Files may use older names than the model does, as most multimodal ones do.
         renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
         parameters = skeleton.state_dict()
@@ -69,14 +81,6 @@ class SafetensorsWeights:
             for key in self.file_of_key
         }
         self.tied = bool(getattr(source.config, "tie_word_embeddings", False)) and self._tie(*embedding_names(skeleton))
-
-    def _read_index(self) -> dict[str, str]:
-        """The name of the file that holds each tensor. As in transformers, a single file comes before shards."""
-        single_file = cached_file(self.name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False)
-        if single_file:
-            return dict.fromkeys(keys_in(single_file), SAFE_WEIGHTS_NAME)
-        index = Path(cached_file(self.name, SAFE_WEIGHTS_INDEX_NAME))
-        return json.loads(index.read_text(encoding="utf-8"))["weight_map"]
 
     def _tie(self, *names: str) -> bool:
         """Either name may hold the tied matrix. As in transformers, two matrices that differ stay untied."""

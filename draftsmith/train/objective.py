@@ -72,6 +72,13 @@ class Objective(nn.Module):
             teacher = self._teacher(batch, teacher_rows, column_of_token)
 
             loss, overlap, hits = output_loss(state, matrices[readout], teacher, self.config, offsets)
+            if self.head.shortlist:
+                # The first map must rank the right token high by itself, or the others never get to choose it.
+                first = readout[0].weight.shape[1]
+                shortlist_loss, _, _ = output_loss(
+                    state[:, :first], matrices[readout][:, :first], teacher, self.config, offsets
+                )
+                loss = (loss + shortlist_loss) / 2
             if self.config.features:
                 loss = loss + self.config.features * _feature_loss(state, batch.final[teacher_rows])
             confidence = self.head.confidence(state)

@@ -83,7 +83,7 @@ class Trainer:
 
         head = start.head.to(data.device).train()
         head.attach(data.frozen)
-        if not start.state and not plan.config.init_from:
+        if not start.state and not plan.config.init_from and not head.ships_with_target:
             with out_of_memory_advice("start"):
                 initialise_from_data(head, data, plan.config.fitted_start)
         self.learner = Learner(head, plan.config, data.tap_columns(head.taps), plan.seed, start.state)

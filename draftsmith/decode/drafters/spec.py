@@ -7,6 +7,7 @@ from draftsmith.decode.config import DrafterConfig
 from draftsmith.decode.drafters.model import require_same_tokens
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import find_head, load_head
+from draftsmith.heads.own_layer import find_own_layer, names_own_layer
 from draftsmith.layout import RunFolder
 from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
@@ -31,7 +32,7 @@ class DrafterSpec:
         """Read the head and find the draft model. The other arguments describe the target that they must fit."""
         opened = cls(lookup=config.lookup)
         if config.head:
-            opened.head_folder = find_head(config.head)
+            opened.head_folder = find_own_layer(spec) if names_own_layer(config.head) else find_head(config.head)
             opened.head = load_head(opened.head_folder, spec)
             opened.tunings = [RunFolder.around(opened.head_folder).tuning]
         if config.model:

@@ -27,8 +27,9 @@ class SGLang(Engine):
         # Left to itself, SGLang picks a precision for each of the two models, and casts nothing between them.
         # Its attention kernels want half precision.
         words += ["--dtype", "float16" if job.target.stored_dtype == "float16" else "bfloat16"]
-        words += ["--speculative-algorithm", adapter.method.upper()]
-        words += ["--speculative-draft-model-path", str(export)]
+        words += ["--speculative-algorithm", adapter.method_in(self.name).upper()]
+        if not job.head.ships_with_target:
+            words += ["--speculative-draft-model-path", str(export)]
         if adapter.unrolls:
             # A chain: one branch at each step. SGLang counts the root among the draft tokens.
             words += ["--speculative-num-steps", str(adapter.draft_tokens)]

@@ -25,5 +25,8 @@ class Vllm(Engine):
     def serve_command(self, job: Job, model: str, export: Path) -> str:
         adapter = job.adapter
         # Without `method`, vLLM would guess it, partly from the path.
-        speculation = {"method": adapter.method, "model": str(export), "num_speculative_tokens": adapter.draft_tokens}
+        method = adapter.method_in(self.name)
+        speculation = {"method": method, "model": str(export), "num_speculative_tokens": adapter.draft_tokens}
+        if job.head.ships_with_target:
+            del speculation["model"]
         return shlex.join(["vllm", "serve", model, "--speculative-config", json.dumps(speculation)])

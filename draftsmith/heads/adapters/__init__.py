@@ -4,12 +4,22 @@ from typing import Any
 
 from draftsmith.heads.adapters.base import Adapter
 from draftsmith.heads.adapters.block import DFlashAdapter, DSparkAdapter
+from draftsmith.heads.adapters.dflash2 import DFlash2Adapter
 from draftsmith.heads.adapters.eagle import EagleAdapter
 from draftsmith.heads.adapters.eagle3 import Eagle3Adapter
 from draftsmith.heads.adapters.medusa import MedusaAdapter
+from draftsmith.heads.adapters.mtp import MtpAdapter
 from draftsmith.heads.base import Head
 
-ADAPTERS: tuple[type[Adapter[Any]], ...] = (MedusaAdapter, EagleAdapter, Eagle3Adapter, DFlashAdapter, DSparkAdapter)
+ADAPTERS: tuple[type[Adapter[Any]], ...] = (
+    MedusaAdapter,
+    EagleAdapter,
+    Eagle3Adapter,
+    DFlashAdapter,
+    DFlash2Adapter,
+    DSparkAdapter,
+    MtpAdapter,
+)
 
 
 def adapter_for(head: Head) -> Adapter[Head] | None:

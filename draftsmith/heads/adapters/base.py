@@ -32,6 +32,18 @@ class Checkpoint(NamedTuple):
     tensors: Tensors
 
 
+class Patch(NamedTuple):
+    """A head as tensors of its target's own checkpoint."""
+
+    tensors: Tensors
+    #: The names of those that stay in float32.
+    exact: set[str]
+    #: Whether a tensor of the checkpoint, by its name, is part of an earlier such head.
+    replaces: Callable[[str], bool]
+    #: The key of the target's config that counts such heads.
+    count_key: str
+
+
 @dataclass
 class SpeculatorsLayout:
     """A head's part of a checkpoint of the speculators project."""
@@ -92,8 +104,10 @@ class Adapter(Generic[HeadType]):
     head_type: ClassVar[type[Head]]
     #: The `_target_` that an imported head is stored with.
     class_path: ClassVar[str]
-    #: The name that engines know the algorithm by.
+    #: The algorithm's name, here and in engines.
     method: ClassVar[str]
+    #: For each engine whose command takes another name for it, that name.
+    served_as: ClassVar[dict[str, str]] = {}
     #: The values of `export.format` that can serve it.
     engines: ClassVar[tuple[str, ...]]
     #: Whether an engine runs the head once for each drafted token, and must be told how often.
@@ -158,6 +172,10 @@ class Adapter(Generic[HeadType]):
 
     # Export.
 
+    def method_in(self, engine: str) -> str:
+        """What the command of one of `engines` calls the algorithm."""
+        return self.served_as.get(engine, self.method)
+
     @property
     def draft_tokens(self) -> int:
         """How many tokens an engine is to draft in a round. Another length would change a block head's drafts."""
@@ -180,6 +198,10 @@ class Adapter(Generic[HeadType]):
         return self.vllm(read_matrices)
 
     def speculators(self, read_matrices: ReadMatrices) -> SpeculatorsLayout:
+        raise NotImplementedError
+
+    def patch(self, read_matrices: ReadMatrices) -> Patch:
+        """In place of all the other layouts, for a head that `ships_with_target`."""
         raise NotImplementedError
 
     def gguf(self) -> GgufLayout:

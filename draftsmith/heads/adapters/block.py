@@ -46,6 +46,7 @@ TRANSFORMERS_NAMES = TensorNames({"fc.": "encoder.fc.", "hidden_norm.": "encoder
 #: Some checkpoints have a learned vector in this file, in place of the mask token's embedding.
 MASK_VECTOR_FILE = "mask_embedding.pt"
 MARKOV_TABLE = "markov_head.markov_w1.weight"
+SELECTOR_PROJECTION = "candidate_selector.hidden_projection.weight"
 
 
 def _is_block_head(tensors: Tensors) -> bool:
@@ -53,7 +54,7 @@ def _is_block_head(tensors: Tensors) -> bool:
 
 
 class BlockAdapter(Adapter[BlockHead]):
-    """What the two block heads share. Their layers are Qwen3's, whatever the target is."""
+    """What the block heads share. Their layers are Qwen3's, whatever the target is."""
 
     flat_architecture: ClassVar[str]
     speculators_architecture: ClassVar[str]
@@ -210,7 +211,7 @@ class DFlashAdapter(BlockAdapter[DFlash]):
 
     @classmethod
     def recognises(cls, tensors: Tensors) -> bool:
-        return _is_block_head(tensors) and MARKOV_TABLE not in tensors
+        return _is_block_head(tensors) and tensors.keys().isdisjoint({MARKOV_TABLE, SELECTOR_PROJECTION})
 
 
 class DSparkAdapter(BlockAdapter[DSpark]):

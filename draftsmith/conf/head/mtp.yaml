@@ -1,0 +1,3 @@
+# @package _global_
+head:
+  _target_: draftsmith.heads.mtp.Mtp
