@@ -26,17 +26,23 @@ SHAPED_BY_VALUES = {"nonzero", "masked_select", "unique", "bincount"}
 INDEXING = {"__getitem__", "__setitem__"}
 MOVES = {"to", "cpu", "cuda", "type_as"}
 #: These take tensors of any devices, and compute nothing from them.
-NEUTRAL = {"__set__", "_has_compatible_shallow_copy_type", "_parse_to", "backward", "grad"}
+NEUTRAL = {"__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "_parse_to", "backward", "grad"}
+
+
+def storage_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
 
 
 def on_device(tensor):
-    return not tensor.is_mkldnn and getattr(tensor.untyped_storage(), "on_standin", False)
+    return not tensor.is_mkldnn and getattr(storage_of(tensor), "on_standin", False)
 
 
 def mark(result):
     for tensor in tree_leaves(result):
         if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu":
-            tensor.untyped_storage().on_standin = True
+            storage_of(tensor).on_standin = True
     return result
 
 
@@ -78,7 +84,8 @@ class StandIn(TorchFunctionMode):
                 return lies[function.__self__.__name__]
         elif name in NEUTRAL:
             result = function(*arguments, **options)
-            return mark(result) if there and name == "grad" else result
+            stays_there = there if name == "grad" else name == "__deepcopy__" and on_device(arguments[0])
+            return mark(result) if stays_there else result
         elif name in MOVES:
             return self.move(name, *arguments, **options)
         elif name == "copy_":
@@ -207,6 +214,7 @@ def standin_gpu(monkeypatch):
         (torch.cuda, "memory_reserved", lambda *_: 0),
         (torch.cuda, "memory_allocated", lambda *_: 0),
         (torch.cuda, "get_device_name", lambda *_: "Stand-in"),
+        (torch.cuda, "get_device_capability", lambda *_, **__: (9, 0)),
         (torch.cuda, "is_bf16_supported", lambda **_: True),
     ]
     for owner, name, replacement in replacements:

@@ -102,6 +102,7 @@ def test_checkpoints_and_tunings(tmp_path):
     )
     save_file({"fc.weight:momentum": torch.ones(1)}, tmp_path / "checkpoints/step-000000002/tensors.safetensors")
     loaded = Checkpoints(tmp_path / "checkpoints").newest()
+    progress["setup_seconds"] = 0.0
     assert (vars(loaded.progress), loaded.data, list(loaded.tensors())) == (progress, "d", ["fc.weight:momentum"])
     write(tmp_path / "tuning.json", valid_for={"dtype": "x"}, sizes=[1, 3], verify=[1.0, 2.0], level=0.1, nodes=3)
     assert find_costs([tmp_path / "tuning.json"], {"dtype": "x"}).verifying(2) == 1.5

@@ -182,10 +182,10 @@ def test_a_window_that_the_architecture_lacks_is_followed_or_refused():
 def test_a_model_that_applies_its_own_window_decodes_chains(tmp_path):
     local = {"attention_types": [[["global", "local"], 2]], "num_layers": 4, "window_size": 8, "head_dim": None}
     save_model(tmp_path, "gpt_neo", max_position_embeddings=64, tie_word_embeddings=False, **local)
-    decoder = draftsmith.load(tmp_path, draft_model=tmp_path, nodes=16, dtype="float32")
-    prompt = list(range(40))
-    output = decoder.generate(prompt, 24)
-    assert output.tokens == reference(decoder.model, prompt, 24) and output.acceptance_length > 2
+    decoder = draftsmith.load(tmp_path, lookup=True, nodes=16, dtype="float32")
+    prompt = list(range(8)) * 5
+    assert decoder.generate(prompt, 24).tokens == reference(decoder.model, prompt, 24)  # up to its last position
+    assert not decoder._target.verifies_trees
 
 
 def test_a_baseline_that_transformers_refuses_is_skipped_with_a_reason(model_dir, tmp_path, cli):

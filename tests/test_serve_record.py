@@ -125,7 +125,7 @@ def test_a_disk_that_fails_does_not_end_the_serving(model_dir, tmp_path, at_once
 
     with serving(f"target.name={model_dir}", f"serve.record={tmp_path}") as served:
         with monkeypatch.context() as patch:
-            patch.setattr("draftsmith.data.store.save_file", full)
+            patch.setattr("draftsmith.data.shards.save_file", full)
             converse(served, [0])
         converse(served, [1])
     assert rows(tmp_path) == [1] and "No space left" in caplog.text

@@ -1,5 +1,7 @@
 """The GPU's path on a stand-in device, with bounds on what keeps a real one idle."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from standin import standin_gpu
@@ -84,20 +86,20 @@ def test_a_step_of_generation_replays_a_graph_and_makes_one_transfer_to_the_host
         return False
 
     prompts = [(row, [row, *PROMPT, *PROMPT[:row]]) for row in range(6)]
+    gpu.counts.clear()
     documents = list(answerer.answer(iter(prompts), before_each_step))
     assert len(documents) == 6 and all(document.signals.features.is_cpu for document in documents)
-    # All prompts are read in one step, and each size of batch is captured once.
-    assert steps[1]["to_host"] == 1 and sum(step.get("captures", 0) for step in steps[1:]) <= 3
-    replayed = [step for step in steps[2:] if step and "captures" not in step]
+    # Each size of batch is captured once. Prompts take no graph.
+    steps = [step for step in steps if "to_host" in step]
+    assert sum(step.get("captures", 0) for step in steps) <= 3 and steps[0]["to_host"] == 1
+    replayed = [step for step in steps[1:] if "captures" not in step]
     assert len(replayed) > 20
     assert all(step["waits"] == step["to_host"] == step["replays"] == 1 and step["to_device"] <= 6 for step in replayed)
 
 
 @pytest.mark.parametrize("sequences", [1, 3])
 def test_a_greedy_round_replays_two_graphs_and_waits_twice(gpu, on_gpu, target, sequences):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(on_gpu), "frozen", property(lambda _: target.frozen), raising=False)
-        head = make_head(on_gpu, "eagle3", taps=[0, 1, 2])
+    head = make_head(SimpleNamespace(spec=on_gpu.spec, frozen=target.frozen), "eagle3", taps=[0, 1, 2])
     speculator = Speculator(DrafterWeights(on_gpu, DrafterSpec(head, lookup=True)), TreeConfig(8))
     engine = speculator.new_engine()
     requests = [speculator.new_sequence([number, *PROMPT], SamplingParams(24)) for number in range(sequences)]

@@ -42,7 +42,7 @@ def sampler_and_stop(
     ) -> tuple[list[LogitsProcessor], list[StoppingCriterion]]:
         return list(logits_processor), list(stopping_criteria)
 
-    check_stray_window(target.model.config, prompt)
+    check_stray_window(target.generation_model.config, prompt)
     input_ids = torch.tensor([prompt], device=target.device)
     # `generate` has no tokenizer for stop strings when it calls a custom method, so they are added below.
     options = arguments | {"max_new_tokens": max_new_tokens, "stop_strings": None, "use_cache": False}
@@ -120,7 +120,7 @@ class CustomGenerate:
     def _complete(self, prompt: list[int], sampler: Sampler, stop: Stop, streamer: BaseStreamer | None) -> list[int]:
         """The prompt with its continuation."""
         check_prompt(prompt, self._target.spec)
-        check_stray_window(self._target.model.config, prompt)
+        check_stray_window(self._target.generation_model.config, prompt)
         tokens = list(prompt)
         for round_ in self._decode(prompt, sampler, stop):
             tokens += round_.tokens

@@ -19,6 +19,7 @@ from draftsmith.decode.generation import Round
 from draftsmith.decode.hf_generate import sampler_and_stop
 from draftsmith.decode.limits import default_limits, tokens_that_fit
 from draftsmith.decode.params import SamplingParams
+from draftsmith.decode.penalties import add_penalties
 from draftsmith.decode.prompt import Tool, check_prompt, encode_prompt
 from draftsmith.decode.proposer import TreeProposer, taps_of
 from draftsmith.decode.sampling import Sampler, Stop, generate_arguments
@@ -73,6 +74,7 @@ class Speculator:
         check_prompt(prompt, target.spec)
         arguments = generate_arguments(target, params.temperature, params.top_k, params.top_p)
         sampler, stop = sampler_and_stop(target, prompt, int(params.max_new_tokens), arguments)
+        add_penalties(sampler, stop, params, target, len(prompt))
         if params.seed is not None:
             sampler.generator = torch.Generator(target.device).manual_seed(int(params.seed))
         if params.stop:

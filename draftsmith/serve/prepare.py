@@ -149,7 +149,7 @@ class ServedModel:
     def _params(self, request: GenerationRequest, max_new_tokens: int, index: int) -> SamplingParams:
         temperature = request.temperature
         if temperature is None:
-            own = self.speculator.target.model.generation_config.temperature
+            own = self.speculator.target.generation_model.generation_config.temperature
             temperature = 1.0 if own is None else own
         seed = request.seed
         if seed is not None and index:

@@ -1,5 +1,6 @@
 """Find a model, tell its revision, and load it."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -35,6 +36,7 @@ SAMPLES_PER_FILE = 4096
 SAMPLE_BYTES = 256
 #: Where tokenizer files are missing, transformers makes up a tokenizer with fewer tokens than this.
 FEWEST_TOKENS = 3
+SAVED_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 @dataclass
@@ -174,6 +176,7 @@ class ModelSource:
             device_map=settings.device_map or {"": device},
             trust_remote_code=settings.trust_remote_code,
             use_safetensors=True,
+            use_kernels=settings.trust_remote_code,  # by default, transformers fetches code from the hub for a GPU
             output_loading_info=True,
         )
         missing = sorted(report["missing_keys"])
@@ -289,8 +292,13 @@ def _merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
 
     resize_for(model, adapter)
     try:
-        # By default peft only warns of an adapter whose names fit no layer, and leaves the model as it was.
-        return PeftModel.from_pretrained(model, adapter, strict_adapter_check="error").merge_and_unload()
+        tuned = PeftModel.from_pretrained(model, adapter, strict_adapter_check="ignore")
+        # peft only warns of names that fit no layer, and its strict check refuses the copies that it saves itself.
+        report = tuned.load_adapter(adapter, "default", strict_adapter_check="ignore")
+        strays = [key for key in report.unexpected_keys if not SAVED_COPY.search(key)]
+        if misfits := report.missing_keys + strays:
+            raise ValueError(f"{len(misfits)} tensors fit no layer or are missing, such as {misfits[0]}")
+        return tuned.merge_and_unload()
     except Exception as error:
         raise _adapter_error(adapter, error) from error
 

@@ -81,7 +81,7 @@ def _read_lines(path: Path, text: TextIO) -> Iterator[Record]:
         if line is None:
             yield where, row_too_large(where)
         elif line.strip():
-            yield where, {"text": line.strip("\n")}
+            yield where, {"text": line.rstrip()}
 
 
 def _read_with_datasets(label: str, path: str, **options: Any) -> Iterator[Record]:

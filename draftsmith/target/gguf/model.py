@@ -209,6 +209,8 @@ class GgufModel:
                 set_module_tensor_to_device(model, name, device, to_dtype(self.read(name), dtype))
             model.tie_weights()
         else:
-            model = AutoModelForCausalLM.from_pretrained(self.path.parent, gguf_file=self.path.name, dtype=dtype)
+            model = AutoModelForCausalLM.from_pretrained(
+                self.path.parent, gguf_file=self.path.name, dtype=dtype, use_kernels=False
+            )
         model.generation_config = self.generation_config()
         return model.to(device).eval()
