@@ -128,4 +128,4 @@ def test_a_dry_run_foretells_the_real_sizes(trained, target, model_dir, tmp_path
     assert megabytes("Disk for data") == pytest.approx(bytes_in("data/shard-*") / tokens, rel=0.01)
     assert megabytes("target's weights") == round((model_dir / "model.safetensors").stat().st_size / 1e6, 1)
     written = bytes_in("head/*.safetensors") + 2 * bytes_in("checkpoints/*80/*.safetensors")
-    assert written / 1e6 <= megabytes("two checkpoints") < 2 * written / 1e6
+    assert megabytes("two checkpoints") == pytest.approx(written / 1e6, abs=0.06)

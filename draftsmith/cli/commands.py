@@ -1,5 +1,6 @@
 """Each command calls `Run`, prints what it returns, and gives the exit status."""
 
+import functools
 import itertools
 import sys
 from dataclasses import replace
@@ -199,7 +200,7 @@ def _print_evaluation(results: Results, folder: RunFolder) -> int:
 
 
 def _print_estimate(workspace: Workspace) -> None:
-    needs = estimate(workspace, lambda target: sketch_head(workspace, target))
+    needs = estimate(workspace, functools.partial(sketch_head, workspace))
     layers = "with" if needs.trains_beside_target else "without"
     _say(f"Target: {needs.target.name}, {needs.target_parameters:,} parameters, {needs.target.shape}")
     _say(f"Head: {needs.head_name}, {needs.head_parameters:,} parameters, reading layers {list(needs.taps)}")
@@ -209,7 +210,10 @@ def _print_estimate(workspace: Workspace) -> None:
         f"{layers} the target's layers"
     )
     _say(f"Hidden states: {needs.choice.features}. {needs.choice.reason}")
-    _say(f"Disk for data: {size_in_words(needs.disk_per_token * 1e6)} for each million tokens")
+    _say(
+        f"Disk for data: {size_in_words(needs.disk_per_token * 1e6)} for each million tokens, "
+        f"and {size_in_words(needs.shared_matrices)} for the target's embedding"
+    )
     if needs.rows:
         _say(f"Disk for {needs.rows:,} rows: about {size_in_words(needs.disk_for_rows)}")
-    _say(f"Disk for the head and two checkpoints: at most {size_in_words(needs.disk_for_head)}")
+    _say(f"Disk for the head and two checkpoints: about {size_in_words(needs.disk_for_head)}")

@@ -32,7 +32,8 @@ Candidates = list[tuple[int, float]]
 
 MAX_GPU_BATCH = 256
 MAX_CPU_BATCH = 48
-CPU_KV_CACHE_BYTES = 1_200_000_000
+#: A model without grouped keys needs this much for a batch that keeps 8-bit products busy.
+CPU_KV_CACHE_BYTES = 3_000_000_000
 #: The rest is for a pass's logits and activations.
 SHARE_OF_FREE_MEMORY = 0.5
 
@@ -40,7 +41,8 @@ SHARE_OF_FREE_MEMORY = 0.5
 def batch_limits(target: Target, capacity: int, typical: int) -> Limits:
     """As many sequences as a cautious share of memory can cache. Each holds `capacity` tokens at most."""
     if target.device.type == "cpu":
-        return Limits(sequences=max(1, min(MAX_CPU_BATCH, CPU_KV_CACHE_BYTES // target.sequence_bytes(capacity))))
+        room = min(CPU_KV_CACHE_BYTES, int(SHARE_OF_FREE_MEMORY * free_memory(target.device)))
+        return Limits(sequences=max(1, min(MAX_CPU_BATCH, room // target.sequence_bytes(capacity))))
     # The sequences share the cache, so it is sized for typical ones. If too many grow long, the newest waits.
     room = int(_cache_room(target))
     tokens = max(capacity, room // bytes_per_token(target.spec, target.dtype))

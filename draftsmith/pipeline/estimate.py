@@ -19,14 +19,18 @@ from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.quantisation import bits_per_weight
 from draftsmith.target.source import read_config
 from draftsmith.target.spec import TargetSpec
+from draftsmith.target.stored import LARGE_MATRIX
 from draftsmith.train.config import ResolvedTrainConfig
 from draftsmith.train.resolve import resolve_training
 
 FLOAT32_BYTES = 4
-#: For each parameter of the head: its weight, its gradient and up to two optimizer states.
-TRAINING_BYTES = 4 * FLOAT32_BYTES
 #: For each parameter of the head: the head itself, and two checkpoints with up to two optimizer states.
 SAVED_BYTES = (1 + 2 * 3) * FLOAT32_BYTES
+OPTIMIZER_STATES = {"muon": 1, "adamw": 2}
+#: Python with torch and transformers, or a GPU's context.
+PROCESS_BYTES = 0.5e9
+#: Scoring a head copies it to take a snapshot, to draft with it, and to save it.
+SCORING_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,14 @@ class Estimate:
     choice: FeatureChoice
     #: For training, apart from the target.
     head_memory: float
+    #: The target's embedding and output matrix, which the store holds too.
     shared_matrices: int
     disk_per_token: int
     #: For `data.rows`, if that is set.
     rows: int | None
     disk_for_rows: float
+    #: The head and two checkpoints.
+    disk_for_head: int
 
     @property
     def target_memory(self) -> int:
@@ -61,52 +68,57 @@ class Estimate:
     def training_memory(self) -> float:
         return self.head_memory + (self.target_memory if self.trains_beside_target else self.shared_matrices)
 
-    @property
-    def disk_for_head(self) -> int:
-        return self.head_parameters * SAVED_BYTES
-
 
 def disk_for_head(head: Head) -> int:
+    """The most that it can take."""
     return _count_parameters(head) * SAVED_BYTES
 
 
-def estimate(workspace: Workspace, sketch: Callable[[TargetSpec], Head]) -> Estimate:
-    """`sketch` gives the run's head for a target, without its weights."""
+def estimate(workspace: Workspace, sketch: Callable[[TargetSpec, int | None], Head]) -> Estimate:
+    """`sketch` gives the run's head without its weights, for a target and a number of supervised tokens."""
     config = workspace.settings.config
     settings = workspace.target_settings()
     model_config = workspace.source.config if workspace.has_loaded_model else read_config(settings)
     spec = TargetSpec.from_config(str(settings.name), model_config)
     device = choose_device(settings.device)
-    value_bytes = choose_dtype(settings.dtype, device, model_config, settings.loads_whole).itemsize
+    dtype = choose_dtype(settings.dtype, device, model_config, settings.loads_whole)
     data = config.data.sized_for(device.type, spec.context)
-    train = resolve_training(config.train, device, spec)
     processes = workspace.processes.count
+    seconds = config.seconds and config.seconds * data.share * processes
+    tokens = expected_tokens(spec, data, device, data.rows, seconds)
+    head = sketch(spec, int(tokens) or None)
+    train = resolve_training(config.train, device, spec, type(head), int(tokens) or None)
 
     with torch.device("meta"):
         text_config = model_config.get_text_config(decoder=True)
         model = AutoModelForCausalLM.from_config(text_config, trust_remote_code=settings.trust_remote_code)
-    head = sketch(spec)
-    weights_memory = _count_parameters(head) * TRAINING_BYTES / (processes if train.fsdp else 1)
+    weights = _count_parameters(head) * FLOAT32_BYTES
+    gradients = _trained_parameters(head, train) * FLOAT32_BYTES
+    optimizer = gradients * OPTIMIZER_STATES[train.optimizer]
+    rounded_weights = 0 if train.precision == "float32" else weights / 2
     # A micro-batch holds at least one whole answer.
     micro_batch = max(train.batch_tokens / processes / train.accumulation, data.max_new_tokens)
+    # These add up, as an allocator keeps what a step has freed.
+    head_memory = PROCESS_BYTES + (weights + gradients + optimizer) / (processes if train.fsdp else 1)
+    head_memory += rounded_weights + micro_batch * _activation_bytes(head, train) + SCORING_COPIES * weights
     needs = Estimate(
         target=spec,
         target_parameters=_count_parameters(model),
-        target_bits=_target_bits(settings, device, model_config, 8 * value_bytes),
+        target_bits=_target_bits(settings, device, model_config, 8 * dtype.itemsize),
         head_name=type(head).__name__,
         head_parameters=_count_parameters(head),
         taps=head.taps,
         processes=processes,
         choice=FeatureChoice(data.features, "That is data.features."),
-        head_memory=weights_memory + micro_batch * _activation_bytes(head, train),
-        shared_matrices=2 * spec.vocab_size * spec.hidden_size * value_bytes,
+        head_memory=head_memory,
+        shared_matrices=_shared_bytes(spec, model_config, settings, dtype),
         disk_per_token=0,
         rows=data.rows,
         disk_for_rows=0,
+        disk_for_head=weights + 2 * (weights + optimizer),
     )
     if data.features == "auto":
-        seconds = config.seconds and config.seconds * data.share * processes
-        size = stored_bytes(spec, data, head.taps, expected_tokens(spec, data, device, data.rows, seconds))
+        size = stored_bytes(spec, data, head.taps, tokens)
         choice = choose_features(size, workspace.store_folder, device, lambda: fits_beside_target(workspace, needs))
         needs = replace(needs, choice=choice)
     layers = stored_layers(spec, replace(data, features=needs.choice.features), head.taps)
@@ -125,6 +137,18 @@ def fits_beside_target(workspace: Workspace, needs: Estimate) -> bool:
 
 def _count_parameters(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _trained_parameters(head: Head, train: ResolvedTrainConfig) -> int:
+    outputs = {head.readout(depth)[0] for depth in range(head.trained_depth)} if train.freeze_output else set()
+    return _count_parameters(head) - sum(map(_count_parameters, outputs))
+
+
+def _shared_bytes(spec: TargetSpec, config: PreTrainedConfig, settings: TargetConfig, dtype: torch.dtype) -> int:
+    values = spec.vocab_size * spec.hidden_size
+    stays_narrow = settings.dtype == "auto" and values >= LARGE_MATRIX and config.dtype
+    value_bytes = min(dtype.itemsize, config.dtype.itemsize) if stays_narrow else dtype.itemsize
+    return values * value_bytes * (1 if getattr(config, "tie_word_embeddings", False) else 2)
 
 
 def _target_bits(settings: TargetConfig, device: torch.device, config: PreTrainedConfig, dtype_bits: int) -> float:

@@ -138,7 +138,7 @@ class DataStage:
         seconds = goal.seconds and goal.seconds * workspace.processes.count
         size = stored_bytes(spec, self.data, head.taps, expected_tokens(spec, self.data, device, rows, seconds))
         choice = choose_features(
-            size, self.folder, device, lambda: fits_beside_target(workspace, estimate(workspace, lambda _: head))
+            size, self.folder, device, lambda: fits_beside_target(workspace, estimate(workspace, lambda *_: head))
         )
         choice = workspace.processes.as_on_main(choice)
         log.info("Hidden states: %s. %s", choice.features, choice.reason)

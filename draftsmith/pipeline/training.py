@@ -58,10 +58,10 @@ def starting_head(workspace: Workspace, target: TargetSpec, supervised_tokens: i
     return warm_head(str(origin), target, asked)
 
 
-def sketch_head(workspace: Workspace, target: TargetSpec) -> Head:
+def sketch_head(workspace: Workspace, target: TargetSpec, supervised_tokens: int | None = None) -> Head:
     """The starting head without new weights, to check its options before any long work."""
     with torch.device("cpu" if workspace.settings.config.train.init_from or workspace.own_layer else "meta"):
-        return starting_head(workspace, target, supervised_tokens=None)
+        return starting_head(workspace, target, supervised_tokens)
 
 
 def make_data(workspace: Workspace, prompts: Iterable[Any] | None) -> DataSummary:
