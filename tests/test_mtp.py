@@ -100,7 +100,7 @@ def test_a_qwen_layer_is_its_block_between_offset_norms(qwen):
     states = norm(document.signals.features[:6, -1].float(), "pre_fc_norm_hidden")
     fused = (torch.cat([embedded, states], dim=1) @ stored["mtp.fc.weight"].T)[None]
     donor = AutoModelForCausalLM.from_pretrained(qwen / "donor").model
-    output = donor.layers[3](fused, position_embeddings=donor.rotary_emb(fused, torch.arange(6)[None]))
+    output = donor.layers[3](fused, position_embeddings=donor.rotary_emb(fused, torch.arange(6).expand(3, 1, -1)))
     expected = norm(output[0, -1], "norm") @ target.frozen.unembedding.T
     torch.testing.assert_close(training_logits(head, [document])[5, 0], expected, atol=2e-4, rtol=1e-3)
 

@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 import torch
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from serving import INTERCEPTED, ask, intercept, metric, serving, wait_for
 from tiny import STOP, TEMPLATE, reference, save_model
 
@@ -186,7 +187,7 @@ def test_reasoning_and_tool_calls_are_split_off(said, options, reasoning, conten
     request = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0}
     request |= options | INTERCEPTED
     # The client's own code joins the pieces of the stream.
-    joined = openai.lib.streaming.chat.ChatCompletionStreamState()
+    joined = ChatCompletionStreamState()
     for chunk in parsing.client.chat.completions.create(stream=True, **request):
         joined.handle_chunk(chunk)
     for reply in (parsing.client.chat.completions.create(**request), joined.current_completion_snapshot):

@@ -4,6 +4,7 @@ import json
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -23,7 +24,9 @@ def find_response_template(source: ModelSource, file: str | None) -> ResponseTem
     # Slow to import. It knows the templates of the families whose tokenizers ship none.
     from transformers.cli.serving.utils import get_response_template
 
-    template = read_json(Path(file).expanduser()) if file else get_response_template(source.tokenizer, source.config)
+    # Older versions of transformers take a model here, and newer ones its config.
+    model = SimpleNamespace(config=source.config, model_type=source.config.model_type)
+    template = read_json(Path(file).expanduser()) if file else get_response_template(source.tokenizer, model)
     try:
         return None if template is None else load_response_template(template)
     except ValueError as error:

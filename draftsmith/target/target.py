@@ -154,7 +154,10 @@ class Target(TargetInfo):
                 return backend
         fault = find_fault(check.on_chain)
         if fault:
-            raise UserError(f"draftsmith cannot verify drafts correctly on {name}: {fault}. Choose another model.")
+            raise UserError(
+                f"draftsmith cannot verify drafts correctly on {name}: {fault}. "
+                "Upgrade transformers, or choose another model."
+            )
         log.warning("%s decodes chains, not trees.", name)
         return None
 

@@ -85,6 +85,11 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.masked_fill_(visible, 0)[:, None]
 
 
+def position_ids_for(rotary: torch.nn.Module, positions: Tensor) -> Tensor:
+    """As a model's rotary embedding takes them. With M-RoPE, a text's position is the same on all three axes."""
+    return positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
+
+
 def capped(values: Tensor, cap: float | None) -> Tensor:
     """Gemma's soft cap on logits and on attention's scores."""
     return (values / cap).tanh() * cap if cap else values

@@ -13,7 +13,7 @@ from draftsmith.kernel import binding
 from draftsmith.kernel.binding import Storage
 from draftsmith.kernel.linear import PanelLinear, fuse
 from draftsmith.kernel.stack import KernelStack, LayerParts, Sizes
-from draftsmith.target.backends.base import Output, Segment, capped, rows_with_logits
+from draftsmith.target.backends.base import Output, Segment, capped, position_ids_for, rows_with_logits
 from draftsmith.target.backends.families import FAMILIES
 from draftsmith.target.backends.feed_forward import GATES, activation_of
 from draftsmith.target.backends.kernel_cache import KernelCache, run_stack
@@ -117,8 +117,9 @@ class LlamaCpuBackend:
             layer.window = window or 0
 
     def _rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        position_ids = position_ids_for(self.body.rotary_emb, positions)
         # The first argument gives only the dtype and the device of the tables.
-        rotary = functools.partial(self.body.rotary_emb, positions.float(), positions[None])
+        rotary = functools.partial(self.body.rotary_emb, positions.float(), position_ids)
         if not self.rope_types:
             return rotary()
         cos, sin = zip(*map(rotary, self.rope_types), strict=True)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from draftsmith.kernel.linear import FrozenLinear, fuse
 from draftsmith.target.backends import graphs
 from draftsmith.target.backends.attention import Attention
-from draftsmith.target.backends.base import Output, Segment, capped, rows_with_logits, stack_features
+from draftsmith.target.backends.base import Output, Segment, capped, position_ids_for, rows_with_logits, stack_features
 from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
 from draftsmith.target.backends.feed_forward import GATES, GatedMlp, activation_of, experts_can_be_captured
 from draftsmith.target.backends.fused import Operators
@@ -254,9 +254,10 @@ class LlamaTorchBackend:
 
     def _rotary_tables(self, state: Tensor, positions: Tensor) -> dict[str, Tensor]:
         """For each type of attention layer, cosines and sines as `[rows, 2, rotated size]`."""
+        position_ids = position_ids_for(self.body.rotary_emb, positions)
 
         def tables(*layer_type: str) -> Tensor:
-            cos, sin = self.body.rotary_emb(state, positions[None], *layer_type)  # each [1, rows, size]
+            cos, sin = self.body.rotary_emb(state, position_ids, *layer_type)  # each [1, rows, size]
             cos_sin = torch.stack([cos[0], sin[0]], dim=1)
             return cos_sin.repeat(1, 1, 2) if self.family.half_rope_tables else cos_sin
 

@@ -40,7 +40,7 @@ class ChainSession(Session):
             self.tokens += tokens
         else:
             self.take_chain(feed)
-            self.cache.activate_past_recording(recurrent_states_to_keep=len(tokens))
+            _record_past(self.cache, len(tokens))
         output = call_model(self.model, torch.tensor([tokens]), self.cache, self.pool.layers, feed.logit_rows)
         if self.recording and not self.pending:
             self.cache.crop(0)  # This removes no token, and drops the recorded states.
@@ -94,7 +94,7 @@ class ChainPool(SessionPool):
             session.take_chain(feed, padding=columns - len(feed.tokens))
 
         cache = stack_caches([session.cache for session in sessions], lengths)
-        cache.activate_past_recording(recurrent_states_to_keep=columns)
+        _record_past(cache, columns)
         device = self.model.device
         # [sequences, longest + columns], and below 0 for the padding before a shorter sequence
         positions = torch.tensor(lengths, device=device)[:, None] + torch.arange(-max(lengths), columns, device=device)
@@ -114,6 +114,12 @@ class ChainPool(SessionPool):
     def keep(self, paths: list[tuple[Session, list[int]]]) -> None:
         for session, path in paths:
             session.keep(path)
+
+
+def _record_past(cache: DynamicCache, tokens: int) -> None:
+    """Older versions of transformers keep no recurrent states, so a model that has such fails its self-check there."""
+    keeps_states = "recurrent_states_to_keep" in inspect.signature(cache.activate_past_recording).parameters
+    cache.activate_past_recording(**{"recurrent_states_to_keep": tokens} if keeps_states else {})
 
 
 def _is_chain(feed: Feed) -> bool:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, cache_utils
+from transformers import DynamicCache
 
 #: A recurrent layer's dictionaries of tensors, which have a row for each sequence.
 STATES = ("conv_states", "recurrent_states")
 #: Other kinds of layer hold further tensors, which a short check might not reach.
 STACKABLE = (
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.LinearAttentionLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.DummyLayer,
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "DummyLayer",
 )
 
 
@@ -52,7 +52,7 @@ def stack_caches(caches: list[DynamicCache], lengths: list[int]) -> DynamicCache
     stacked.layers = []
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         layer = _twin(layers[longest])
-        if type(layer) not in STACKABLE:
+        if type(layer).__name__ not in STACKABLE:
             raise NotImplementedError(f"its cache has a {type(layer).__name__}")
         if _has_keys(layer):
             layer.keys = _stack_padded([one.keys for one in layers])
