@@ -145,3 +145,9 @@ def test_a_short_run_on_a_real_model(tmp_path, cli):
     decoder = draftsmith.load(name, tmp_path / "head", nodes=16, dtype="float32")
     output = decoder.generate([{"role": "user", "content": "What is the sea made of?"}], max_new_tokens=48)
     assert output.acceptance_length > 1.15 and "sea" in output.text
+
+
+def test_optional_libraries_are_imported_only_when_used():
+    optional = "{'datasets', 'peft', 'wandb', 'fastapi'}"
+    program = f"import sys, draftsmith.cli.commands; print({optional} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -103,6 +103,14 @@ def test_greedy_output_is_that_of_generate_alone_and_in_a_batch(kind, caplog):
     assert "failed" not in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "gemma3_text"])
+def test_a_quantised_model_of_another_family_still_verifies_trees(kind, tmp_path):
+    folder = save_model(tmp_path, kind, initializer_range=0.05)
+    decoder = draftsmith.load(folder, lookup=True, nodes=6, dtype="float32", quantization="int8")
+    assert decoder._target.runtime == "tuned, int8"
+    assert len(decoder.generate(tokens(9, 0) * 2, 4).tokens) == 4
+
+
 def test_chains_share_a_pass():
     target = family("lfm2")
     engine = Engine(target.pool(), TreeProposer([], TreeConfig(1)))

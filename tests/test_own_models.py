@@ -84,6 +84,15 @@ def test_the_templates_end_of_turn_joins_the_stop_tokens(template, added):
     assert Chat(tokenizer).with_end_of_turn({STOP}) == {STOP, *tokenizer.convert_tokens_to_ids(added)}
 
 
+def test_the_token_after_the_last_tool_call_stops_an_answer_too():
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function.arguments }}<end>{% endfor %}"
+    closing = "{{ '<call>' if m.tool_calls else '</s>' }}"
+    turn = f"<{{{{ m.role }}}}>{{{{ m.content }}}}{calls}{closing}"
+    tokenizer = make_tokenizer(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    tokenizer.add_tokens(["<end>", "<call>"], special_tokens=True)
+    assert Chat(tokenizer).with_end_of_turn({STOP}) == {STOP, tokenizer.convert_tokens_to_ids("<call>")}
+
+
 def save_adapter(folder, base, **options):
     """An adapter that was trained with two added tokens. Returns the model that it makes."""
     model = make_model()

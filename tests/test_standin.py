@@ -116,6 +116,16 @@ def test_a_greedy_round_replays_two_graphs_and_waits_twice(gpu, on_gpu, target, 
     assert requests[-1].tokens[13:] == reference(on_gpu.model, requests[-1].tokens[:13], 24)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text", "gemma4_unified_text"])
+def test_other_families_verify_under_graphs(gpu, kind, caplog):
+    model = make_model(kind).to("cuda")
+    decoder = draftsmith.load(model, lookup=True, nodes=4, tokenizer=make_tokenizer())
+    with gpu.counting() as counts:
+        output = decoder.generate(PROMPT, 40)
+    assert counts["replays"] >= output.rounds - 1 and counts["captures"] <= 2 and "failed" not in caplog.text
+    assert output.tokens == reference(make_model(kind), PROMPT, 40)
+
+
 def test_online_features_take_one_pass_and_stay_on_the_device(gpu, on_gpu, monkeypatch):
     documents = [Document(row, [row] * (60 + row), [False] * 20 + [True] * (40 + row)) for row in range(8)]
     annotator = Annotator(on_gpu, (1, 2), top_k=4)

@@ -33,8 +33,12 @@ def folder_with_layer(model: str) -> Path | None:
 
 def shipped_layer(target: TargetSpec) -> Path | None:
     """The folder of the target, if its own files hold a layer."""
-    has_files = target.model != UNNAMED and not is_gguf(target.model)
-    return folder_with_layer(target.model) if has_files and target.model_type in FAMILIES else None
+    if target.model == UNNAMED or is_gguf(target.model) or target.model_type not in FAMILIES:
+        return None
+    try:
+        return folder_with_layer(target.model)
+    except OSError:  # A model in memory may have no files, and other heads need none.
+        return None
 
 
 def find_own_layer(target: TargetSpec) -> Path:
