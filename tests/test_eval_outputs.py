@@ -73,7 +73,7 @@ def test_answers_of_one_token_have_no_speed(target, tmp_path):
 
 
 def test_a_target_that_verifies_only_chains_is_labelled_so(tmp_path):
-    (entry,) = run(make_target("qwen3_5_text"), tmp_path).results
+    (entry,) = run(make_target("qwen3_5_text", "generic"), tmp_path).results
     assert (entry.name, entry.tree_kind) == ("lookup, chain of 3 nodes", "chain")
     assert "drafts: chains;" in (tmp_path / "report.html").read_text()
 

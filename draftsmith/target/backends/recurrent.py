@@ -118,7 +118,7 @@ class ChainPool(SessionPool):
 
 def _record_past(cache: DynamicCache, tokens: int) -> None:
     """Older versions of transformers keep no recurrent states, so a model that has such fails its self-check there."""
-    keeps_states = "recurrent_states_to_keep" in inspect.signature(cache.activate_past_recording).parameters
+    keeps_states = hasattr(cache, "get_recurrent_states_to_keep")
     cache.activate_past_recording(**{"recurrent_states_to_keep": tokens} if keeps_states else {})
 
 
