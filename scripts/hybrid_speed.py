@@ -27,14 +27,15 @@ SHAPE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "eos_token_i
 PARENTS = {"One token": [-1], "A chain of 8": list(range(-1, 7)), "A tree of 8": [-1, 0, 0, 0, 1, 1, 2, 4]}
 CONTEXT = 256
 REPEATS = 12
+PROMPTS = Path(__file__).with_name("validation.jsonl")
+ANSWER_TOKENS = 32
 
 
-def data_rate(checkout: Path, model: Path, budget: str) -> float:
-    """Supervised tokens a second, with that checkout's default settings."""
+def data_rate(checkout: Path, model: Path, rows: int) -> float:
+    """Supervised tokens a second. Both checkouts answer the same prompts to the end, so no deadline favours one."""
     with tempfile.TemporaryDirectory() as folder:
-        in_checkout(
-            checkout, "-m", "draftsmith", "data", f"target.name={model}", f"budget={budget}", f"output_dir={folder}"
-        )
+        work = [f"data.path={PROMPTS}", f"data.rows={rows}", f"data.max_new_tokens={ANSWER_TOKENS}"]
+        in_checkout(checkout, "-m", "draftsmith", "data", f"target.name={model}", *work, f"output_dir={folder}")
         store = Store(Path(folder, "data"))
         return store.counts()["supervised_tokens"] / store.seconds
 
@@ -58,7 +59,7 @@ def pass_costs(model: Path, runtime: str) -> list[object]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("--budget", default="1m")
+    parser.add_argument("--rows", type=int, default=16)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch)
@@ -67,5 +68,5 @@ if __name__ == "__main__":
         AutoTokenizer.from_pretrained(SMALL).save_pretrained(model)
         costs = [pass_costs(model, runtime) for runtime in ("auto", "eager")]
         print_table(["Runtime", *(f"{name}, ms" for name in PARENTS), "Tree over chain"], costs)
-        theirs, ours = (data_rate(one, model, options.budget) for one in (options.checkout, Path(__file__).parents[1]))
+        theirs, ours = (data_rate(one, model, options.rows) for one in (options.checkout, Path(__file__).parents[1]))
         print_table(["Their supervised tokens/s", "Ours", "Ratio"], [[theirs, ours, ours / theirs]])

@@ -151,3 +151,9 @@ def test_optional_libraries_are_imported_only_when_used():
     optional = "{'datasets', 'peft', 'wandb', 'fastapi'}"
     program = f"import sys, draftsmith.cli.commands; print({optional} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_program_that_ends_with_a_live_decoder_ends_quietly(model_dir):
+    program = f"import draftsmith; decoder = draftsmith.load({str(model_dir)!r}); decoder.generate([3, 4, 5], 40)"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Traceback" not in ended.stderr

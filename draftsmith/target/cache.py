@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -152,8 +153,10 @@ class PageTable:
         self.page_rows = cache.page_rows
         self.pages: list[int] = []
 
-    def __del__(self) -> None:
-        self.cache.release(self.pages)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As Python exits, this module's globals may be gone already.
+        if not exiting():
+            self.cache.release(self.pages)
 
     def prepare(self, start: int, end: int) -> None:
         """Make the rows from `start` to `end` ready to be written."""
