@@ -121,6 +121,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if min(arguments.prompts, arguments.stores) < 3:
+        parser.error("--prompts and --stores must be at least 3: one warms up, and an interval needs two")
     if arguments.serve:
         serve(arguments.model, str(arguments.head))
     else:

@@ -8,6 +8,7 @@ missing is reported. On Debian: apt-get install clang libomp-dev g++-aarch64-lin
 
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -84,6 +85,11 @@ if __name__ == "__main__":
             rows.append([name, "", "", f"needs {missing[0]}"])
             continue
         with tempfile.TemporaryDirectory() as folder:
-            rows.append([name, *check(compiler, runner, Path(folder))])
+            try:
+                rows.append([name, *check(compiler, runner, Path(folder))])
+            except subprocess.CalledProcessError as error:
+                if runner or error.returncode != -signal.SIGILL:
+                    raise
+                rows.append([name, "", "", "needs another processor"])
     print_table(["Build", "Largest difference", "Rows alike in any batch", "Result"], rows)
     sys.exit(any(row[-1] == "FAILED" for row in rows))

@@ -149,8 +149,8 @@ struct AttentionTask {
                 }
             }
             auto store_scores = [&](Int query, Floats low, Floats high) {
-                at(scores + query * stride + column) = capped(low * scale, cap);
-                at(scores + query * stride + column + LANES) = capped(high * scale, cap);
+                store(scores + query * stride + column, capped(low * scale, cap));
+                store(scores + query * stride + column + LANES, capped(high * scale, cap));
             };
             float_panel<false>(gathered, head_dim, queries, cached.key(column), PAGE_ROWS, /* length */ head_dim,
                                /* ahead */ cached.value(column), PANEL * sizeof(float), store_scores);
@@ -171,8 +171,8 @@ struct AttentionTask {
         for (Int column = first_column; column < end_column; column += PANEL) {
             auto store_result = [&](Int query, Floats low, Floats high) {
                 const Int head = (chunk.first_row + query / group) * model.heads + kv_head * group + query % group;
-                at(output + head * model.head_dim + column) = low / weight_sums[query];
-                at(output + head * model.head_dim + column + LANES) = high / weight_sums[query];
+                store(output + head * model.head_dim + column, low / weight_sums[query]);
+                store(output + head * model.head_dim + column + LANES, high / weight_sums[query]);
             };
             for (Int tile = 0; tile < tiles; tile++) {
                 const Int first_query = queries * tile / tiles;

@@ -23,8 +23,8 @@ static void norm_and_rotate(float* head, const float* norm, const Model& model, 
     for (; i + LANES <= half; i += LANES) {
         const Floats first = at(head + i);
         const Floats second = at(head + half + i);
-        at(head + i) = first * at(cos + i) - second * at(sin + i);
-        at(head + half + i) = second * at(cos + i) + first * at(sin + i);
+        store(head + i, first * at(cos + i) - second * at(sin + i));
+        store(head + half + i, second * at(cos + i) + first * at(sin + i));
     }
     for (; i < half; i++) {
         const float first = head[i];
@@ -91,7 +91,7 @@ static void gate_attention(const Model& model, const Layer& layer, const float* 
     for (Int row = 0; row < rows; row++) {
         const float* gates = qkv + row * layer.qkv.outputs + size + 2 * model.kv_heads * model.head_dim;
         for (Int i = 0; i < size; i += LANES) {
-            at(attended + row * size + i) *= sigmoid(at(gates + i));
+            store(attended + row * size + i, at(attended + row * size + i) * sigmoid(at(gates + i)));
         }
     }
 }
@@ -99,7 +99,7 @@ static void gate_attention(const Model& model, const Layer& layer, const float* 
 // Writes activation(gate) * up to `output` [rows][MLP width]. Each panel gives one vector of it.
 static void project_gated(const Model& model, const Layer& layer, const float* input, Int rows, float* output) {
     multiply(layer.gate_up, input, rows, [&](Int row, Int column, Floats gate, Floats up) {
-        at(output + row * layer.down.inputs + column / 2) = (model.gelu ? gelu(gate) : silu(gate)) * up;
+        store(output + row * layer.down.inputs + column / 2, (model.gelu ? gelu(gate) : silu(gate)) * up);
     });
 }
 
@@ -116,7 +116,7 @@ static void add_to_states(const Model& model, const Pass& pass, const Matrix& ma
         float* update = spare + row * model.width;
         rms_norm(update, norm, model.width, model.epsilon, update);
         for (Int i = 0; i < model.width; i += LANES) {
-            at(pass.hidden + row * model.width + i) += at(update + i);
+            store(pass.hidden + row * model.width + i, at(pass.hidden + row * model.width + i) + at(update + i));
         }
     }
 }

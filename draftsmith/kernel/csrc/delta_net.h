@@ -24,7 +24,7 @@ static inline float softplus(float x) {
 // `sums` += `factor` * `values`, for a multiple of LANES.
 static inline void add_scaled(float* sums, float factor, const float* values, Int size) {
     for (Int i = 0; i < size; i += LANES) {
-        at(sums + i) += factor * at(values + i);
+        store(sums + i, at(sums + i) + factor * at(values + i));
     }
 }
 
@@ -104,17 +104,17 @@ class DeltaNetLayer {
             const float* inputs = recorded_inputs(*row.segment, source);
             const float* weights = layer.delta_net.convolution + tap * channels;
             for (Int i = 0; i < channels; i += LANES) {
-                at(mixed + i) += at(inputs + i) * at(weights + i);
+                store(mixed + i, at(mixed + i) + at(inputs + i) * at(weights + i));
             }
             source = previous(*row.segment, source);
         }
         for (Int i = 0; i < channels; i += LANES) {
-            at(mixed + i) = silu(at(mixed + i));
+            store(mixed + i, silu(at(mixed + i)));
         }
         for (float* probe = mixed; probe < mixed + 2 * key_width; probe += key_size) {
             const float scale = 1.f / std::sqrt(dot(probe, probe, key_size) + UNIT_EPSILON);
             for (Int i = 0; i < key_size; i += LANES) {
-                at(probe + i) *= scale;
+                store(probe + i, at(probe + i) * scale);
             }
         }
     }
@@ -127,7 +127,7 @@ class DeltaNetLayer {
         }
         const float kept = decay(log_decay);
         for (Int i = 0; i < key_size * value_size; i += LANES) {
-            at(folded + i) = kept * at(matrix + i);
+            store(folded + i, kept * at(matrix + i));
         }
         log_decay = 0;
         for (Int row = end - 1; row >= begin; row--) {
@@ -168,12 +168,12 @@ class DeltaNetLayer {
                 std::copy_n(source + key_head * key_size, key_size, probes + probe * key_size);
             }
             for (Int column = 0; column < value_size; column += PANEL) {
-                auto store = [&](Int probe, Floats low, Floats high) {
-                    at(reads + probe * value_size + column) = low;
-                    at(reads + probe * value_size + column + LANES) = high;
+                auto keep = [&](Int probe, Floats low, Floats high) {
+                    store(reads + probe * value_size + column, low);
+                    store(reads + probe * value_size + column + LANES, high);
                 };
                 float_panel<FLOAT32>(probes, key_size, 2 * rows, matrix + column, value_size, /* length */ key_size,
-                                     /* ahead */ next_head + column * key_size, PANEL * sizeof(float), store);
+                                     /* ahead */ next_head + column * key_size, PANEL * sizeof(float), keep);
             }
 
             for (Int row = 0; row < rows; row++) {
@@ -215,13 +215,13 @@ class DeltaNetLayer {
         const float own_score = dot(key, query, key_size);
         const float scale = 1.f / std::sqrt(float(key_size));
         for (Int i = 0; i < value_size; i += LANES) {
-            at(written + i) = rate * (at(written + i) - weight * at(reads + value_size + i));
-            at(result + i) = scale * (at(result + i) + weight * at(reads + i) + own_score * at(written + i));
+            store(written + i, rate * (at(written + i) - weight * at(reads + value_size + i)));
+            store(result + i, scale * (at(result + i) + weight * at(reads + i) + own_score * at(written + i)));
         }
 
         rms_norm(result, weights.norm, value_size, model.epsilon, result);
         for (Int i = 0; i < value_size; i += LANES) {
-            at(result + i) *= silu(at(gates + i));
+            store(result + i, at(result + i) * silu(at(gates + i)));
         }
     }
 };

@@ -67,7 +67,7 @@ static void pack_strip(const Factor& factor, Int first, Int length, Pair* panels
     for (Int k = 0; k < length; k++) {
         const float* values = values_at(k);
         for (Int line = 0; line < padded_lines; line += LANES) {
-            at(sums_of_squares + line) += at(values + line) * at(values + line);
+            store(sums_of_squares + line, at(sums_of_squares + line) + at(values + line) * at(values + line));
         }
     }
     float inverse_scales[STRIP];
@@ -112,8 +112,8 @@ static void pack_rows(const Factor& factor, Int length, Pair* rows, float* scale
 // Writes the first `columns` of a panel's results, or adds them to what is there.
 static inline void store_results(float* output, Int columns, bool add, Floats low, Floats high) {
     if (columns == PANEL) {
-        at(output) = add ? at(output) + low : low;
-        at(output + LANES) = add ? at(output + LANES) + high : high;
+        store(output, add ? at(output) + low : low);
+        store(output + LANES, add ? at(output + LANES) + high : high);
         return;
     }
     for (Int column = 0; column < columns; column++) {

@@ -45,12 +45,13 @@ typedef int16_t HalfShorts __attribute__((vector_size(VECTOR_BYTES / 2), aligned
 constexpr float ROUNDER = 12582912.f;
 
 // The LANES floats from `address` on.
-static inline Floats& at(float* address) {
-    return *reinterpret_cast<Floats*>(address);
-}
-
 static inline Floats at(const float* address) {
     return *reinterpret_cast<const Floats*>(address);
+}
+
+// Not a reference from `at`: clang assumes that a returned reference is aligned to the whole vector.
+static inline void store(float* address, Floats values) {
+    *reinterpret_cast<Floats*>(address) = values;
 }
 
 static inline Floats to_floats(Ints integers) {
@@ -169,7 +170,7 @@ static inline float dot(const float* left, const float* right, Int size) {
 static void rms_norm(const float* input, const float* weight, Int size, float epsilon, float* output) {
     const float scale = 1.f / std::sqrt(dot(input, input, size) / size + epsilon);
     for (Int i = 0; i < size; i += LANES) {
-        at(output + i) = at(input + i) * scale * at(weight + i);
+        store(output + i, at(input + i) * scale * at(weight + i));
     }
 }
 
@@ -195,7 +196,7 @@ static SoftmaxTotals unnormalised_softmax(float* scores, Int size) {
     Floats sums = {};
     for (Int i = 0; i < size; i += LANES) {
         const Floats weights = exponential(at(scores + i) - max_score);
-        at(scores + i) = weights;
+        store(scores + i, weights);
         sums += weights;
     }
     return {max_score, sum_lanes(sums)};
