@@ -116,7 +116,7 @@ static void add_to_states(const Model& model, const Pass& pass, const Matrix& ma
         float* update = spare + row * model.width;
         rms_norm(update, norm, model.width, model.epsilon, update);
         for (Int i = 0; i < model.width; i += LANES) {
-            store(pass.hidden + row * model.width + i, at(pass.hidden + row * model.width + i) + at(update + i));
+            add_to(pass.hidden + row * model.width + i, at(update + i));
         }
     }
 }

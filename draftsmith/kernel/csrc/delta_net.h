@@ -24,7 +24,7 @@ static inline float softplus(float x) {
 // `sums` += `factor` * `values`, for a multiple of LANES.
 static inline void add_scaled(float* sums, float factor, const float* values, Int size) {
     for (Int i = 0; i < size; i += LANES) {
-        store(sums + i, at(sums + i) + factor * at(values + i));
+        add_to(sums + i, factor * at(values + i));
     }
 }
 
@@ -104,7 +104,7 @@ class DeltaNetLayer {
             const float* inputs = recorded_inputs(*row.segment, source);
             const float* weights = layer.delta_net.convolution + tap * channels;
             for (Int i = 0; i < channels; i += LANES) {
-                store(mixed + i, at(mixed + i) + at(inputs + i) * at(weights + i));
+                add_to(mixed + i, at(inputs + i) * at(weights + i));
             }
             source = previous(*row.segment, source);
         }
@@ -168,12 +168,12 @@ class DeltaNetLayer {
                 std::copy_n(source + key_head * key_size, key_size, probes + probe * key_size);
             }
             for (Int column = 0; column < value_size; column += PANEL) {
-                auto keep = [&](Int probe, Floats low, Floats high) {
+                auto store_reads = [&](Int probe, Floats low, Floats high) {
                     store(reads + probe * value_size + column, low);
                     store(reads + probe * value_size + column + LANES, high);
                 };
                 float_panel<FLOAT32>(probes, key_size, 2 * rows, matrix + column, value_size, /* length */ key_size,
-                                     /* ahead */ next_head + column * key_size, PANEL * sizeof(float), keep);
+                                     /* ahead */ next_head + column * key_size, PANEL * sizeof(float), store_reads);
             }
 
             for (Int row = 0; row < rows; row++) {

@@ -173,7 +173,7 @@ static void project(const Matrix& matrix, const float* input, Int rows, float* o
 static void project_and_add(const Matrix& matrix, const float* input, Int rows, float* output) {
     multiply(matrix, input, rows, [&](Int row, Int column, Floats low, Floats high) {
         float* results = output + row * matrix.outputs + column;
-        store(results, at(results) + low);
-        store(results + LANES, at(results + LANES) + high);
+        add_to(results, low);
+        add_to(results + LANES, high);
     });
 }

@@ -67,7 +67,7 @@ static void pack_strip(const Factor& factor, Int first, Int length, Pair* panels
     for (Int k = 0; k < length; k++) {
         const float* values = values_at(k);
         for (Int line = 0; line < padded_lines; line += LANES) {
-            store(sums_of_squares + line, at(sums_of_squares + line) + at(values + line) * at(values + line));
+            add_to(sums_of_squares + line, at(values + line) * at(values + line));
         }
     }
     float inverse_scales[STRIP];

@@ -54,6 +54,10 @@ static inline void store(float* address, Floats values) {
     *reinterpret_cast<Floats*>(address) = values;
 }
 
+static inline void add_to(float* address, Floats values) {
+    store(address, at(address) + values);
+}
+
 static inline Floats to_floats(Ints integers) {
     return __builtin_convertvector(integers, Floats);
 }
