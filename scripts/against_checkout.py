@@ -15,7 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-PROMPTS = Path(__file__).with_name("validation.jsonl")
 DECODERS = {
     "Decoding, plain": {},
     "Decoding, head and lookup, 4 nodes": {"lookup": True, "nodes": 4},
@@ -90,11 +89,11 @@ def compare(title: str, workers: list[Worker], jobs: list, run) -> list[object]:
 
 
 def race(options: argparse.Namespace, scratch: Path) -> None:
-    from common import print_table
+    from common import VALIDATION_PROMPTS, print_table
 
     checkouts = {"ours": Path(__file__).parents[1], "theirs": options.checkout}
     workers = [Worker(path, options.model, options.head, scratch / name) for name, path in checkouts.items()]
-    prompts = [json.loads(line)["prompt"] for line in PROMPTS.read_text().splitlines()][: options.prompts]
+    prompts = [json.loads(line)["prompt"] for line in VALIDATION_PROMPTS.read_text().splitlines()][: options.prompts]
     for worker in workers:
         worker.ask(decoder="Decoding, plain", prompt="Hello", tokens=1)  # it has loaded
     rows = []

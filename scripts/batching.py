@@ -11,13 +11,12 @@ import random
 import time
 from pathlib import Path
 
-from common import print_table
+from common import VALIDATION_PROMPTS, print_table
 
 import draftsmith
 from draftsmith.decode.params import SamplingParams
 from draftsmith.decode.scheduler import Limits
 
-PROMPTS = Path(__file__).with_name("validation.jsonl")
 ARRIVALS_PER_STEP = 0.5
 ABORTS_PER_STEP = 0.08
 
@@ -77,7 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-new-tokens", type=int, default=128)
     options = parser.parse_args()
     decoder = draftsmith.load(head=options.head, lookup=True, dtype="float32")
-    prompts = [json.loads(line)["prompt"] for line in PROMPTS.read_text().splitlines()]
+    prompts = [json.loads(line)["prompt"] for line in VALIDATION_PROMPTS.read_text().splitlines()]
     # The file is sorted by kind, and every third prompt covers them all.
     row = race(decoder, prompts[::3][: options.batch], options.max_new_tokens)
     print_table(["As a batch, tokens/s", "One at a time", "Ratio", "The same tokens"], [row])

@@ -12,6 +12,7 @@ from draftsmith.eval.results import Results
 from draftsmith.layout import RunFolder
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VALIDATION_PROMPTS = Path(__file__).with_name("validation.jsonl")
 MT_BENCH_ROWS = 20  # the first rows of the standard slice
 
 

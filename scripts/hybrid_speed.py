@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
-from common import SMALL, in_checkout, print_table
+from common import SMALL, VALIDATION_PROMPTS, in_checkout, print_table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from draftsmith.data.store import Store
@@ -27,14 +27,13 @@ SHAPE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "eos_token_i
 PARENTS = {"One token": [-1], "A chain of 8": list(range(-1, 7)), "A tree of 8": [-1, 0, 0, 0, 1, 1, 2, 4]}
 CONTEXT = 256
 REPEATS = 12
-PROMPTS = Path(__file__).with_name("validation.jsonl")
 ANSWER_TOKENS = 32
 
 
 def data_rate(checkout: Path, model: Path, rows: int) -> float:
     """Supervised tokens a second. Both checkouts answer the same prompts to the end, so no deadline favours one."""
     with tempfile.TemporaryDirectory() as folder:
-        work = [f"data.path={PROMPTS}", f"data.rows={rows}", f"data.max_new_tokens={ANSWER_TOKENS}"]
+        work = [f"data.path={VALIDATION_PROMPTS}", f"data.rows={rows}", f"data.max_new_tokens={ANSWER_TOKENS}"]
         in_checkout(checkout, "-m", "draftsmith", "data", f"target.name={model}", *work, f"output_dir={folder}")
         store = Store(Path(folder, "data"))
         return store.counts()["supervised_tokens"] / store.seconds

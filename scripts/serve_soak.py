@@ -13,10 +13,10 @@ from pathlib import Path
 
 import httpx
 import psutil
-from common import print_table
+from common import VALIDATION_PROMPTS, print_table
 from servers import serve
 
-PROMPTS = [json.loads(line)["prompt"] for line in Path(__file__).with_name("validation.jsonl").read_text().splitlines()]
+PROMPTS = [json.loads(line)["prompt"] for line in VALIDATION_PROMPTS.read_text().splitlines()]
 SYSTEM = "You answer questions for the customers of a small shop. Be brief, be polite, and never guess. " * 4
 SAMPLING = [
     {"temperature": 0},

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import torch
+from common import VALIDATION_PROMPTS
 
 from draftsmith import Run
 from draftsmith.conf.values import from_command_line
@@ -18,7 +19,6 @@ from draftsmith.heads.folder import load_head
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.validation import TREE, acceptance_length
 
-PROMPTS = Path(__file__).with_name("validation.jsonl")
 TOKENS = 96
 
 
@@ -29,7 +29,7 @@ class Trials:
         self.store = store
         self.out = out
         target = Store(store).spec
-        settings = {"target.adapter": target.adapter, "data.path": PROMPTS, "data.max_new_tokens": TOKENS}
+        settings = {"target.adapter": target.adapter, "data.path": VALIDATION_PROMPTS, "data.max_new_tokens": TOKENS}
         answers = Store(Run(out / "validation", target.model, settings=settings).make_data().folder)
         self.data = TrainingData(answers, StoredFeatures(answers), torch.device("cpu"))
         self.documents = self.data.features.fetch(answers.entries)
