@@ -1,5 +1,7 @@
 """How much memory a device has free, and what to change when it runs out."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,6 +32,12 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     free, _ = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def release_freed_memory() -> None:
+    """Hand back to the system what glibc keeps in the holes of its heaps. Other allocators do so by themselves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

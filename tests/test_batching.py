@@ -252,3 +252,27 @@ def test_generate_batch_gives_what_generate_gives(model_dir, trained):
 def test_generate_batch_names_the_wrong_prompt(prompts, message):
     with pytest.raises(draftsmith.UserError, match=message):
         draftsmith.load(make_model(), tokenizer=make_tokenizer()).generate_batch(prompts)
+
+
+@pytest.mark.parametrize(("load", "head_works"), [(2, True), (24, False)])
+def test_under_load_the_head_does_not_even_read_the_prompts(target, load, head_works):
+    """Here 8 rows cost what one does, and each further row nearly as much as any."""
+    costs = Costs([1, 8, 64], [1.0, 1.0, 7.5], level=0.05, nodes=4)
+    drafters = [DrafterWeights(target, DrafterSpec(make_head(target, "eagle3"))).drafter("head")]
+    proposer = TreeProposer(drafters, TreeConfig(), costs, batch_costs=lambda: BatchCosts(costs, 0.0, 0.005))
+    engine = Engine(target.pool(proposer.taps), proposer, Limits(sequences=load))
+    prompts = [[7] * 20 + [number, 1] for number in range(load)]
+    sequences = [greedy(prompt, 12) for prompt in prompts]
+    for sequence in sequences:
+        engine.add(sequence)
+    for _ in range(3):
+        engine.step()
+    assert (sequences[-1].drafting.drafters[0].length > 0) == head_works
+
+    # When the load falls, it catches up on all that it has missed, the shared prefix included.
+    *others, last = sequences
+    for sequence in others:
+        engine.abort(sequence)
+    list(engine.run([]))
+    assert last.drafting.drafters[0].length > len(prompts[-1])
+    assert last.tokens[22:] == reference(target.model, prompts[-1], 12, eos_token_id=None)

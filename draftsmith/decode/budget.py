@@ -43,6 +43,18 @@ class Budget:
             return MOST_DRAFTS
         return math.ceil(1 / cheapest)
 
+    @property
+    def pays_for_networks(self) -> bool:
+        """Whether a batch gains by a drafter that costs time. One sequence alone is left to its pacer.
+
+        A first guess is about as likely to have one probability as another, and is verified only if that exceeds the
+        price of its place. So on average it saves (1 - price)^2 / 2.
+        """
+        if self.sequences == 1 or not self.place_prices:
+            return True
+        price = min(1.0, *self.place_prices[: self.sequences])
+        return (1 - price) ** 2 / 2 >= self.draft_row + self.draft_pass / self.sequences
+
     def affordable(self, worths: Worths) -> tuple[list[int], float]:
         """How many drafts of each tree are worth their places, and what a further draft must be worth to get in."""
         ranked = _ranked(worths)

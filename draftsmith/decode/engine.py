@@ -129,8 +129,9 @@ class Engine:
                 part.sequence.capture(_signals(part, logits), part.start)
         for part, proposal in zip(trees, proposals, strict=True):
             part.sequence.drafting.record(proposal, len(part.rows))
-        for part in prompts:
-            part.sequence.drafting.catch_up()
+        if prompts and self.proposer.runs_networks(self.scheduler.load):
+            for part in prompts:
+                part.sequence.drafting.catch_up()
 
         seconds = steady_clock() - started_at
         for part in prompts:

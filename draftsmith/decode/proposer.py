@@ -113,9 +113,14 @@ class TreeProposer:
         if not self.drafters or not wishes:
             return [Proposal(Tree.root_only(wish.root)) for wish in wishes]
         sampled = [self._sampled_draft(wish) for wish in wishes]
-        builders = [self._builder(wish) for wish, tree in zip(wishes, sampled, strict=True) if tree is None]
+        unsampled = [wish for wish, tree in zip(wishes, sampled, strict=True) if tree is None]
+        builders = [self._builder(wish, len(wishes)) for wish in unsampled]
         grown = iter(self._grow(builders, len(wishes), prompt_rows) if builders else [])
         return [next(grown) if tree is None else Proposal(tree) for tree in sampled]
+
+    def runs_networks(self, sequences: int) -> bool:
+        """Whether a head or a draft model works while this many sequences decode. Under load they rest."""
+        return self.costs is None or self._budget(self.costs, sequences, prompt_rows=0).pays_for_networks
 
     def _sampled_draft(self, wish: Wish) -> Tree | None:
         """A draft that the rule draws itself. It is not paced, so a seed gives the same text under any load."""
@@ -124,13 +129,13 @@ class TreeProposer:
         depth = min(wish.room, self.max_depth, self.size - 1)
         return self.rule.sample_draft(wish.drafting.drafters, depth, wish.sampler)
 
-    def _builder(self, wish: Wish) -> TreeBuilder:
+    def _builder(self, wish: Wish, sequences: int) -> TreeBuilder:
         limits = TreeLimits(self.size, self.branches, min(wish.room, self.max_depth))
         drafters = wish.drafting.drafters
         pacer = wish.drafting.pacer
         if pacer is None:
             return TreeBuilder(wish.root, drafters, limits, self.paths)
-        if pacer.backoff.paused:
+        if pacer.backoff.paused or not self.runs_networks(sequences):
             drafters = [drafter for drafter in drafters if drafter.free]
         return TreeBuilder(wish.root, drafters, limits, step_price=pacer.step_price())
 

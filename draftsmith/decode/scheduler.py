@@ -55,6 +55,11 @@ class Scheduler:
         self._headroom = proposer.size + 2 * PAGE_ROWS
         pool.expect_remembered(limits.remembered)
 
+    @property
+    def load(self) -> int:
+        """How many sequences will decode together, once those that can be let in are read."""
+        return min(self.limits.sequences, len(self.running) + len(self.waiting))
+
     def schedule(self) -> tuple[list[Sequence], list[Chunk]]:
         """The sequences that decode in the next pass, and the chunks of prompts that it reads."""
         while not self._make_room(0) and len(self.running) > 1:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from draftsmith.decode.engine import Commit, Engine
 from draftsmith.decode.sequence import Sequence
 from draftsmith.errors import UserError, first_line
+from draftsmith.memory import release_freed_memory
 from draftsmith.serve.errors import ApiError, failed
 from draftsmith.serve.metrics import Metrics
 from draftsmith.serve.recorder import Recorder
@@ -21,6 +22,8 @@ from draftsmith.terminal import log
 
 #: An idle worker looks at the clock this often, for the recorder's sake.
 IDLE_SECONDS = 0.5
+#: Requests of all sizes leave holes in the heap, which would add up over a long run.
+RELEASE_SECONDS = 5.0
 #: nginx's status for a client that has left. Nobody receives it, but it is counted.
 CLIENT_LEFT = 499
 
@@ -102,6 +105,7 @@ class Worker:
         self._deadline = time.monotonic() + grace_seconds
 
     def run(self) -> None:
+        released_at = time.monotonic()
         try:
             while not self._is_done():
                 self._read_inbox(wait=not self.engine.busy)
@@ -111,6 +115,9 @@ class Worker:
                 self.metrics.observe_load(self.engine)
                 if self.recorder:
                     self.recorder.write_if_due()
+                if time.monotonic() - released_at > RELEASE_SECONDS:
+                    release_freed_memory()
+                    released_at = time.monotonic()
         finally:
             self.stop(0)
             self._read_inbox(wait=False)

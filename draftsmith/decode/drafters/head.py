@@ -42,12 +42,15 @@ class HeadDrafter(BatchedDrafter):
         self.unread.append(features)
 
     def fork(self, length: int) -> Self:
-        if length > self.length:
-            self.catch_up()
         fork = copy.copy(self)
         fork.tokens = []
-        fork.length = length
+        fork.length = min(length, self.length)
         fork.unread = []
+        missing = length - fork.length
+        for features in self.unread:
+            if missing > 0:
+                fork.unread.append(features[:missing])
+                missing -= len(features)
         fork._inherit_cache(self)
         return fork
 
