@@ -22,7 +22,7 @@ trials = Trials(options.store, options.out)
 rows = []
 for variant in options.variants:
     results = [trials.score(variant, options.budget, seed) for seed in options.seeds]
-    scores = [result["acceptance"] for result in results]
-    steps = [result["steps"] for result in results]
-    rows.append([variant or "defaults", sum(steps) // len(steps), statistics.mean(scores), max(scores) - min(scores)])
-print_table(["Variant", "Steps", "Head alone", "Range over seeds"], rows)
+    means = [statistics.mean(result[name] for result in results) for name in ("steps", "chain", "long_chain", "tree")]
+    chains = [result["chain"] for result in results]
+    rows.append([variant or "defaults", round(means[0]), *means[1:], max(chains) - min(chains)])
+print_table(["Variant", "Steps", "Chain of 3", "On long documents", "16 nodes", "The chain's range over seeds"], rows)

@@ -1,8 +1,9 @@
-"""Train on a fixed store, and score at 16 nodes by replaying the target's answers to validation.jsonl.
+"""Score heads by replaying the target's greedy answers, which gives the very rounds of real decoding.
 
-Those prompts are model-written and in no benchmark. For greedy answers, replay gives the rounds of real decoding.
+The validation prompts and documents are model-written, about things that do not exist, and in no benchmark.
 """
 
+import json
 import shlex
 from pathlib import Path
 
@@ -13,26 +14,65 @@ from draftsmith import Run
 from draftsmith.conf.values import from_command_line
 from draftsmith.data.features import StoredFeatures
 from draftsmith.data.store import Store
+from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.drafters.head_runtime import HeadRuntime
 from draftsmith.files import digest, read_json, write_json
 from draftsmith.heads.folder import load_head
 from draftsmith.train.dataset import TrainingData
-from draftsmith.train.validation import TREE, acceptance_length
+from draftsmith.train.validation import CHAIN, TREE, acceptance_length
 
-TOKENS = 96
+TOKENS = 128
+MAX_LENGTH = 4096
+DOCUMENTS = Path(__file__).with_name("validation_documents.jsonl")
+
+
+class Answers:
+    """The target's answers to some prompts, kept in `folder` with the hidden states `layers`."""
+
+    def __init__(self, folder: Path, model: str, prompts: list, layers: set[int]) -> None:
+        settings = {"data.max_new_tokens": TOKENS, "data.max_length": MAX_LENGTH, "data.features": "stored"}
+        settings |= {"head.taps": sorted(layers), "target.dtype": "float32"}
+        run = Run(folder / digest([model, prompts, settings]), model, settings=settings)
+        store = Store(run.make_data(prompts).folder)
+        self.data = TrainingData(store, StoredFeatures(store), torch.device("cpu"))
+        self.documents = self.data.features.fetch(store.entries)
+
+    def acceptance(self, head: Path, tree: TreeConfig) -> float:
+        """Of the head alone."""
+        runtime = HeadRuntime(load_head(head), self.data.frozen)
+        return acceptance_length(runtime, tree, self.data, self.documents, TOKENS)
+
+
+def short_prompts() -> list[str]:
+    return [json.loads(line)["prompt"] for line in VALIDATION_PROMPTS.read_text().splitlines()]
+
+
+def long_prompts() -> list[list[dict]]:
+    """Three conversations about each document: a summary, a question on it beside another, and a follow-up turn."""
+    rows = [json.loads(line) for line in DOCUMENTS.read_text().splitlines()]
+    conversations = []
+    for row, other in zip(rows, [*rows[1:], rows[0]], strict=True):
+        text = row["text"]
+        follow_up = [
+            f"{text}\n\nHave you read this?",
+            "Yes. What would you like to know?",
+            "Retell it for a newsletter.",
+        ]
+        for turns in ([f"Summarize: {text}"], [f"{text}\n{other['text']}\n{row['question']}"], follow_up):
+            roles = ("user", "assistant", "user")
+            conversations.append([{"role": role, "content": words} for role, words in zip(roles, turns, strict=False)])
+    return conversations
 
 
 class Trials:
-    """A finished trial is read back from `out`, so an experiment can be stopped and extended."""
+    """Trains variants on one store. A finished trial is read back from `out`, so an experiment can be extended."""
 
     def __init__(self, store: Path, out: Path) -> None:
         self.store = store
         self.out = out
-        target = Store(store).spec
-        settings = {"target.adapter": target.adapter, "data.path": VALIDATION_PROMPTS, "data.max_new_tokens": TOKENS}
-        answers = Store(Run(out / "validation", target.model, settings=settings).make_data().folder)
-        self.data = TrainingData(answers, StoredFeatures(answers), torch.device("cpu"))
-        self.documents = self.data.features.fetch(answers.entries)
+        spec, layers = Store(store).spec, set(Store(store).layers)
+        self.short = Answers(out / "validation", spec.model, short_prompts(), layers)
+        self.long = Answers(out / "validation", spec.model, long_prompts(), layers)
 
     def score(self, variant: str, budget: str, seed: int = 0) -> dict:
         """The head alone after training with the `key=value` words in `variant`, and the steps that it took."""
@@ -41,7 +81,11 @@ class Trials:
         result = folder / "score.json"
         if not result.exists():
             trained = Run(folder, settings=from_command_line(["train.evaluations=1", *words])).train()
-            runtime = HeadRuntime(load_head(trained.head), self.data.frozen)
-            acceptance = acceptance_length(runtime, TREE, self.data, self.documents, TOKENS)
-            write_json(result, {"acceptance": acceptance, "steps": trained.steps})
+            scores = {
+                "steps": trained.steps,
+                "chain": self.short.acceptance(trained.head, CHAIN),
+                "long_chain": self.long.acceptance(trained.head, CHAIN),
+                "tree": self.short.acceptance(trained.head, TREE),
+            }
+            write_json(result, scores)
         return read_json(result)

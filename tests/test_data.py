@@ -61,14 +61,16 @@ def test_stored_answers_and_features_are_the_targets_own(target, trained):
     documents, opening = documents_of(trained / "data"), target.chat.encode("<s>user\n")
     assert len({tuple(document.tokens) for document in documents}) > 30
     for document in documents[:6]:
-        start, stored = document.loss_mask.index(True), document.signals
+        start, stored = document.last_answer.start, document.signals
         assert document.tokens[: len(opening)] == opening
         assert target.chat.decode(document.tokens[:start], special=True).endswith("</s>\n<s>assistant\n")
         assert document.tokens[start:] == reference(target.model, document.tokens[:start], 16)
         fresh = annotate(target, document, Store(trained / "data").layers, 32).signals
         torch.testing.assert_close(stored.features, fresh.features, atol=0.02, rtol=0.02)
+        taught = torch.tensor(document.loss_mask[1:])
+        assert taught[: start - 1].any()  # the invented words too
         torch.testing.assert_close(
-            stored.teacher_logprobs[start:], fresh.teacher_logprobs[start:], atol=0.01, rtol=0.01
+            stored.teacher_logprobs[taught], fresh.teacher_logprobs[taught], atol=0.01, rtol=0.01
         )
 
 

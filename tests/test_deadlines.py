@@ -37,7 +37,7 @@ def test_cut_answers_are_counted_never_held_out_and_finished_later(model_dir, ta
     for entry in grown.entries:
         document = grown.read(entry)
         assert entry.length == 96 or document.tokens[-1] == STOP
-    start = document.first_answer.start
+    start = document.last_answer.start
     assert document.tokens[start:] == reference(target.model, document.tokens[:start], 96 - start)
     # A run that began on the cut answers still finds them.
     assert grown.as_of(store.identity).entries == store.entries

@@ -185,6 +185,13 @@ def test_a_new_eagle3_head_forecasts_what_is_linear_in_features_and_token(kv_hea
     head.start_forecasting(features, tokens, sum(parts))
     assert min(likeness()) > 0.25
 
+    # The next step forgets that forecast, and goes by its own token.
+    context = CachedContext({}, torch.arange(20), 20, True)
+    first, carry = head.step((head.remember(features[:20], tokens[1:21], context),), tokens[1:21], 0, context)
+    second, _ = head.step(carry, tokens[100:120], 1, context)
+    assert torch.cosine_similarity(second, first).mean() < (0.45 if kv_heads == 3 else 0.2)  # 3 carry half of it
+    assert torch.cosine_similarity(second, parts[1][100:120]).mean() > 0.5
+
 
 @pytest.mark.parametrize(
     ("name", "option", "value", "reason"),

@@ -152,7 +152,11 @@ def test_every_key_keeps_its_default():
     ours = dict(
         flatten(dataclasses.asdict(load_config([*TRAINING, "data.store=finished/data", "output_dir=unfinished"])))
     )
-    assert {key: ours[key] for key in released} == released | {"export.dtype": "auto", "data.features": "auto"}
+    assert {key: ours[key] for key in released} == released | {
+        "export.dtype": "auto",
+        "data.features": "auto",
+        "data.share": None,
+    }
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_recording_holds_what_the_target_computes_and_a_head_learns_from_it(tr
     *documents, cut_off = [store.read(entry) for entry in store.entries]
     assert len(cut_off.tokens) == 80
     for prompt, text, document in zip(prompts, texts, documents, strict=True):
-        start = document.first_answer.start
+        start = document.last_answer.start
         assert document.tokens[:start] == target.chat.prompt_tokens(prompt)
         assert target.chat.decode(document.tokens[start:]) == text
     for document in [*documents, cut_off]:

@@ -144,7 +144,7 @@ def test_online_features_give_the_same_loss(model_dir, tmp_path, cli):
 def test_replayed_acceptance_is_that_of_real_decoding(figure, shape, model_dir, trained):
     store, decoder = Store(trained / "data"), draftsmith.load(model_dir, trained / "head", dtype="float32", **shape)
     documents = [store.read(entry) for entry in store.split()[1]]
-    outputs = [decoder.generate(document.tokens[: document.loss_mask.index(True)], 16) for document in documents]
+    outputs = [decoder.generate(document.tokens[: document.last_answer.start], 16) for document in documents]
     real = sum(len(output.tokens) - 1 for output in outputs) / sum(output.rounds for output in outputs)
     assert json.loads((trained / "head/config.json").read_text())["training"][figure] == pytest.approx(real)
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draftsmith.data.config import DataConfig
+from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document
-from draftsmith.data.invent import MIN_CANDIDATES, PROMPT_TEMPERATURE, Invention, row_rng
+from draftsmith.data.invent import MIN_CANDIDATES, PROMPT_TEMPERATURE, Invention, Stretch, row_rng
 from draftsmith.decode.config import TreeConfig
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.proposer import TreeProposer
@@ -71,38 +71,52 @@ def _sample(candidates: Candidates, temperature: float, rng: random.Random) -> i
 class _Writer(Sampler):
     """Chooses a row's tokens: its prompt if that is invented, the template's closing, and then its answer."""
 
-    def __init__(self, row: int, rng: random.Random, temperature: float, invention: Invention | None) -> None:
-        """`invention` is given if the prompt is to be invented."""
+    def __init__(self, row: int, rng: random.Random, temperature: float, invention: Invention) -> None:
         super().__init__(temperature=temperature)
         self.row = row
         self.rng = rng
         self.invention = invention
-        #: The template's tokens that are still due between an invented prompt and the answer.
-        self.closing: deque[int] = deque()
+        #: What is left of an invented prompt, and how many tokens the first of these stretches has sampled.
+        self.stretches: deque[Stretch] = deque()
+        self.sampled = 0
+        #: Given tokens that are due before the next is sampled.
+        self.due: deque[int] = deque()
+        #: For each token that it has chosen, whether it is supervised.
+        self.loss_mask: list[bool] = []
         self.answer_tokens = 0
+
+    def invent(self) -> list[int]:
+        """Have it write the prompt too. Returns the first tokens."""
+        self.stretches.extend(self.invention.stretches(self.rng))
+        return self.stretches[0].given
 
     def choose(self, logits: PassLogits, row: int, history: list[int], draw: Callable[[Tensor], int]) -> int:
         candidates = logits.candidates(row)
-        if self.invention:
-            token = self._next_prompt_token(self.invention, history, candidates)
+        while self.stretches and not self.due:
+            token = self._next_prompt_token(candidates)
             if token is not None:
+                self.sampled += 1
+                self.loss_mask.append(self.invention.supervises_prompt)
                 return token
-            self.closing.extend(self.invention.closing)
-            self.invention = None
-        if self.closing:
-            return self.closing.popleft()
+            self.stretches.popleft()
+            self.sampled = 0
+            self.due.extend(self.stretches[0].given if self.stretches else self.invention.closing)
+        self.loss_mask.append(not self.due)
+        if self.due:
+            return self.due.popleft()
         self.answer_tokens += 1
         return _sample(candidates, self.temperature, self.rng)
 
-    def _next_prompt_token(self, invention: Invention, prompt: list[int], candidates: Candidates) -> int | None:
-        """The next token of an invented prompt, or None where it ends."""
-        if invention.room(prompt) <= 0:
+    def _next_prompt_token(self, candidates: Candidates) -> int | None:
+        """The next token of the first stretch, or None where it ends."""
+        stretch = self.stretches[0]
+        if self.sampled >= stretch.most:
             return None
-        if invention.is_too_short(prompt):
-            continuing = [(token, logprob) for token, logprob in candidates if not invention.is_end(token)]
+        if self.sampled < stretch.least:
+            continuing = [(token, logprob) for token, logprob in candidates if not self.invention.is_end(token)]
             candidates = continuing or candidates
         token = _sample(candidates, PROMPT_TEMPERATURE, self.rng)
-        return None if invention.is_end(token) else token
+        return None if self.invention.is_end(token) else token
 
 
 class _AnswerStop(Stop):
@@ -122,8 +136,7 @@ class _AnswerStop(Stop):
 class Answerer:
     """Writes documents with the local target. With `layers`, they come with their signals."""
 
-    def __init__(self, target: Target, config: DataConfig, layers: tuple[int, ...], seed: int) -> None:
-        assert config.max_length and config.max_new_tokens, "The lengths come from DataConfig.sized_for."
+    def __init__(self, target: Target, config: ResolvedDataConfig, layers: tuple[int, ...], seed: int) -> None:
         self.target = target
         self.config = config
         self.layers = layers
@@ -131,12 +144,13 @@ class Answerer:
         self.max_length = config.max_length
         self.max_new_tokens = config.max_new_tokens
         self.stops = target.stop_tokens
-        self.invention = Invention(target.chat, self.stops, min(self.max_length, self.max_new_tokens), config.system)
+        self.invention = Invention(target.chat, self.stops, config)
 
         invented = [source.path is None for source in config.sources]
         if any(invented):
             self.invention.check_fits(self.max_length)
-        # The tokens of KV cache for each sequence. Invented prompts are short, so more of them fit in a batch.
+        # The tokens of KV cache for each sequence. Most invented prompts are short, so more of them fit in a batch:
+        # rows that are half written leave room for the few with a document.
         self.capacity = self.max_length
         if all(invented):
             self.capacity = min(self.max_length, self.invention.max_prompt_length + self.max_new_tokens)
@@ -169,8 +183,8 @@ class Answerer:
             while not furthest.finished:
                 yield from self._step(engine, under_way)
         for sequence, writer in under_way.items():
-            # A label needs a root before it that the assistant wrote too.
-            if writer.answer_tokens > 1:
+            # A label needs a root before it that is supervised too.
+            if any(root and label for root, label in itertools.pairwise(writer.loss_mask)):
                 yield replace(self._document_of(sequence, writer), cut=True)
 
     def _step(self, engine: Engine, under_way: dict[Sequence, _Writer]) -> Iterator[Document]:
@@ -184,6 +198,8 @@ class Answerer:
     def _new_engine(self) -> Engine:
         """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
         limits = batch_limits(self.target, self.capacity, typical=min(self.capacity, self.max_new_tokens))
+        if limits.tokens:
+            limits = replace(limits, tokens=max(limits.tokens, self.max_length))
         size = self.config.batch_size or limits.sequences
         size = min(size, self.config.rows or size)
         pool = self.target.pool(self.layers, for_data=True)
@@ -194,15 +210,13 @@ class Answerer:
 
     def _start(self, row: int, prompt: list[int] | None) -> tuple[Sequence, _Writer]:
         rng = row_rng(self.seed, row)
-        tokens = list(prompt) if prompt else self.invention.start(rng)
-        writer = _Writer(row, rng, self.config.temperature, self.invention if prompt is None else None)
+        writer = _Writer(row, rng, self.config.temperature, self.invention)
         stop = _AnswerStop(writer, self.max_length, self.max_new_tokens, set(self.stops))
-        return Sequence(tokens, writer, stop), writer
+        return Sequence(prompt or writer.invent(), writer, stop), writer
 
     def _document_of(self, sequence: Sequence, writer: _Writer) -> Document:
         """The sequence's document, with its signals if they are to be stored."""
-        prompt_length = len(sequence.tokens) - writer.answer_tokens
-        document = Document(writer.row, sequence.tokens, [False] * prompt_length + [True] * writer.answer_tokens)
+        document = Document(writer.row, sequence.tokens, [False] * sequence.prompt_length + writer.loss_mask)
         signals = sequence.signals()
         if signals:
             top_k = self.config.top_k  # sampling may have needed more candidates than are stored

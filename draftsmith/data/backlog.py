@@ -41,8 +41,11 @@ class Backlog:
         """The prompts to answer again, each with its row's number. They come from the store, not from its files."""
         for entry in self.cut:
             assert self.store
+            if "invention" in self.store.key["data"] and entry.row not in self.store.digests:
+                yield entry.row, []  # Its prompt may be cut too, and its number invents the same one again.
+                continue
             document = self.store.read(entry, annotated=False)
-            yield entry.row, document.tokens[: document.first_answer.start]
+            yield entry.row, document.tokens[: document.last_answer.start]
 
     def rows(self, seed: int) -> Iterator[tuple[int, Row]]:
         """The unread rows, each with its number."""

@@ -22,7 +22,7 @@ from draftsmith.target.target import Target
 from draftsmith.terminal import log
 from draftsmith.transfers import to_host
 
-#: A row, or the prompt of an answer that an earlier deadline has cut.
+#: A row, or the prompt of an answer that an earlier deadline has cut. An empty prompt is invented again.
 NumberedRows = Iterator[tuple[int, Row | list[int]]]
 OutOfTime = Callable[[], bool]
 
@@ -139,7 +139,7 @@ class Builder:
             if content is None:
                 remarks.note("the target invented the prompt")
             self._under_way[row] = remarks, None
-            return row, content
+            return row, content or None
 
         self._under_way[row] = remarks, row_digest(content, self.config)
         if self.config.regenerate:
@@ -160,13 +160,13 @@ class Builder:
     def _note_ending(self, document: Document) -> None:
         """An answer that the model did not end met a limit."""
         remarks, _ = self._under_way[document.row]
-        answer_start = len(document.tokens) - sum(document.loss_mask)
+        answer_start = document.last_answer.start if any(document.loss_mask) else len(document.tokens)
         prompt, answer = document.tokens[:answer_start], document.tokens[answer_start:]
         if not document.cut and self.reasoning.ends_inside(prompt, answer):
             remarks.note("the answer ends inside its reasoning")
         if document.cut or document.tokens[-1] in self.stops:
             return
-        if sum(document.loss_mask) >= self.config.max_new_tokens:
+        if len(answer) >= self.config.max_new_tokens:
             remarks.note(f"the answer ends at data.max_new_tokens={self.config.max_new_tokens}")
         elif len(document.tokens) >= self.config.max_length:
             remarks.note(self._cut_by_length)

@@ -101,8 +101,9 @@ class DataConfig:
     """Have the target write the answers. Otherwise the file's own are used."""
     rows: int | None = None
     """The most rows that the store reads."""
-    share: float = 0.7
-    """The part of `budget` that is spent on data. With no `budget`, the `data` command reads its files to the end."""
+    share: float | None = None
+    """The part of `budget` that is spent on data. Unset, it follows the measured speeds, so that training goes over
+    the data about twice. With no `budget`, the `data` command reads its files to the end."""
     max_length: int | None = None
     """The most tokens in a row. Unset, it is 1,024 on a CPU or a Mac, and 4,096 elsewhere, plus room for any
     thinking."""
@@ -136,7 +137,7 @@ class DataConfig:
         require_at_least(0, {"data.temperature": self.temperature})
         require_at_most(MOST_BATCH_SIZE, {"data.batch_size": self.batch_size})
         require_at_most(MOST_TEMPERATURE, {"data.temperature": self.temperature})
-        if not 0 < self.share < 1:
+        if self.share is not None and not 0 < self.share < 1:
             raise UserError(f"data.share is the part of the budget spent on data, between 0 and 1, not {self.share}.")
         if self.mix and self.path:
             raise UserError("Give data.path or data.mix, not both. Add the path to the mix.")
@@ -174,3 +175,6 @@ class ResolvedDataConfig(DataConfig):
 
     max_length: int
     max_new_tokens: int
+    #: The version of the rule for invented rows. The first has no documents, and supervises only answers.
+    #: A store keeps the one that it began with.
+    invention: int = 2

@@ -14,7 +14,7 @@ class Document:
     """The number of the source row that it came from. One row may give several documents."""
     tokens: list[int]
     loss_mask: list[bool]
-    """For each token, whether the assistant wrote it."""
+    """For each token, whether it is supervised: the assistant wrote it, or the target invented it."""
     signals: TargetSignals | None = None
     """The target's features and likeliest next tokens, for all positions but the last."""
     cut: bool = False
@@ -27,7 +27,7 @@ class Document:
         """How many labels the first depth trains on.
 
         A draft at position t starts from token t + 1, its root, and predicts token t + 2, its label.
-        The assistant must have written both.
+        Both must be supervised.
         """
         roots = self.loss_mask[1:]
         labels = self.loss_mask[2:]
@@ -39,8 +39,9 @@ class Document:
         return sum(now and not before for before, now in itertools.pairwise([False, *self.loss_mask]))
 
     @property
-    def first_answer(self) -> range:
-        """The positions of the first run of tokens that the assistant wrote."""
-        start = self.loss_mask.index(True)
-        end = [*self.loss_mask, False].index(False, start)
-        return range(start, end)
+    def last_answer(self) -> range:
+        """The positions of the last run of supervised tokens. An invented prompt has runs of its own before it."""
+        backwards = self.loss_mask[::-1]
+        end = backwards.index(True)
+        start = [*backwards, False].index(False, end)
+        return range(len(backwards) - start, len(backwards) - end)

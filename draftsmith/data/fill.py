@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from draftsmith.data.build import Builder, NumberedRows
@@ -27,6 +28,8 @@ class Goal:
     seconds: float | None
     #: The bytes of the disk that must stay free, for the training that follows.
     spare_disk: int = 0
+    #: If set, it takes the place of `seconds` as rows come. It is given a process's supervised tokens a second.
+    seconds_at_rate: Callable[[float], float] | None = None
 
 
 class Filler:
@@ -44,6 +47,9 @@ class Filler:
         self.rows_done = len(store.rows_done) - len(store.cut_entries)
         self.last_row: int | None = None
         self.new_tokens = 0
+        #: Those of this process alone.
+        self.supervised_tokens = 0
+        self.goal_seconds = goal.seconds
         self.longest_row = row_tokens(builder.config)
         self.disk_is_low = False
         self.writes = Background(builder.target.device)
@@ -77,11 +83,15 @@ class Filler:
             self.rows_done += self.processes
         self.last_row = documents[0].row
         self.new_tokens += tokens * self.processes
+        self.supervised_tokens += sum(document.supervised_tokens for document in documents)
+        # Rows that the deadline has cut come all at once, and must not move it.
+        if self.goal.seconds_at_rate and self._share_of_time() < 1:
+            self.goal_seconds = self.goal.seconds_at_rate(self.supervised_tokens / (time.monotonic() - self.started))
 
     def _share_of_time(self) -> float:
-        if not self.goal.seconds:
+        if not self.goal_seconds:
             return 0.0
-        return (self.store.seconds + time.monotonic() - self.started) / self.goal.seconds
+        return (self.store.seconds + time.monotonic() - self.started) / self.goal_seconds
 
     def _share_done(self) -> float:
         share_of_rows = self.rows_done / self.goal.rows if self.goal.rows else 0.0

@@ -1,11 +1,16 @@
-"""The rule for invented prompts, which the local target and a server both follow.
+"""The rule for invented rows, which the local target and a server both follow.
 
 Given a chat template up to where the user's text begins, a chat model writes a user's turn (Magpie, Xu et al., 2024).
-The prompt starts with `start`, is sampled until an end token comes or `room` runs out, and is then given `closing`.
+A prompt is a list of `Stretch`es, each a few given tokens and then sampled ones. It ends with the template's `closing`.
+
+Most prompts are a short request. Some are a document with a task after it, whose answer teaches a head to copy from far
+back. The target computes as much for a sampled word as for a word of the answer, so both are supervised.
 """
 
 import random
+from typing import NamedTuple
 
+from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.render import MIN_ANSWER_TOKENS
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
@@ -19,6 +24,22 @@ OPENERS = (
     "How many", "Solve", "Find the", "If a", "A shop sells", "There are", "Create a", "Can you help me", "I am",
 )  # fmt: skip
 OPENER_SHARE = 0.75
+# A document starts with one of these and a random word, which sets its topic.
+DOCUMENT_OPENERS = (
+    "Summarize this article.\n\n", "Read the following news report.\n\n", "Here is a passage from an encyclopedia.\n\n",
+    "Answer from this text.\n\n", "Document:\n", "",
+)  # fmt: skip
+# The target finishes those that have no full stop.
+DOCUMENT_TASKS = (
+    "Summarize the text above.", "What are the main points?", "Rewrite this more clearly.",
+    "List the names and facts in this text.", "Question: Who", "Question: What", "According to the text, why",
+)  # fmt: skip
+DOCUMENT_SHARE = 1 / 6  # of the rows, and about a quarter of the tokens
+#: The shortest and the longest document, in lengths of the longest request.
+DOCUMENT_LENGTHS = (1, 5)
+MAX_QUESTION_TOKENS = 16
+TOPIC_LETTERS = 5  # at least
+TOPIC_DRAWS = 100
 PROMPT_TEMPERATURE = 1.0  # whatever the answers' is: greedy prompts would all be alike
 MIN_CANDIDATES = 32  # sampling draws from this many tokens, or from data.top_k if that is more
 MAX_PROMPT_TOKENS = 256
@@ -31,47 +52,72 @@ def row_rng(seed: int, row: int) -> random.Random:
     return random.Random(f"{seed}/{row}")
 
 
+class Stretch(NamedTuple):
+    """A part of an invented prompt. After the `given` tokens, the target samples until an end token comes."""
+
+    given: list[int]
+    most: int
+    #: For this many tokens, the end tokens are held back.
+    least: int = 0
+
+
 class Invention:
     """The tokens around a first user turn. A base model has none, and starts from its start token."""
 
-    def __init__(self, chat: Chat, stops: set[int], max_answer_tokens: int, system: str | None = None) -> None:
-        before, after = chat.around_user_turn(system)
+    def __init__(self, chat: Chat, stops: set[int], config: ResolvedDataConfig) -> None:
+        self.chat = chat
+        before, after = chat.around_user_turn(config.system)
         special = {token for token, added in chat.tokenizer.added_tokens_decoder.items() if added.special}
         self.end_tokens = stops | special
         self.closing = chat.encode(after, opening=False)
-        # Only answers are supervised, so a prompt may cost at most a third of what an answer may.
-        third = max_answer_tokens // 3
+        self.supervises_prompt = config.invention > 1
+        # Answers are what a head drafts, so a request may cost at most a third of what an answer may.
+        third = min(config.max_length, config.max_new_tokens) // 3
         if chat.templated:
             self.opening = chat.encode(before) or [_start_token(chat)]
             self.max_tokens = min(third, MAX_PROMPT_TOKENS)
             openers = [chat.encode_after(before, opener) for opener in OPENERS]
         else:
-            self.opening = chat.encode(before) if system else [_start_token(chat)]
+            self.opening = chat.encode(before) if config.system else [_start_token(chat)]
             self.max_tokens = min(third, MAX_BASE_PROMPT_TOKENS)
             openers = []
         self.openers = [opener for opener in openers if len(opener) < self.max_tokens]
 
+        self._before = before
+        #: The most tokens of a prompt with a document. It is 0 where there are none.
+        self.document_room = 0
+        if chat.templated and config.invention > 1 and self.max_tokens >= MAX_QUESTION_TOKENS:
+            self.document_room = config.max_length - config.max_new_tokens
+
     @property
     def max_prompt_length(self) -> int:
-        """The most tokens that a finished prompt has, with those of the template."""
+        """The most tokens that a short request has, with those of the template."""
         return len(self.opening) + self.max_tokens + len(self.closing)
 
-    def start(self, rng: random.Random) -> list[int]:
-        """The tokens from which a prompt is sampled: the template's opening and, mostly, an opener."""
-        if self.openers and rng.random() < OPENER_SHARE:
-            return self.opening + rng.choice(self.openers)
-        return list(self.opening)
+    def stretches(self, rng: random.Random) -> list[Stretch]:
+        """One row's prompt, up to `closing`."""
+        if self.document_room > 0 and rng.random() < DOCUMENT_SHARE and (document := self._document(rng)):
+            return document
+        opener = rng.choice(self.openers) if self.openers and rng.random() < OPENER_SHARE else []
+        most = self.max_tokens - len(opener)
+        return [Stretch(self.opening + opener, most, least=min(most, max(0, MIN_PROMPT_TOKENS - len(opener))))]
 
-    def room(self, prompt: list[int]) -> int:
-        """How many more tokens may be sampled for an unfinished prompt."""
-        return self.max_tokens - self._user_tokens(prompt)
+    def _document(self, rng: random.Random) -> list[Stretch]:
+        """Empty if a row has no room for one."""
+        start = self.opening + self.chat.encode_after(self._before, rng.choice(DOCUMENT_OPENERS) + self._topic(rng))
+        words = rng.choice(DOCUMENT_TASKS)
+        task = Stretch(self.chat.encode_after(".", f"\n\n{words}"), 0 if words[-1] in ".?" else MAX_QUESTION_TOKENS)
+        room = self.document_room - len(start) - len(task.given) - task.most - len(self.closing)
+        length = min(room, rng.randint(*(self.max_tokens * factor for factor in DOCUMENT_LENGTHS)))
+        return [Stretch(start, most=length, least=length), task] if length >= self.max_tokens else []
 
-    def shortfall(self, prompt: list[int]) -> int:
-        """For how many more tokens the end tokens are held back."""
-        return max(0, MIN_PROMPT_TOKENS - self._user_tokens(prompt))
-
-    def is_too_short(self, prompt: list[int]) -> bool:
-        return self.shortfall(prompt) > 0
+    def _topic(self, rng: random.Random) -> str:
+        """A word of the vocabulary, if one is found."""
+        for _ in range(TOPIC_DRAWS):
+            word = self.chat.decode([rng.randrange(self.chat.tokenizer.vocab_size)]).strip()
+            if word.isalpha() and len(word) >= TOPIC_LETTERS:
+                return word.capitalize()
+        return ""
 
     def check_fits(self, max_length: int) -> None:
         needed = self.max_prompt_length + MIN_ANSWER_TOKENS
@@ -79,11 +125,8 @@ class Invention:
             raise UserError(f"Invented prompts need {needed} tokens with this chat template. Raise data.max_length.")
 
     def is_end(self, token: int) -> bool:
-        """Whether a sampled token ends the prompt. It is not kept: `closing` takes its place."""
+        """Whether a sampled token ends its stretch. It is not kept."""
         return token in self.end_tokens
-
-    def _user_tokens(self, prompt: list[int]) -> int:
-        return len(prompt) - len(self.opening)
 
 
 def _start_token(chat: Chat) -> int:

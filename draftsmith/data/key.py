@@ -15,7 +15,7 @@ CHOSEN_BY_MACHINE = ("max_length", "max_new_tokens", "features")
 def as_in_store(config: ResolvedDataConfig, given: DataConfig, key: dict[str, Any]) -> ResolvedDataConfig:
     """What `given` leaves to the machine is taken from a store's `key`, so that any machine can go on with it."""
     left_open = [name for name in CHOSEN_BY_MACHINE if getattr(given, name) in (None, "auto")]
-    return replace(config, **{name: key["data"][name] for name in left_open})
+    return replace(config, **{name: key["data"][name] for name in left_open}, invention=key["data"].get("invention", 1))
 
 
 def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -34,6 +34,8 @@ def store_key(source: ModelSource, config: ResolvedDataConfig, sources: dict[str
         data["features"] = "online"  # both store only tokens
     data["answered_by_server"] = bool(config.server.url)
     data["sources"] = sources
+    if config.invention > 1 and not all(source.path for source in config.sources):
+        data["invention"] = config.invention
     if config.system:
         data["system"] = digest(config.system)
     return {"target": target, "data": data, "seed": seed}

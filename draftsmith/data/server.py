@@ -46,7 +46,7 @@ class ServerAnswerer:
         self.drop = drop
         self.model = config.server.model or target.spec.model
         self.connection = Connection(config.server)
-        self.invention = Invention(self.chat, self.stops, min(config.max_length, config.max_new_tokens), config.system)
+        self.invention = Invention(self.chat, self.stops, config)
         if not all(source.path for source in config.sources):
             self.invention.check_fits(config.max_length)
 
@@ -80,9 +80,10 @@ class ServerAnswerer:
 
     async def _document(self, row: int, prompt: list[int] | None) -> Document:
         rng = row_rng(self.seed, row)
+        loss_mask = [False] * len(prompt or [])
         try:
             if prompt is None:
-                prompt = await self._invent_prompt(rng)
+                prompt, loss_mask = await self._invent_prompt(rng)
             room = min(self.config.max_new_tokens, self.config.max_length - len(prompt))
             answer = await self._complete(prompt, room, self.config.temperature, rng)
         except Failure as failure:
@@ -91,8 +92,7 @@ class ServerAnswerer:
             words = self.chat.decode((prompt or [])[-PROMPT_END_TOKENS:]).strip()
             detail = f"the server failed on a prompt of {len(prompt or []):,} tokens that ends {words!r} ({failure})."
             raise Dropped(f"failed at the server: {failure.kind}", detail) from failure
-        loss_mask = [False] * len(prompt) + [True] * len(answer)
-        return Document(row, prompt + answer, loss_mask)
+        return Document(row, prompt + answer, loss_mask + [True] * len(answer))
 
     async def _answers_others(self) -> bool:
         """Tells a row's fault from the server's, by the smallest request there is."""
@@ -109,14 +109,19 @@ class ServerAnswerer:
             ".api_key_env and .timeout. Finished rows are kept, and the same command goes on from them."
         )
 
-    async def _invent_prompt(self, rng: random.Random) -> list[int]:
+    async def _invent_prompt(self, rng: random.Random) -> tuple[list[int], list[bool]]:
+        """Its tokens, and whether each is supervised."""
         invention = self.invention
-        prompt = invention.start(rng)
-        if shortfall := min(invention.shortfall(prompt), invention.room(prompt)):
-            prompt += await self._sample_words(prompt, shortfall, rng, may_end=False)
-        if invention.room(prompt) > 0:
-            prompt += await self._sample_words(prompt, invention.room(prompt), rng, may_end=True)
-        return prompt + invention.closing
+        prompt: list[int] = []
+        loss_mask: list[bool] = []
+        for given, most, least in invention.stretches(rng):
+            prompt += given
+            words = await self._sample_words(prompt, least, rng, may_end=False) if least else []
+            if len(words) < most:
+                words += await self._sample_words(prompt + words, most - len(words), rng, may_end=True)
+            prompt += words
+            loss_mask += [False] * len(given) + [invention.supervises_prompt] * len(words)
+        return prompt + invention.closing, loss_mask + [False] * len(invention.closing)
 
     async def _sample_words(self, prompt: list[int], room: int, rng: random.Random, may_end: bool) -> list[int]:
         ends = [*sorted(self.stops), *sorted(self.invention.end_tokens - self.stops)]

@@ -49,7 +49,7 @@ def tune(speculator: Speculator, documents: list[Document], path: Path) -> Tunin
     taps = speculator.new_proposer(None).taps
     features = []
     for document in documents:
-        text = document.tokens[: document.first_answer.start + ANSWER_TOKENS]
+        text = document.tokens[: document.last_answer.start + ANSWER_TOKENS]
         features.append(speculator.target.session(taps).prefill(text).features)
 
     # The first size is the root alone, which is worth trying only if nothing more fits the context.
@@ -69,7 +69,7 @@ def _try_size(speculator: Speculator, costs: Costs, documents: list[Document], f
     proposer = speculator.new_proposer(costs)
     rounds = []
     for document, its_features in zip(documents, features, strict=True):
-        rounds += replay(proposer, document.tokens, document.first_answer[:ANSWER_TOKENS], its_features)
+        rounds += replay(proposer, document.tokens, document.last_answer[:ANSWER_TOKENS], its_features)
     if not rounds:
         return Tuning(costs.nodes, acceptance_length=1.0, speedup=1.0)
     tokens = sum(len(one.tokens) for one in rounds)

@@ -116,6 +116,10 @@ def attend_by_document(
     queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None, mask: SlotMask | None = None
 ) -> Tensor:
     """Attention over a pack, one document after another."""
+    if queries.is_cpu and torch.is_autocast_enabled("cpu"):
+        # oneDNN compiles a bfloat16 product for each new shape, which takes longer than a document's arithmetic.
+        with torch.autocast("cpu", enabled=False):
+            return attend_by_document(queries.float(), memory.float(), pack, None if own is None else own.float(), mask)
     own_by_document = [None] * len(pack.rows) if own is None else own.split(pack.rows)
     memory_by_document = memory.split(pack.lengths, dim=2)
     documents = zip(

@@ -180,6 +180,16 @@ class Head(nn.Module):
         half_mlp = target.intermediate_size // 2 // 32 * 32  # the CPU kernel takes multiples of 32
         return {"num_kv_heads": target.num_heads, "intermediate_size": max(32, half_mlp)}
 
+    @classmethod
+    def shape_for_data(cls, target: TargetSpec, supervised_tokens: int | None) -> dict[str, Any]:
+        """The sizes of `auto_shape` that are smaller for this little data. None is plenty."""
+        return {}
+
+    @classmethod
+    def best_taps(cls, target: TargetSpec) -> list[int] | None:
+        """What a new head reads where `head.taps` is unset, if that is better than the target's default taps."""
+        return None
+
     # Starting weights.
 
     def initialise(self, features: Tensor, final: Tensor) -> None:

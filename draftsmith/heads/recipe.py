@@ -31,6 +31,13 @@ def default_settings(head_type: type[Head]) -> dict[str, Any]:
     }
 
 
+def preferred_taps(head_type: type[Head], target: TargetSpec, stored_layers: tuple[int, ...]) -> list[int] | None:
+    """Those of `best_taps`, unless a subclass has its own, or the store lacks one of them."""
+    parameter = inspect.signature(head_type).parameters.get("taps")
+    taps = head_type.best_taps(target) if parameter and parameter.default is None else None
+    return taps if taps and set(taps) <= set(stored_layers or taps) else None
+
+
 def resolve_options(
     options: dict[str, Any],
     target: TargetSpec,

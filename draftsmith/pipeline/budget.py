@@ -8,6 +8,8 @@ from draftsmith.errors import UserError
 from draftsmith.train.checkpoints import Checkpoint
 from draftsmith.train.schedule import Progress, Schedule
 
+#: Stands in for a `data.share` that is unset and not yet measured. Stores that record none had this one.
+USUAL_DATA_SHARE = 0.7
 LEAST_ROWS = 64
 EPOCHS = 3  # how often `train.max_steps` is to go over the data
 USUAL_ANSWER_SHARE = 0.75  # of `data.max_new_tokens`, as some answers end early
@@ -18,9 +20,9 @@ def rows_for_steps(steps: int, batch_tokens: int, max_new_tokens: int) -> int:
     return max(LEAST_ROWS, math.ceil(steps * batch_tokens / EPOCHS / (USUAL_ANSWER_SHARE * max_new_tokens)))
 
 
-def training_seconds(budget: float, data_seconds: float, data_share: float) -> float:
+def training_seconds(budget: float, data_seconds: float, data_share: float | None) -> float:
     """What is left of `budget`. Data may overrun, but training keeps at least half of its own share."""
-    return max(budget - data_seconds, budget * (1 - data_share) / 2)
+    return max(budget - data_seconds, budget * (1 - (data_share or USUAL_DATA_SHARE)) / 2)
 
 
 def first_schedule(config: Config, data_seconds: float) -> Schedule:

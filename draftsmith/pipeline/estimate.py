@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from draftsmith.data.sizes import bytes_per_token, stored_layers
 from draftsmith.heads.base import Head
 from draftsmith.memory import free_memory
+from draftsmith.pipeline.budget import USUAL_DATA_SHARE
 from draftsmith.pipeline.features import FeatureChoice, choose_features, expected_tokens, stored_bytes
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.config import TargetConfig
@@ -84,7 +85,7 @@ def estimate(workspace: Workspace, sketch: Callable[[TargetSpec, int | None], He
     dtype = choose_dtype(settings.dtype, device, model_config, settings.loads_whole)
     data = config.data.sized_for(device.type, spec.context)
     processes = workspace.processes.count
-    seconds = config.seconds and config.seconds * data.share * processes
+    seconds = config.seconds and config.seconds * (data.share or USUAL_DATA_SHARE) * processes
     tokens = expected_tokens(spec, data, device, data.rows, seconds)
     head = sketch(spec, int(tokens) or None)
     train = resolve_training(config.train, device, spec, type(head), int(tokens) or None)
@@ -163,5 +164,6 @@ def _activation_bytes(head: Head, train: ResolvedTrainConfig) -> float:
     """What the backward pass keeps for each supervised token."""
     steps = sum(train.anchor_share * train.depth_keep**depth for depth in range(head.trained_depth))
     # A step keeps about ten vectors of the model's width, and four of the MLP's, in each layer.
-    values_per_layer = 10 * head.target.hidden_size + 4 * head.target.intermediate_size
+    mlp_width = (head.options.get("shape") or {}).get("intermediate_size", head.target.intermediate_size)
+    values_per_layer = 10 * head.target.hidden_size + 4 * mlp_width
     return steps * head.options.get("num_layers", 1) * values_per_layer * FLOAT32_BYTES

@@ -10,6 +10,7 @@ from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.sizes import bytes_per_token, free_disk, row_tokens, size_in_words, stored_layers
 from draftsmith.data.vllm_features import VllmAnnotator, serve_command
 from draftsmith.memory import free_memory
+from draftsmith.pipeline.pace import flops_per_token
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.target.final import FinalLayers
 from draftsmith.target.spec import TargetSpec
@@ -39,10 +40,8 @@ def expected_tokens(
     if rows:
         limits.append(float(rows * row_tokens(data)))
     if seconds:
-        width = spec.hidden_size
-        weights = width * (spec.num_layers * (4 * width + 3 * spec.intermediate_size) + spec.vocab_size)
         flops = CPU_FLOPS_PER_THREAD * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_FLOPS
-        limits.append(seconds * min(MOST_TOKENS_PER_SECOND, flops / (2 * weights)))
+        limits.append(seconds * min(MOST_TOKENS_PER_SECOND, flops / flops_per_token(spec)))
     return min(limits, default=0.0)
 
 

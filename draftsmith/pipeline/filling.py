@@ -46,10 +46,11 @@ class Filling:
         wanted = itertools.chain(self.backlog.cut_prompts(), itertools.islice(self.backlog.rows(self.seed), count))
         own_share = ((row, content) for row, content in wanted if row % processes.count == processes.rank)
         expected = replace(self.goal, rows=None if count is None else len(self.backlog.done) + count)
-        Filler(store, builder, expected, processes.rank, processes.count).fill(own_share)
+        filler = Filler(store, builder, expected, processes.rank, processes.count)
+        filler.fill(own_share)
         with processes.main_writes() as is_main:
             if is_main:
-                self._close_store(budget, charged)
+                self._close_store(budget, charged, filler.goal_seconds)
 
         store = Store(folder)
         made = len(store.rows_done) - len(self.backlog.done)
@@ -99,7 +100,7 @@ class Filling:
         store.update_manifest(target_in_memory=workspace.source.in_memory)
         return store
 
-    def _close_store(self, budget: float | None, charged: bool) -> None:
+    def _close_store(self, budget: float | None, charged: bool, goal_seconds: float | None) -> None:
         store = Store(self.workspace.store_folder)
         if not store.entries:
             return
@@ -108,5 +109,6 @@ class Filling:
             "budget": budget,
             "added_seconds": store.seconds - store.manifest["filling_since"],
             "charged": charged,
+            "planned_seconds": goal_seconds if self.goal.seconds_at_rate else None,
         }
         store.update_manifest(finished=finished)

@@ -24,10 +24,11 @@ from draftsmith.errors import UserError, suggest
 from draftsmith.files import differences, digest
 from draftsmith.heads.base import Head
 from draftsmith.paths import absolute
-from draftsmith.pipeline.budget import Extension, rows_for_steps
+from draftsmith.pipeline.budget import USUAL_DATA_SHARE, Extension, rows_for_steps
 from draftsmith.pipeline.estimate import disk_for_head, estimate, fits_beside_target
 from draftsmith.pipeline.features import choose_features, expected_tokens, stored_bytes
 from draftsmith.pipeline.filling import Filling
+from draftsmith.pipeline.pace import MOST_DATA_SHARE, Pace
 from draftsmith.pipeline.saved import run_id
 from draftsmith.pipeline.workspace import Workspace
 from draftsmith.serve.recording import is_recording
@@ -103,16 +104,20 @@ class DataStage:
         else:
             self.backlog = self._backlog_or_as_it_is(self.store) if self.store else self._first_backlog()
 
-    def run(self, sketch: Callable[[], Head]) -> Store:
-        """`sketch` gives the head, whose layers a new store must hold."""
+    def run(self, sketch: Callable[[int | None], Head]) -> Store:
+        """`sketch` gives the head for so many supervised tokens. A new store must hold its layers."""
         processes = self.workspace.processes
         processes.wait_for_all()
         store = self.store
         if self.backlog:
-            head = sketch()
-            goal = replace(self._goal(), spare_disk=disk_for_head(head) if self.for_training else 0)
+            goal = self._goal(self.data.share or USUAL_DATA_SHARE)
+            tokens = self._expected_tokens(self.backlog, goal)
+            head = sketch(int(tokens) or None)
             if self.data.features == "auto":
-                self.data = replace(self.data, features=self._choose_features(head, self.backlog, goal))
+                self.data = replace(self.data, features=self._choose_features(head, tokens))
+            if goal.seconds and self.data.share is None:
+                goal = self._paced_goal(head, int(tokens))
+            goal = replace(goal, spare_disk=disk_for_head(head) if self.for_training else 0)
             layers = store.layers if store else stored_layers(self.workspace.source.spec, self.data, head.taps)
             filling = Filling(self.workspace, self.data, self.seed, layers, self.backlog, goal)
             # The run's own folder is locked already.
@@ -130,13 +135,33 @@ class DataStage:
             self._record_fingerprint(store)
         return store
 
-    def _choose_features(self, head: Head, backlog: Backlog, goal: Goal) -> str:
-        workspace = self.workspace
-        spec = workspace.source.spec
-        device = workspace.source.device
+    def _expected_tokens(self, backlog: Backlog, goal: Goal) -> float:
+        source = self.workspace.source
         rows = min(filter(None, [goal.rows, backlog.size]), default=None)
-        seconds = goal.seconds and goal.seconds * workspace.processes.count
-        size = stored_bytes(spec, self.data, head.taps, expected_tokens(spec, self.data, device, rows, seconds))
+        seconds = goal.seconds and goal.seconds * self.workspace.processes.count
+        return expected_tokens(source.spec, self.data, source.device, rows, seconds)
+
+    def _paced_goal(self, head: Head, tokens: int) -> Goal:
+        """A goal whose time follows the rate at which the data comes."""
+        source = self.workspace.source
+        train = resolve_training(self.config.train, source.device, source.spec, type(head), tokens)
+        pace = Pace.measure(head, train, source.device, runs_target=self.data.features == "online")
+
+        def seconds_at_rate(rate: float) -> float:
+            return self._goal(pace.data_share(rate)).seconds or 0.0
+
+        goal = self._goal(MOST_DATA_SHARE)
+        # What the target invents is endless, and only the budget says how much of it there will be.
+        is_endless = not goal.rows and not all(source.path for source in self.data.sources)
+        if self.config.seconds and is_endless and not self.store and not self.data.server.url:
+            forecast = pace.forecast(self.config.seconds * self.workspace.processes.count, train.batch_tokens)
+            log.info("%s", forecast)
+        return replace(goal, seconds_at_rate=seconds_at_rate)
+
+    def _choose_features(self, head: Head, tokens: float) -> str:
+        workspace = self.workspace
+        device = workspace.source.device
+        size = stored_bytes(workspace.source.spec, self.data, head.taps, tokens)
         choice = choose_features(
             size, self.folder, device, lambda: fits_beside_target(workspace, estimate(workspace, lambda *_: head))
         )
@@ -308,7 +333,11 @@ class DataStage:
         return is_longer and self._owns(store) and self._falls_short(store)
 
     def _falls_short(self, store: Store) -> bool:
-        goal = self._goal()
+        goal = self._goal(self.data.share or USUAL_DATA_SHARE)
+        finished = store.manifest["finished"] or {}
+        if goal.seconds and self.data.share is None and finished.get("planned_seconds"):
+            # Measuring again would give a slightly other plan, and reopen the store for it.
+            goal = replace(goal, seconds=finished["planned_seconds"] * (self.config.seconds or 0) / finished["budget"])
         lacks_rows = len(store.rows_done) - len(store.cut_entries) < (goal.rows or math.inf)
         has_time = store.seconds < NEARLY_ALL * (goal.seconds or math.inf)
         return lacks_rows and has_time
@@ -353,8 +382,8 @@ class DataStage:
                 "Give the settings that it was made with, or choose another output_dir or data.store."
             )
 
-    def _goal(self) -> Goal:
-        """When the store is full, in all. Files that were added later get an allowance of their own."""
+    def _goal(self, share: float) -> Goal:
+        """When the store is full, with `share` of the budget. Later files get an allowance of their own."""
         config = self.config
         newest = self.parts[-1] if self.parts else Part(0, [], [])
         rows = self.data.rows
@@ -370,5 +399,5 @@ class DataStage:
         allowance = config.seconds
         if earlier_budget and earlier_budget < config.seconds:
             allowance -= earlier_budget
-        seconds = max(config.seconds * self.data.share, newest.seconds_before + allowance * self.data.share)
+        seconds = max(config.seconds * share, newest.seconds_before + allowance * share)
         return Goal(rows, seconds)

@@ -1,5 +1,6 @@
 """The stages that make data and train a head."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,9 +12,10 @@ import torch
 from draftsmith.conf.schema import Config, within, without
 from draftsmith.data.features import FeatureSource, ServedFeatures, open_features
 from draftsmith.data.given import given_prompts_folder, keep_prompts
-from draftsmith.data.store import Store
+from draftsmith.data.store import FORMAT_VERSION, MANIFEST, Store
 from draftsmith.errors import UserError
 from draftsmith.export.portability import portability_warnings
+from draftsmith.files import read_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import build_head
 from draftsmith.heads.own_layer import OWN_LAYER, OWN_LAYER_TITLE, shipped_layer
@@ -53,9 +55,15 @@ def starting_head(workspace: Workspace, target: TargetSpec, supervised_tokens: i
     config = settings.config
     origin = config.train.init_from or workspace.own_layer
     if not origin:
-        return new_head(config.head, target, config.train, supervised_tokens)
+        return new_head(config.head, target, config.train, supervised_tokens, _stored_layers(workspace))
     asked = {key: value for key, value in config.head.items() if settings.asks(f"head.{key}")}
     return warm_head(str(origin), target, asked)
+
+
+def _stored_layers(workspace: Workspace) -> tuple[int, ...]:
+    """The hidden states in the run's store, if it has any yet."""
+    manifest = workspace.store_folder / MANIFEST
+    return tuple(read_json(manifest, FORMAT_VERSION).get("layers", ())) if manifest.exists() else ()
 
 
 def sketch_head(workspace: Workspace, target: TargetSpec, supervised_tokens: int | None = None) -> Head:
@@ -77,7 +85,7 @@ def make_data(workspace: Workspace, prompts: Iterable[Any] | None) -> DataSummar
             stage = DataStage(workspace, workspace.settings.config, checkpoint, for_training=False)
         if workspace.processes.is_main:
             _save_data_settings(workspace, trained=checkpoint is not None)
-        return DataSummary.of(stage.run(lambda: sketch_head(workspace, spec)))
+        return DataSummary.of(stage.run(functools.partial(sketch_head, workspace, spec)))
 
 
 @contextmanager
@@ -180,7 +188,7 @@ def _begin(workspace: Workspace) -> tuple[Config, Store, Start, Plan]:
         connect_vllm(workspace, sketch.taps, config.data.top_k)  # A wrong server shows before any data is made.
     if workspace.processes.is_main:
         saved.save(workspace.folder, workspace.settings.given)
-    store = stage.run(lambda: sketch)
+    store = stage.run(functools.partial(sketch_head, workspace, workspace.source.spec))
 
     spec = _current_spec(workspace, store)
     tokens = store.counts()["supervised_tokens"]
@@ -199,7 +207,7 @@ def _resume(workspace: Workspace, checkpoint: Checkpoint) -> tuple[Config, Store
     if extension or checkpoint.progress.share < 1 or not saved_head(folder.head):
         refuse_foreign(folder, folder.head)  # it is about to be written again
     stage = DataStage(workspace, config, checkpoint, for_training=True, extension=extension)
-    whole_store = stage.run(lambda: sketch_head(workspace, workspace.source.spec))
+    whole_store = stage.run(functools.partial(sketch_head, workspace, workspace.source.spec))
     store = whole_store.as_of(checkpoint.data)
     if store is None:
         raise resuming.other_settings_error(folder, ["its training data has changed"])

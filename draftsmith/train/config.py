@@ -72,13 +72,12 @@ class TrainConfig:
     evaluations: int = 3
     """How often a run is scored on held-out rows."""
     batch_tokens: int | None = None
-    """Supervised tokens in a step, over all processes. Unset, it is 256 on a CPU (768 with Muon) and 8,192
+    """Supervised tokens in a step, over all processes. Unset, it is 768 on a CPU (256 with AdamW) and 8,192
     elsewhere."""
     accumulation: int = 1
     """The passes that a step is split into. More need less memory, and give the same weights."""
     optimizer: str = "auto"
-    """`adamw`, or `muon` for the hidden matrices. `auto` is Muon except on a CPU without bfloat16, where its own cost
-    cancels its gain."""
+    """`adamw`, or `muon` for the hidden matrices. `auto` is Muon."""
     lr: float | None = None
     """The peak learning rate. Unset, it follows the optimizer and the target's width, and is lower for a fitted or a
     warm start."""

@@ -13,6 +13,10 @@ from draftsmith.train.config import ResolvedTrainConfig
 # Each iteration maps a singular value s to a s + b s^3 + c s^5. These are Muon's own (a, b, c).
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 NEWTON_SCHULZ_ITERATIONS = 4  # one fewer than is usual, thanks to the tighter start in `orthogonalise`
+#: A matrix is orthogonalised in blocks of up to this many rows. That learns as fast as the whole matrix at once, whose
+#: cost grows with its width and, at 2,048, is several times that of a CPU's step.
+MOST_BLOCK_ROWS = 192
+FEWEST_BLOCK_ROWS = 32
 MUON_MOMENTUM = 0.9
 # The root mean square of a typical AdamW update. Muon's is scaled to match, so that one learning rate suits both
 # (Liu et al., "Muon is Scalable for LLM Training", arXiv 2502.16982).
@@ -35,36 +39,49 @@ def placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return tensor
 
 
+def block_rows(rows: int) -> int:
+    """The height of the equal blocks that so many rows are cut into."""
+    heights = range(MOST_BLOCK_ROWS, FEWEST_BLOCK_ROWS - 1, -1)
+    return next((height for height in heights if rows % height == 0), rows)
+
+
 def orthogonalise(matrix: Tensor, precision: str) -> Tensor:
-    """Bring the larger singular values near 1 by Newton-Schulz iteration (Bernstein and Newhouse, arXiv 2409.20325)."""
+    """Bring each block's larger singular values near 1 by Newton-Schulz iteration (arXiv 2409.20325)."""
+    x = matrix.unflatten(0, (-1, block_rows(len(matrix))))  # [blocks, rows, columns]
     # With the shorter side first, the Gram matrix is the smaller one.
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix  # [short, long]
-    x = x / matrix.norm().clamp_min(MIN_NORM)
+    tall = x.shape[1] > x.shape[2]
+    x = x.mT if tall else x  # [blocks, short, long]
+    x = x / _norms(x)
     x = x.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
     in_integers = precision == "int16"
 
     for iteration in range(NEWTON_SCHULZ_ITERATIONS):
-        gram = integer_product(x, x.T) if in_integers else x @ x.T  # [short, short]
+        gram = _integer_products(x, x.mT) if in_integers else x @ x.mT  # [blocks, short, short]
         if iteration == 0:
             # The Gram matrix's norm bounds the largest singular value more tightly than x's, so fewer iterations do.
-            squared_bound = gram.norm().clamp_min(MIN_NORM)
-            x = x / squared_bound.sqrt()
-            gram = gram / squared_bound
+            squared_bound = _norms(gram)
+            x /= squared_bound.sqrt()
+            gram /= squared_bound
         x = _newton_schulz_step(x, gram, in_integers)
 
-    x = x.T if tall else x
-    return x.to(matrix.dtype)
+    x = x.mT if tall else x
+    return x.flatten(0, 1)
+
+
+def _norms(blocks: Tensor) -> Tensor:
+    return torch.linalg.matrix_norm(blocks, keepdim=True).clamp_min(MIN_NORM)
+
+
+def _integer_products(left: Tensor, right: Tensor) -> Tensor:
+    return torch.stack([integer_product(*factors) for factors in zip(left, right, strict=True)])
 
 
 def _newton_schulz_step(x: Tensor, gram: Tensor, in_integers: bool) -> Tensor:
-    """a X + (b G + c G G) X, where G is X's Gram matrix."""
+    """(a I + b G + c G G) X, where G is X's Gram matrix."""
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
-    if in_integers:
-        polynomial = integer_product(gram, gram).mul_(c).add_(gram, alpha=b)
-        return integer_product(polynomial, x).add_(x, alpha=a)
-    polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-    return torch.addmm(x, polynomial, x, beta=a)
+    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    return _integer_products(polynomial, x) if in_integers else polynomial @ x
 
 
 class Muon(torch.optim.Optimizer):
@@ -83,8 +100,9 @@ class Muon(torch.optim.Optimizer):
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             updates = self._orthogonalised([whole(self._nesterov(parameter)) for parameter in parameters])
             for parameter, update in zip(parameters, updates, strict=True):
-                # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
-                step_size = group["lr"] * ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
+                # An orthogonal block has a root mean square of 1 / sqrt(its longer side).
+                rows, columns = parameter.shape
+                step_size = group["lr"] * ADAMW_UPDATE_RMS * max(block_rows(rows), columns) ** 0.5
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.sub_(placed_like(update, parameter), alpha=step_size)
 

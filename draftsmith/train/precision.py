@@ -1,15 +1,20 @@
 """The arithmetic of a training step's matrix products. Weights and optimizer state are always float32."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.kernel.product import integer_product
+
+#: oneDNN compiles a bfloat16 product for each new shape, which can take as long as the product. Sizes are padded to a
+#: multiple of this, so that shapes repeat.
+SHAPE_STEP = 64
 
 _in_integers = ContextVar("in_integers", default=False)
 
@@ -17,38 +22,53 @@ _in_integers = ContextVar("in_integers", default=False)
 @contextmanager
 def computing_in(precision: str, module: nn.Module, device: torch.device) -> Iterator[None]:
     """Within this, the module's linear layers and `product` multiply in float32, bfloat16 or int16."""
-    if precision == "int16":
-        with _integer_products(module), torch.autocast(device.type, enabled=False):
-            yield
-    else:
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            yield
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"))
+        if precision == "int16":
+            stack.enter_context(_linears_computed_by(_integer_forward, module))
+            stack.callback(_in_integers.reset, _in_integers.set(True))
+        elif precision == "bfloat16" and device.type == "cpu":
+            stack.enter_context(_linears_computed_by(_padded_forward, module))
+        yield
 
 
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """`left @ right` in the precision in force, added in place to `add_to` if that is given."""
     if _in_integers.get():
         return integer_product(left, right, add_to)
-    if add_to is None:
-        return left @ right
-    return add_to.add_(left @ right)
+    if left.is_cpu and torch.is_autocast_enabled("cpu"):
+        result = (_padded(left) @ _padded(right))[: len(left), : right.shape[1]]
+    else:
+        result = left @ right
+    return result if add_to is None else add_to.add_(result)
 
 
 @contextmanager
-def _integer_products(module: nn.Module) -> Iterator[None]:
-    """What autocast does for bfloat16, done for the CPU kernel's 16-bit integers."""
+def _linears_computed_by(forward: Callable[[nn.Linear, Tensor], Tensor], module: nn.Module) -> Iterator[None]:
     # A subclass of Linear may compute something else, and is left alone.
     linears = [part for part in module.modules() if type(part) is nn.Linear]
     for linear in linears:
         # An attribute of the instance hides the class's method until it is deleted.
-        vars(linear)["forward"] = functools.partial(_integer_forward, linear)
-    reset_token = _in_integers.set(True)
+        vars(linear)["forward"] = functools.partial(forward, linear)
     try:
         yield
     finally:
-        _in_integers.reset(reset_token)
         for linear in linears:
             del linear.forward
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    """In bfloat16, with zeros up to the next `SHAPE_STEP` of rows and of columns."""
+    if not matrix.is_contiguous() and matrix.T.is_contiguous():
+        return _padded(matrix.T).T
+    rows, columns = matrix.shape
+    return F.pad(matrix.bfloat16(), (0, -columns % SHAPE_STEP, 0, -rows % SHAPE_STEP))
+
+
+def _padded_forward(linear: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).bfloat16()  # [..., inputs] -> [rows, inputs]
+    output = F.linear(F.pad(rows, (0, 0, 0, -len(rows) % SHAPE_STEP)), linear.weight, linear.bias)
+    return output[: len(rows)].view(*x.shape[:-1], linear.out_features)
 
 
 def _integer_forward(linear: nn.Linear, x: Tensor) -> Tensor:

@@ -13,9 +13,11 @@ from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import TOY_WIDTH
 from draftsmith.train.config import ResolvedTrainConfig, TrainConfig
 
-#: The best rates for a random start at SmolLM2-135M's width. Wider layers get smaller steps, in proportion.
+#: The best rates for a random start at SmolLM2-135M's width. Wider layers get smaller steps, by this power of
+#: the ratio of the widths.
 PEAK_LR = {"muon": 4e-3, "adamw": 1.5e-3}
 PEAK_LR_WIDTH = 576
+WIDTH_EXPONENT = {"muon": 0.5, "adamw": 1.0}
 WARM_START_LR_FACTOR = 0.25
 
 CPU_BATCH_TOKENS = {"muon": 768, "adamw": 256}  # a Muon step costs more, so it is spread over more tokens
@@ -32,14 +34,14 @@ def resolve_training(
     supervised_tokens: int | None = None,
 ) -> ResolvedTrainConfig:
     """`supervised_tokens` is None before the data is made."""
-    on_cpu = device.type == "cpu"
     precision = choose_precision(config.precision, device, target)
-    optimizer = _choose_optimizer(config.optimizer, precision, on_cpu)
+    optimizer = "muon" if config.optimizer == "auto" else config.optimizer
     is_slow = device.type in SLOW_DEVICES
+    width_factor = min(1.0, PEAK_LR_WIDTH / target.hidden_size) ** WIDTH_EXPONENT[optimizer]
     defaults = {
         "batch_tokens": CPU_BATCH_TOKENS[optimizer] if is_slow else GPU_BATCH_TOKENS,
         "softmax_size": CPU_SOFTMAX_SIZE if is_slow else GPU_SOFTMAX_SIZE,
-        "lr": PEAK_LR[optimizer] * min(1.0, PEAK_LR_WIDTH / target.hidden_size) * _lr_factor(config, head_type),
+        "lr": PEAK_LR[optimizer] * width_factor * _lr_factor(config, head_type),
         "freeze_output": head_type.freezes_output(supervised_tokens),
     }
     unset = {name: default for name, default in defaults.items() if getattr(config, name) is None}
@@ -59,15 +61,6 @@ def choose_precision(precision: str, device: torch.device, target: TargetSpec) -
     if on_cpu and target.hidden_size >= TOY_WIDTH and product.available():
         return "int16"
     return "float32"
-
-
-def _choose_optimizer(optimizer: str, precision: str, on_cpu: bool) -> str:
-    if optimizer != "auto":
-        return optimizer
-    # Muon learns more from each token, but on a CPU without bfloat16 its own arithmetic takes back the gain.
-    if on_cpu and precision != "bfloat16":
-        return "adamw"
-    return "muon"
 
 
 def _lr_factor(config: TrainConfig, head_type: type[Head]) -> float:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from draftsmith.data.store import Entry
 from draftsmith.errors import UserError
 from draftsmith.heads.base import MAX_DEPTH, Head, Sample, require_count
 from draftsmith.heads.folder import build_head, head_class, load_head
-from draftsmith.heads.recipe import resolve_options
+from draftsmith.heads.recipe import preferred_taps, resolve_options
 from draftsmith.target.cache import index_for
 from draftsmith.target.spec import TargetSpec
 from draftsmith.train.config import TrainConfig
@@ -20,17 +19,27 @@ from draftsmith.train.dataset import TrainingData
 from draftsmith.transfers import to_device
 
 LEAST_SAMPLED_DOCUMENTS = 8
-#: The sample has this many positions for each channel of the target: about five for each input of the widest fit.
-POSITIONS_PER_CHANNEL = 18
+#: The sample has this many positions for each channel of the target: twelve for each input of the forecast.
+POSITIONS_PER_CHANNEL = 36
 #: It comes in pieces of about this many values for each layer, so its size costs no memory.
 PIECE_VALUES = 2**24
 
 
-def new_head(options: dict[str, Any], target: TargetSpec, config: TrainConfig, supervised_tokens: int | None) -> Head:
-    """A head with random weights, sized for this much data."""
-    if config.freeze_output is None:
-        config = replace(config, freeze_output=head_class(options["_target_"]).freezes_output(supervised_tokens))
-    resolved = resolve_options(options, target, supervised_tokens, bool(config.freeze_output), config.fitted_start)
+def new_head(
+    options: dict[str, Any],
+    target: TargetSpec,
+    config: TrainConfig,
+    supervised_tokens: int | None,
+    stored_layers: tuple[int, ...] = (),
+) -> Head:
+    """A head with random weights, sized for this much data. If a store has `stored_layers`, it can read no others."""
+    head_type = head_class(options["_target_"])
+    frozen = head_type.freezes_output(supervised_tokens) if config.freeze_output is None else config.freeze_output
+    resolved = resolve_options(options, target, supervised_tokens, frozen, config.fitted_start)
+    if options.get("shape") == "auto" and (smaller := head_type.shape_for_data(target, supervised_tokens)):
+        resolved["shape"] = (resolved["shape"] or {}) | smaller
+    if options.get("taps") is None and (taps := preferred_taps(head_type, target, stored_layers)):
+        resolved["taps"] = taps
     return build_head(target, resolved)
 
 

@@ -30,7 +30,7 @@ def acceptance_length(
     for document in documents:
         assert document.signals is not None
         features = document.signals.features[:, data.tap_columns(proposer.taps)].to(data.device)
-        rounds += replay(proposer, document.tokens, document.first_answer[:tokens_each], features)
+        rounds += replay(proposer, document.tokens, document.last_answer[:tokens_each], features)
     return sum(len(round_.tokens) for round_ in rounds) / len(rounds)
 
 

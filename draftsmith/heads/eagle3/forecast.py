@@ -1,58 +1,118 @@
 """Starting weights with which EAGLE-3's state is the best linear forecast of the target's next final state.
 
 Two linear paths lead into the state: the features through `fc`, and the row's token through the token heads (see
-`induction.py`). One regression on both fits `fc` and those heads' output projection together. The output matrix
-starts as the target's, so the forecast gives useful logits before any training.
+`induction.py`). One regression on both fits the two together. The output matrix starts as the target's, so the forecast
+gives useful logits before any training.
+
+A later step has no features. It receives the state of the step before, which still predicts the token that was just
+drafted. So the token heads also **erase** the state: they subtract its normed copy, at the size that a step's output
+has. `fc` writes that much more, and the first step is left with its forecast:
+
+    first step    (forecast + size) - size + token    =  forecast + token
+    later steps   (state of that size) - size + token =  token
+
+EAGLE-3.1's `norm_output` helps later steps as much, but not every engine runs it.
 """
 
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor, nn
 
-from draftsmith.heads.eagle3.induction import coded_channels, token_head_count
-from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, regress, spread
+from draftsmith.heads.eagle3.induction import TOKEN_VALUE_GAIN, coded_channels, token_head_count
+from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, regress
+from draftsmith.heads.eagle3.sample import forecast_columns
 
 if TYPE_CHECKING:
     from draftsmith.heads.eagle3.model import Eagle3
 
-RIDGE = 0.1
+LEAST_RIDGE = 0.05  # It is more where there are few samples for each input.
 RANDOM_SHARE = 0.3  # of the random weights stays, so that the MLP sees more than the forecast
 # The fit needs this many samples for each channel of the state, or `ENOUGH_SAMPLES`.
 SAMPLES_PER_CHANNEL = 4
 ENOUGH_SAMPLES = 8192
+# An induction head that spreads its attention writes less than one that copies a single token.
+COPY_VARIANCE_SHARE = 0.5
+# The forecast is right about a third of the time, and its logits must be no surer than that.
+FORECAST_CONFIDENCE = 0.75
 
 
 def fit_forecast(head: "Eagle3", moments: Moments) -> None:
-    """Fit to the moments of a sample, from `gather_moments`, if it is large enough."""
+    """Fit to the moments from `gather_moments`, if the sample is large enough. The induction heads are fitted first."""
     shape = head.shape
     width = shape.hidden_size
-    if moments.count < min(SAMPLES_PER_CHANNEL * width, ENOUGH_SAMPLES) or not moments.finite:
+    too_few = moments.count < min(SAMPLES_PER_CHANNEL * width, ENOUGH_SAMPLES)
+    if too_few or not moments.finite:
         return
+    weights, covariance = _regress_next_state(moments, forecast_columns(head))
+    if not weights.isfinite().all():
+        return
+    from_features, from_token = weights[:-width].T, weights[-width:].T  # each [width, inputs]
+
+    coded = coded_channels(shape)  # these stay the induction heads'
+    fc = head.fc.weight
+    fc[coded:] *= RANDOM_SHARE
+    fc[coded:, forecast_columns(head).to(fc.device)] += from_features[coded:].to(fc)
+
+    # The covariance of a step's output: the forecast, the codes and the copies.
+    covariance.diagonal()[:coded] += STATE_RMS**2
+    covariance += COPY_VARIANCE_SHARE * _copy_covariance(head, moments)
+    _carry_token_and_erase(head, from_token, covariance)
+    head.norm.weight.mul_(FORECAST_CONFIDENCE)
+
+
+def _regress_next_state(moments: Moments, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The map `[inputs, width]` from a position's features and the next token, and the covariance of its forecast."""
+    mixed = moments.product("late", "next_token")
+    late = moments.product("features", "features")[columns[:, None], columns]
+    # Tokens and next tokens are the same but for a piece's ends.
+    gram = torch.cat([torch.cat([late, mixed], dim=1), torch.cat([mixed.T, moments.product("token", "token")], dim=1)])
+    cross = torch.cat([moments.covariance(name, "next_final") for name in ("late", "next_token")])
+    # A few channels are far larger than the rest, and would take over the norm.
+    deviation = (moments.mean("next_square") - moments.mean("next_final").square()).clamp_min(0).sqrt()
+    cross /= deviation.clamp_min(deviation.median())
+
+    ridge = max(LEAST_RIDGE, len(gram) / moments.count)
+    weights = regress(gram, cross, ridge)
+    covariance = weights.T @ (cross - ridge * weights)  # the bracket equals gram @ weights
+    scale = STATE_RMS / covariance.diagonal().mean().sqrt()
+    return weights * scale, covariance * scale**2
+
+
+def _copy_covariance(head: "Eagle3", moments: Moments) -> Tensor:
+    """Of what the induction heads write, if each attends to one token."""
+    shape = head.shape
+    attention = head.layers[0].self_attn
+    embedded = moments.product("token", "token")
+    first_row = token_head_count(shape) * shape.head_dim
+    values = attention.v_proj.weight[first_row:, : shape.hidden_size].to(embedded)  # [value rows, width]
+    by_query_head = attention.o_proj.weight[:, first_row * shape.group :].unflatten(
+        1, (-1, shape.group, shape.head_dim)
+    )
+    writes = by_query_head.sum(2).flatten(1).to(embedded)  # [width, value rows]
+    return writes @ (values @ embedded @ values.T) @ writes.T
+
+
+def _carry_token_and_erase(head: "Eagle3", from_token: Tensor, covariance: Tensor) -> None:
+    """The token heads' values are narrower than the state, so they work on its main directions."""
+    shape = head.shape
     attention = head.layers[0].self_attn
     token_heads = token_head_count(shape)
     value_rows = token_heads * shape.head_dim
+    main = torch.linalg.eigh(covariance).eigenvectors[:, -value_rows:]
+    # A rotation gives each value a like share of the strong directions and the weak.
+    directions = main @ nn.init.orthogonal_(torch.empty(main.shape[1], value_rows)).to(main)  # [width, value rows]
 
-    # The inputs are a position's features beside the value of the next token.
-    inputs = ("features", "next_value")
-    mixed = moments.product(*inputs)
-    gram = torch.cat(
-        [
-            torch.cat([moments.product("features", "features"), mixed], dim=1),
-            torch.cat([mixed.T, moments.product("next_value", "next_value")], dim=1),
-        ]
-    )
-    cross = torch.cat([moments.covariance(name, "next_final") for name in inputs])
-    # A few channels are far larger than the rest, and would take over the norm.
-    deviation = (moments.mean("next_square") - moments.mean("next_final").square()).clamp_min(0).sqrt()
-    weights = regress(gram, cross / deviation.clamp_min(deviation.median()), RIDGE)  # [inputs, width]
-    weights *= STATE_RMS / spread(weights, gram, torch.cat([moments.mean(name) for name in inputs]))
-    if not weights.isfinite().all():
-        return
+    # Where the residual is the normed state, it has size 1 at every step, and erasing it would lose the forecast.
+    keeps_size = not head.builtin_options["norm_before_residual"] and not head.norm_output
+    size = float(covariance.diagonal().mean().sqrt()) if keeps_size else 0.0
+    fc = head.fc.weight
+    main = main.to(fc)
+    fc.addmm_(main, main.T @ fc, alpha=size / STATE_RMS)
 
-    from_features, from_token = weights.T.to(head.fc.weight).split([head.fc.in_features, value_rows], dim=1)
-    coded = coded_channels(shape)  # these stay the induction heads'
-    head.fc.weight[coded:].mul_(RANDOM_SHARE).add_(from_features[coded:])
+    values = torch.cat([directions.T @ from_token, -size * directions.T], dim=1)  # of [embedding; state]
+    gain = TOKEN_VALUE_GAIN / values.norm(dim=1).mean()
+    attention.v_proj.weight[:value_rows] = values * gain
     # Each query head of a group writes its part of the same values.
-    writes = from_token.unflatten(1, (token_heads, 1, shape.head_dim)).expand(-1, -1, shape.group, -1)
-    writes = writes.flatten(1) / shape.group  # [width, query heads * head size]
-    attention.o_proj.weight[:, : value_rows * shape.group].mul_(RANDOM_SHARE).add_(writes)
+    writes = (directions / gain).unflatten(1, (token_heads, 1, shape.head_dim)).expand(-1, -1, shape.group, -1)
+    attention.o_proj.weight[:, : value_rows * shape.group] = writes.flatten(1) / shape.group

@@ -29,6 +29,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, normed_rows, regress, spread
+from draftsmith.heads.eagle3.sample import early_columns
 from draftsmith.heads.layers import Attention, Shape
 
 if TYPE_CHECKING:
@@ -41,10 +42,12 @@ TOKEN_VALUE_GAIN = 1.5  # of the orthogonal map by which token heads carry an em
 MATCH_SCORE = 14.0  # the attention score of a key whose token is the query's
 EARLIER_MATCH_SCORE = 3.0  # added if the tokens before those two match as well
 RANDOM_SHARE = 0.3  # of an induction head's random queries and keys stays, outside the codes
-COPY_STRENGTH = 18.0  # sets how far a copy raises a logit, alike at any width
-MAX_COPY_GAIN = 2.0
+COPY_STRENGTH = 11.0  # sets how far a copy raises a logit, alike at any width
+MAX_COPY_GAIN = 1.2
+COPIED_TOKENS_PER_CHANNEL = 4  # of the vocabulary are enough to fit the copy
 
-WHITENING_FLOOR = 0.05  # of the mean variance is added to each, so that faint directions are not blown up
+WHITENING_FLOOR = 0.005  # of the mean variance is added to each, so that faint directions are not blown up
+OWN_TOKEN_RIDGE = 0.002
 PREVIOUS_TOKEN_RIDGE = 0.1  # more than usual, as that fit reads all taps
 # The best recovered directions each single out one common token, so a code mixes this many times its size.
 CODE_MIXTURE = 4
@@ -89,18 +92,16 @@ def fit_induction_heads(head: "Eagle3", moments: Moments) -> None:
     if not has_room or moments.count < width or not moments.finite:
         return
 
-    # The earliest tap still shows most clearly which token it stands on.
-    earliest = head.taps.index(min(head.taps))
-    early_columns = slice(earliest * width, (earliest + 1) * width)
-    codes = _fit_codes(moments, early_columns, code_size)
+    codes = _fit_codes(moments, early_columns(head), code_size)
     if not all(code.isfinite().all() for code in codes):
         return
 
-    _write_codes_to_state(head.fc, codes, early_columns)
+    _write_codes_to_state(head.fc, codes, early_columns(head))
     attention = head.layers[0].self_attn
     _match_codes(attention, shape, codes)
-    embeddings = normed_rows(head.frozen.embedding, head.vocabulary, codes.from_early.device)
-    output_rows = normed_rows(head.frozen.unembedding, head.vocabulary, codes.from_early.device)
+    tokens = head.vocabulary[:: max(1, len(head.vocabulary) // (COPIED_TOKENS_PER_CHANNEL * width))]
+    embeddings = normed_rows(head.frozen.embedding, tokens, codes.from_early.device)
+    output_rows = normed_rows(head.frozen.unembedding, tokens, codes.from_early.device)
     _copy_to_logits(attention, shape, embeddings, output_rows)
 
 
@@ -119,26 +120,25 @@ class Codes(NamedTuple):
 
 def _fit_codes(moments: Moments, early: slice, size: int) -> Codes:
     """A code is a few directions of the whitened embedding, chosen so that features predict them well."""
-    embedded_gram = moments.product("embedded", "embedded")
+    embedded_gram = moments.product("token", "token")
     whitening = _whitening(embedded_gram)
     gram = moments.product("features", "features")
-    mean = moments.mean("features")
-    early_gram = gram[early, early]
+    early_gram, early_mean = gram[early, early], moments.mean("early")
 
-    # The products of features with whitened embeddings: their own token's, the same centred, and the one before.
-    with_own = moments.product("features", "embedded")[early] @ whitening
-    with_centred = moments.covariance("features", "embedded")[early] @ whitening
-    with_previous = moments.covariance("features", "previous") @ whitening
+    # The products of features with whitened embeddings: their own token's, and the one before.
+    with_own = moments.product("early", "token") @ whitening
+    with_previous = moments.covariance("features", "previous_token") @ whitening
 
-    early_to_own = regress(early_gram, with_own)
+    early_to_own = regress(early_gram, with_own, OWN_TOKEN_RIDGE)
     features_to_previous = regress(gram, with_previous, PREVIOUS_TOKEN_RIDGE)
     directions = _well_predicted_directions(early_to_own.T @ with_own, size)
     short_directions = _well_predicted_directions(features_to_previous.T @ with_previous, size // 2)
+    with_short_code = moments.covariance("early", "token") @ (whitening @ short_directions)
     return Codes(
-        from_embedding=_unit_variance(whitening @ directions, embedded_gram, moments.mean("embedded")),
-        from_early=_unit_variance(early_to_own @ directions, early_gram, mean[early]),
-        short_from_early=_unit_variance(regress(early_gram, with_centred @ short_directions), early_gram, mean[early]),
-        previous_from_all=_unit_variance(features_to_previous @ short_directions, gram, mean),
+        from_embedding=_unit_variance(whitening @ directions, embedded_gram, moments.mean("token")),
+        from_early=_unit_variance(early_to_own @ directions, early_gram, early_mean),
+        short_from_early=_unit_variance(regress(early_gram, with_short_code), early_gram, early_mean),
+        previous_from_all=_unit_variance(features_to_previous @ short_directions, gram, moments.mean("features")),
     )
 
 
@@ -160,11 +160,11 @@ def _unit_variance(linear_map: Tensor, gram: Tensor, mean: Tensor) -> Tensor:
     return (linear_map / spread(linear_map, gram, mean)).T
 
 
-def _write_codes_to_state(fc: nn.Linear, codes: Codes, early_columns: slice) -> None:
+def _write_codes_to_state(fc: nn.Linear, codes: Codes, early: slice) -> None:
     from_early = torch.cat([codes.from_early, codes.short_from_early])
     end = len(from_early) + len(codes.previous_from_all)
     fc.weight[:end] = 0
-    fc.weight[: len(from_early), early_columns] = from_early * STATE_RMS
+    fc.weight[: len(from_early), early] = from_early * STATE_RMS
     fc.weight[len(from_early) : end] = codes.previous_from_all * STATE_RMS
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, Carry, Head, KernelLayers, Sample, require_count
+from draftsmith.heads.base import MAX_DEPTH, MAX_LAYERS, SMALL_WIDTH, Carry, Head, KernelLayers, Sample, require_count
 from draftsmith.heads.context import Context
 from draftsmith.heads.eagle3.forecast import fit_forecast
 from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA, fit_induction_heads, start_token_heads
@@ -28,6 +28,7 @@ from draftsmith.target.spec import TargetSpec
 
 # With fewer supervised tokens than this, the output matrix stays frozen. The limit is a guess, not a measurement.
 TOKENS_TO_TRAIN_OUTPUT = 3_000_000
+TOKENS_FOR_WHOLE_MLP = 1_000_000  # a guess too
 
 
 class FirstLayer(DecoderLayer):
@@ -123,6 +124,20 @@ class Eagle3(Head):
         if fitted_start:
             shape["rope_theta"] = SLOW_ROPE_THETA
         return shape
+
+    @classmethod
+    def shape_for_data(cls, target: TargetSpec, supervised_tokens: int | None) -> dict[str, Any]:
+        """A wide target's MLP is half of a head's cost, and little data cannot fill it."""
+        if target.hidden_size < SMALL_WIDTH or supervised_tokens is None or supervised_tokens >= TOKENS_FOR_WHOLE_MLP:
+            return {}
+        return {"intermediate_size": min(target.hidden_size, target.intermediate_size)}
+
+    @classmethod
+    def best_taps(cls, target: TargetSpec) -> list[int] | None:
+        """A state three quarters of the way up forecasts better than the middle one."""
+        late = target.num_layers * 3 // 4
+        early, last = min(target.default_taps), max(target.default_taps)
+        return [early, late, last] if early < late < last else None
 
     def initialise(self, features: Tensor, final: Tensor) -> None:
         super().initialise(features, final)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftsmith.kernel.product import integer_product
+
 # The root mean square that torch's default weights give the fused state. Fitted parts are scaled to match.
 STATE_RMS = 3**-0.5
 
@@ -26,7 +28,8 @@ class Moments:
             left, right = (vectors[name] for name in pair)
             if pair not in self._products:
                 self._products[pair] = left.new_zeros(left.shape[1], right.shape[1])
-            self._products[pair].addmm_(left.T, right)
+            # Where the CPU kernel has them, 16-bit integers are faster than float32, and exact enough for a start.
+            integer_product(left.T, right, add_to=self._products[pair])
 
     @property
     def finite(self) -> bool:
@@ -48,7 +51,9 @@ def regress(gram: Tensor, cross: Tensor, ridge: float = 0.01) -> Tensor:
     """Ridge regression: the W for which `x @ W` comes closest to `y`, from the means of `x.T @ x` and `x.T @ y`."""
     damped = gram.clone()
     damped.diagonal().add_(ridge)
-    return torch.linalg.solve(damped, cross)
+    # Cholesky's way takes half the time, but rounding can defeat it.
+    factor, failure = torch.linalg.cholesky_ex(damped)
+    return torch.linalg.solve(damped, cross) if failure else torch.cholesky_solve(cross, factor)
 
 
 def spread(linear_map: Tensor, gram: Tensor, mean: Tensor) -> Tensor:
