@@ -6,11 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-from draftsmith import Run
-from draftsmith.conf.values import from_command_line
-from draftsmith.eval.results import Results
-from draftsmith.layout import RunFolder
-
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALIDATION_PROMPTS = Path(__file__).with_name("validation.jsonl")
 MT_BENCH_ROWS = 20  # the first rows of the standard slice
@@ -32,13 +27,6 @@ def in_checkout(checkout: Path, *arguments: str, **environment: str) -> str:
     """Run Python with the draftsmith of `checkout`, and return what it prints."""
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), **environment}
     return subprocess.check_output([sys.executable, "-P", *arguments], env=environment, text=True)
-
-
-def evaluate(folder: Path, *words: str) -> Results:
-    """Evaluate into `folder` with these `key=value` settings, unless that has been done."""
-    if RunFolder(folder).results.exists():
-        return Results.read(folder)
-    return Run(folder, settings=from_command_line(list(words))).evaluate()
 
 
 def standard_slice(spec_bench: Path) -> list[str]:

@@ -193,6 +193,18 @@ def test_a_new_eagle3_head_forecasts_what_is_linear_in_features_and_token(kv_hea
     assert torch.cosine_similarity(second, parts[1][100:120]).mean() > 0.5
 
 
+@pytest.mark.parametrize("shape", [{"num_kv_heads": 1}, {"head_dim": 64}, {"num_heads": 1, "num_kv_heads": 1}])
+@torch.no_grad()
+def test_the_fitted_start_takes_values_of_any_width(target, shape):
+    head = make_head(target, "eagle3", shape=shape)
+    head.attach(target.frozen)
+    features = torch.randn(500, len(head.taps), target.spec.hidden_size)
+    head.initialise(features, features[:, 0])
+    before = head.fc.weight.clone()
+    head.fit_start(features, torch.randint(256, (500,)), features[:, -1].roll(1, 0))
+    assert all(weight.isfinite().all() for weight in head.parameters()) and not torch.equal(head.fc.weight, before)
+
+
 @pytest.mark.parametrize(
     ("name", "option", "value", "reason"),
     [

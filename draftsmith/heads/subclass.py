@@ -21,6 +21,8 @@ RECIPE_MEMBERS = frozenset(
         "auto_vocab_size",
         "auto_shape",
         "initialise",
+        "shape_for_data",
+        "best_taps",
         "fit_start_in_pieces",
         "fit_start",
         "start_copying",

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftsmith.kernel.product import available as has_fast_integers
 from draftsmith.kernel.product import integer_product
 
 # The root mean square that torch's default weights give the fused state. Fitted parts are scaled to match.
@@ -28,8 +29,11 @@ class Moments:
             left, right = (vectors[name] for name in pair)
             if pair not in self._products:
                 self._products[pair] = left.new_zeros(left.shape[1], right.shape[1])
-            # Where the CPU kernel has them, 16-bit integers are faster than float32, and exact enough for a start.
-            integer_product(left.T, right, add_to=self._products[pair])
+            if left.is_cpu and has_fast_integers():
+                # 16-bit integers are faster than float32, and exact enough for a start.
+                integer_product(left.T, right, add_to=self._products[pair])
+            else:
+                self._products[pair].addmm_(left.T, right)
 
     @property
     def finite(self) -> bool:
