@@ -66,7 +66,8 @@ def test_a_model_decodes_exactly_from_its_stored_bits_without_being_loaded(kind,
         target = load_target(tmp_path)
         decoder = draftsmith.load(tmp_path, lookup=True, nodes=8, device="cpu")
         assert decoder.generate(PROMPT, 20).tokens == reference(model, PROMPT, 20)
-    assert target.backend.stack.storages == {Storage[dtype.upper()]}
+    on_amx = dtype == "bfloat16" and binding.library().draftsmith_amx()
+    assert target.backend.stack.storages == {Storage.AMX if on_amx else Storage[dtype.upper()]}
     assert target.spec.fingerprint == fingerprint(model) == fingerprint(decoder.model)
     assert reference(decoder.model, PROMPT, 20, custom_generate=decoder) == reference(model, PROMPT, 20)
     decoder.model.generation_config.suppress_tokens = reference(model, PROMPT, 1)
@@ -145,15 +146,20 @@ def test_a_model_that_torchao_quantised_runs_as_it_is():
 
 
 @pytest.mark.skipif(not binding.library() or not binding.library().draftsmith_fast_groups(), reason="no fast bytes")
-def test_data_is_rounded_only_when_precision_is_left_to_us(tmp_path):
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_data_is_rounded_only_when_precision_is_left_to_us(tmp_path, stored):
     sizes = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
     save_model(tmp_path, **sizes)
+    model = make_model(**sizes)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(stored).float()
+    model.save_pretrained(tmp_path)
     errors = {}
     for dtype in ("auto", "float32"):
         target = load_target(tmp_path, dtype=dtype)
         session = target.pool(for_data=True).open()
-        errors[dtype] = error(session.prefill(PROMPT, every_logit=True).logits, make_model(**sizes))
-        assert error(logits_of(target), make_model(**sizes)) < 1e-5
+        errors[dtype] = error(session.prefill(PROMPT, every_logit=True).logits, model)
+        assert error(logits_of(target), model) < 1e-5
     assert errors["float32"] < 1e-5 < errors["auto"] < 0.03
 
 

@@ -11,7 +11,7 @@ from draftsmith.errors import UserError
 from draftsmith.fallback import FastPath, find_fault
 from draftsmith.kernel import binding
 from draftsmith.kernel.linear import KernelLinear, PanelLinear
-from draftsmith.kernel.packing import LAYOUT_VERSION
+from draftsmith.kernel.packing import LAYOUT_VERSION, with_rounded_inputs
 from draftsmith.kernel.stack import MATRICES, KernelStack
 from draftsmith.target import packed_cache
 from draftsmith.target.backends.base import Output
@@ -34,6 +34,7 @@ class PackedModel:
         self.kernel = kernel
         self.source = source
         self.bits = bits
+        self.parts = parts
         self.record = parts[RECORD]
         self.fingerprint = bytes(self.record["fingerprint"].tolist()).decode()
         self.skeleton = build_skeleton(source).eval()
@@ -88,6 +89,13 @@ class PackedModel:
         warning = f"The {packed.backend.name} runtime failed its check on {source.name}, so falling back"
         return packed if FastPath(warning).passes(packed.find_fault) else None
 
+    def for_data(self) -> "PackedModel | None":
+        """A form that is faster for many rows, and rounds more. None if this processor has none."""
+        if self.backend.stack.storages == {binding.Storage.AMX}:
+            parts = {name: with_rounded_inputs(part) for name, part in self.parts.items()}
+            return PackedModel(self.kernel, self.source, self.bits, parts)
+        return PackedModel.open(self.source, bits=8, compare=False) if self.kernel.draftsmith_fast_groups() else None
+
     def find_fault(self) -> str | None:
         """How the kernel differs from what transformers computed with the same weights, when they were packed."""
         return self.check.on_tree(self.backend)
@@ -127,7 +135,7 @@ def _may_pack(source: ModelSource) -> bool:
 def _cache_entry(kernel: ctypes.CDLL, source: ModelSource, bits: int | None, check: SelfCheck) -> CacheEntry:
     settings = source.settings
     name = str(settings.name)
-    layout = [kernel.draftsmith_lanes(), kernel.draftsmith_fast_integers()]
+    layout = [kernel.draftsmith_lanes(), kernel.draftsmith_fast_integers(), kernel.draftsmith_amx()]
     # The revision of a local model only samples its files, and a stale entry would be another model.
     files = [file for folder in filter(None, [name, settings.adapter]) for file in weight_files(folder)]
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]

@@ -212,10 +212,7 @@ class PackedTarget(Target, StoredTargetInfo):
         return self._packed.divergence()
 
     def _data_backend(self) -> Backend:
-        """With `target.dtype=auto`, data is written with 8-bit weights, whose rounding it can afford."""
-        source = self._source
-        may_round = source.settings.dtype == "auto" and not self.backend.quantised
-        if may_round and self.spec.hidden_size >= TOY_WIDTH and self._packed.kernel.draftsmith_fast_groups():
-            packed = PackedModel.open(source, bits=8, compare=False)
-            return packed.backend if packed else self.backend
-        return self.backend
+        """With `target.dtype=auto`, data is written with rounded products, which it can afford."""
+        may_round = self._source.settings.dtype == "auto" and not self.backend.quantised
+        packed = self._packed.for_data() if may_round and self.spec.hidden_size >= TOY_WIDTH else None
+        return packed.backend if packed else self.backend

@@ -22,7 +22,12 @@ from draftsmith.target.recurrent_state import StateShape
 from draftsmith.target.windows import layer_windows
 
 #: What a runtime is called after, the coarsest first.
-ROUNDINGS = {Storage.GROUPED4: "int4", Storage.GROUPED8: "int8", Storage.INT16: "16-bit"}
+ROUNDINGS = {
+    Storage.GROUPED4: "int4",
+    Storage.GROUPED8: "int8",
+    Storage.AMX_ROUNDING: "bfloat16",
+    Storage.INT16: "16-bit",
+}
 
 
 def sizes_of(config: PreTrainedConfig) -> Sizes:
