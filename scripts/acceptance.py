@@ -17,19 +17,24 @@ from draftsmith.train.validation import CHAIN, TREE
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("spec_bench", type=Path, help="Spec-Bench's question.jsonl")
 parser.add_argument("heads", type=Path, nargs="+")
+parser.add_argument("--parts", nargs="+", choices=["chat", "long"], default=["chat", "long"])
 parser.add_argument("--out", type=Path, default=Path("runs/acceptance"))
 options = parser.parse_args()
 
 questions = [json.loads(line) for line in options.spec_bench.read_text().splitlines()][::4]
-chat = [question["turns"][0] for question in questions[:MT_BENCH_ROWS]]
-long = [question["turns"][0] for question in questions if question["category"] in ("summarization", "rag")]
+prompts = {
+    "chat": [question["turns"][0] for question in questions[:MT_BENCH_ROWS]],
+    "long": [question["turns"][0] for question in questions if question["category"] in ("summarization", "rag")],
+}
+shapes = {"Chain of 3": CHAIN, "16 nodes": TREE}
 
 heads = [load_head(folder) for folder in options.heads]
 layers = {tap for head in heads for tap in head.taps}
-answers = [Answers(options.out, heads[0].target.model, prompts, layers) for prompts in (chat, long)]
+answers = [Answers(options.out, heads[0].target.model, prompts[part], layers) for part in options.parts]
 rows = []
 for folder in options.heads:
     training = read_json(folder / "config.json")["training"]
-    scores = [part.acceptance(folder, tree) for tree in (CHAIN, TREE) for part in answers]
+    scores = [part.acceptance(folder, tree) for tree in shapes.values() for part in answers]
     rows.append([folder, f"{training['data']['supervised_tokens']:,}", training["step"], *scores])
-print_table(["Head", "Supervised tokens", "Steps", "Chain of 3, chat", "Long", "16 nodes, chat", "Long"], rows)
+columns = [f"{shape}, {part}" for shape in shapes for part in options.parts]
+print_table(["Head", "Supervised tokens", "Steps", *columns], rows)

@@ -23,12 +23,6 @@ def draftsmith(*words: object) -> tuple[float, float]:
     return time.monotonic() - start, usage.ru_maxrss * unit / 1e9
 
 
-def in_checkout(checkout: Path, *arguments: str, **environment: str) -> str:
-    """Run Python with the draftsmith of `checkout`, and return what it prints."""
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), **environment}
-    return subprocess.check_output([sys.executable, "-P", *arguments], env=environment, text=True)
-
-
 def standard_slice(spec_bench: Path) -> list[str]:
     """Every fourth Spec-Bench question, first turn."""
     return [f"eval.path={spec_bench}", "eval.stride=4", "eval.turns=1", "eval.max_new_tokens=128"]

@@ -1,7 +1,6 @@
-"""A real-size model in 16, 8 and 4 bits, beside llama.cpp and an earlier checkout.
+"""A real-size model in 16, 8 and 4 bits, beside llama.cpp.
 
-    git worktree add ../released 910e6d2
-    python scripts/real_size.py memory start data --checkout ../released
+    python scripts/real_size.py memory
     python scripts/real_size.py speed kl --llama-cpp llama.cpp/build/bin --gguf 'models/SmolLM2-1.7B-{}.gguf'
     python scripts/real_size.py shape
 
@@ -11,9 +10,11 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -21,13 +22,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import draftsmith, in_checkout, print_table
+from common import draftsmith, print_table
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from draftsmith import Decoder
 from draftsmith import load as load_decoder
-from draftsmith.data.store import Store
 from draftsmith.decode.tuning import hardware
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
@@ -44,23 +44,29 @@ KL_CONTEXT = 256
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_8B |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
 
-# Runs in a process of its own, through the public interface of either checkout.
+# Runs in a process of its own, so that its peak memory is its own.
 START = """
 import json, resource, sys, time
 began = time.perf_counter()
 import draftsmith
-model, options, tokens = json.loads(sys.argv[1])
+model, options = json.loads(sys.argv[1])
 decoder = draftsmith.load(model, **options)
 seconds = time.perf_counter() - began
-decoder.generate("Explain how a bicycle's gears work.", tokens)
+decoder.generate("Explain how a bicycle's gears work.", 64)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(json.dumps([seconds, peak / 1e9]))
 """
 
 
-def start(checkout: Path, model: str, options: dict[str, object], tokens: int, **environment: str) -> list[float]:
+def python(cache: str, code: str, *arguments: str) -> str:
+    """What `code` prints, in a process that keeps its kernel and packed weights in `cache`."""
+    environment = os.environ | {"XDG_CACHE_HOME": cache}
+    return subprocess.check_output([sys.executable, "-c", code, *arguments], env=environment, text=True)
+
+
+def start(cache: str, model: str, settings: dict[str, object]) -> list[float]:
     """The seconds from Python's first import to a loaded decoder, and the peak memory in GB after decoding."""
-    return json.loads(in_checkout(checkout, "-c", START, json.dumps([model, options, tokens]), **environment))
+    return json.loads(python(cache, START, json.dumps([model, settings])))
 
 
 def load(model: str, **settings: str) -> Target:
@@ -73,27 +79,17 @@ def memory(options: argparse.Namespace) -> None:
     for name, quantization in FORMATS.items():
         settings = {"quantization": quantization}
         with tempfile.TemporaryDirectory() as cache:
-            in_checkout(HERE, "-c", "from draftsmith.kernel.binding import library; library()", XDG_CACHE_HOME=cache)
-            first = start(HERE, options.model, settings, 64, XDG_CACHE_HOME=cache)
-            second = start(HERE, options.model, settings, 64, XDG_CACHE_HOME=cache)
+            python(cache, "from draftsmith.kernel.binding import library; library()")
+            first = start(cache, options.model, settings)
+            second = start(cache, options.model, settings)
             row = [name, *first, *second]
             if options.head:
                 settings |= {"head": options.head, "lookup": True, "nodes": 8}
-                row.append(start(HERE, options.model, settings, 64, XDG_CACHE_HOME=cache)[1])
+                row.append(start(cache, options.model, settings)[1])
         rows.append(row)
     print_table(
         ["Format", "First start, s", "GB", "Second start, s", "GB", *["GB with the head"] * bool(options.head)], rows
     )
-
-
-def second_start(options: argparse.Namespace) -> None:
-    """Both checkouts must have loaded the model before, so that their kernels are built and the files are cached."""
-    rows = []
-    for _ in range(options.rounds):
-        ours = start(HERE, options.model, {}, 1)
-        theirs = start(options.checkout, options.model, {}, 1)
-        rows.append([*ours, *theirs, ours[0] / theirs[0]])
-    print_table(["Our start, s", "GB", "Theirs, s", "GB", "Ours over theirs"], rows)
 
 
 def time_ours(target: Target) -> dict[str, float]:
@@ -169,23 +165,6 @@ def speed(options: argparse.Namespace) -> None:
     print_table(["Format", *(f"{rows} rows, ms" for rows in ROWS), "4 over 1", "8 over 1"], passes)
 
 
-def data(options: argparse.Namespace) -> None:
-    """Each checkout has its default settings, and the same budget."""
-    rows = []
-    for seed in range(options.rounds):
-        rates = []
-        for checkout in (options.checkout, HERE):
-            with tempfile.TemporaryDirectory() as folder:
-                words = [f"target.name={options.model}", f"budget={options.budget}", f"seed={seed}"]
-                in_checkout(checkout, "-m", "draftsmith", "data", *words, f"output_dir={folder}")
-                store = Store(Path(folder, "data"))
-                rates += [store.seconds, sum(entry.supervised_tokens for entry in store.entries) / store.seconds]
-        rows.append([*rates, rates[3] / rates[1]])
-    print_table(
-        ["Their seconds", "Supervised tokens/s", "Our seconds", "Supervised tokens/s", "Ours over theirs"], rows
-    )
-
-
 def kl(options: argparse.Namespace) -> None:
     """Each engine against its own 16-bit model, on the same tokens: the second half of each chunk of the text."""
     with tempfile.TemporaryDirectory() as folder:
@@ -251,28 +230,24 @@ def shape(options: argparse.Namespace) -> None:
     print_table(["Command", "Seconds", "Peak GB"], rows)
 
 
-MEASURES = {"memory": memory, "start": second_start, "speed": speed, "data": data, "kl": kl, "shape": shape}
+MEASURES = {"memory": memory, "speed": speed, "kl": kl, "shape": shape}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--checkout", type=Path, help="the earlier version, for start and data")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs, for speed and kl")
     parser.add_argument("--gguf", help="the model's files, with {} for the format")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="for speed")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--head", help="for memory")
-    parser.add_argument("--budget", default="2m", help="for data")
     parser.add_argument("--text", type=Path, default=HERE / "LICENSE", help="for kl")
     parser.add_argument("--chunks", type=int, default=8, help="for kl")
     parser.add_argument("--scratch", type=Path, default=Path("runs/shape"), help="for shape")
     parser.add_argument("--stages", nargs="+", default=["generate", "data", "train", "generate"], help="for shape")
     arguments = parser.parse_args()
-    needs = {"start": ["checkout"], "data": ["checkout"], "kl": ["llama_cpp", "gguf"]}
-    for measure in arguments.measures:
-        if missing := [name for name in needs.get(measure, []) if not getattr(arguments, name)]:
-            parser.error(f"{measure} needs --{missing[0].replace('_', '-')}")
+    if "kl" in arguments.measures and not (arguments.llama_cpp and arguments.gguf):
+        parser.error("kl needs --llama-cpp and --gguf")
     print(hardware(torch.device("cpu")))
     for measure in arguments.measures:
         MEASURES[measure](arguments)
