@@ -34,6 +34,13 @@ def free_memory(device: torch.device) -> int:
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def share_one_heap() -> None:
+    """For the rest of the process, threads get no glibc heaps of their own, whose ends `malloc_trim` leaves alone."""
+    if platform.libc_ver()[0] == "glibc":
+        m_arena_max = -8  # from malloc.h
+        ctypes.CDLL(None).mallopt(m_arena_max, 1)
+
+
 def release_freed_memory() -> None:
     """Hand back to the system what glibc keeps in the holes of its heaps. Other allocators do so by themselves."""
     if platform.libc_ver()[0] == "glibc":

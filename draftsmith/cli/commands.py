@@ -24,7 +24,7 @@ from draftsmith.eval.report import merge, write_report
 from draftsmith.eval.report.summary import print_summary
 from draftsmith.eval.results import Results
 from draftsmith.layout import RunFolder
-from draftsmith.memory import out_of_memory_advice
+from draftsmith.memory import out_of_memory_advice, share_one_heap
 from draftsmith.pipeline import decoding, saved
 from draftsmith.pipeline.estimate import estimate
 from draftsmith.pipeline.ownership import refuse_foreign
@@ -153,6 +153,7 @@ def _prompt_text(prompt: str | None) -> str:
 def serve(settings: Settings) -> int:
     from draftsmith.pipeline.serving import open_server  # late, so that no other command waits for FastAPI
 
+    share_one_heap()
     with open_server(_workspace(settings)) as server, server.stopping_on_signals():
         print(f"Serving at {server.url}/v1", flush=True)
         server.run()
