@@ -1,6 +1,7 @@
 """How much memory a device has free, and what to change when it runs out."""
 
 import ctypes
+import functools
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,17 +35,23 @@ def free_memory(device: torch.device) -> int:
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    """None with another C library. Finding that out reads Python's whole executable, so it is done once."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def share_one_heap() -> None:
     """For the rest of the process, threads get no glibc heaps of their own, whose ends `malloc_trim` leaves alone."""
-    if platform.libc_ver()[0] == "glibc":
+    if glibc := _glibc():
         m_arena_max = -8  # from malloc.h
-        ctypes.CDLL(None).mallopt(m_arena_max, 1)
+        glibc.mallopt(m_arena_max, 1)
 
 
 def release_freed_memory() -> None:
     """Hand back to the system what glibc keeps in the holes of its heaps. Other allocators do so by themselves."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
