@@ -32,7 +32,7 @@ from draftsmith.run.workspace import Workspace
 from draftsmith.target.devices import choose_device
 from draftsmith.terminal import console, log, printable
 
-COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green"}
+COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green", "grammar": "magenta"}
 
 
 def _say(text: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,6 +24,19 @@ from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
+
+
+class Constraint(TypedDict, total=False):
+    """What an answer must match: a JSON schema, as a dict, its JSON or a pydantic model, or else a regex."""
+
+    json_schema: Any
+    regex: str | None
+
+
+class Options(Constraint, total=False):
+    """With `logprobs`, a `Generation` has each token's, and those of so many likeliest tokens."""
+
+    logprobs: int | None
 
 
 class Decoder(CustomGenerate):
@@ -60,6 +73,7 @@ class Decoder(CustomGenerate):
         *,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
+        **options: Unpack[Options],
     ) -> Generation:
         """Answer `prompt`, which is one user turn, a list of messages, or token ids.
 
@@ -68,7 +82,7 @@ class Decoder(CustomGenerate):
         template.
         """
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
         return self._generation(list(self._llm.generate_rounds(prompt, params, tools)), params)
 
     def generate_batch(
@@ -82,6 +96,7 @@ class Decoder(CustomGenerate):
         top_p: float | None = None,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
+        **options: Unpack[Options],
     ) -> list[Generation]:
         """Answer many prompts together, which is faster than one by one. Each answer is what `generate` would give.
 
@@ -90,7 +105,7 @@ class Decoder(CustomGenerate):
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
             raise UserError("generate_batch takes a list of prompts. For one prompt, use generate.")
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
         sequences = []
         for index, prompt in enumerate(prompts):
             try:
@@ -114,10 +129,11 @@ class Decoder(CustomGenerate):
         *,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
+        **options: Unpack[Constraint],
     ) -> Iterator[str]:
         """Like `generate`, but yields the text in pieces as it is made. What may begin a `stop` string waits."""
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop)
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
         rounds = self._llm.generate_rounds(prompt, params, tools)
         pieces = text_pieces(self._target.chat, sourced_tokens(rounds), params.stop)
         return (text for text, _ in pieces)

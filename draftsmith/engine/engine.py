@@ -5,6 +5,7 @@ Decoding, serving, evaluating and writing training data are all clients of `add`
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ import torch
 from draftsmith.engine.cache_manager import CacheManager
 from draftsmith.engine.capture import Capture, FeatureCapture
 from draftsmith.engine.generation import Round, Tree
+from draftsmith.engine.grammar import revise_trees
 from draftsmith.engine.limits import Limits
+from draftsmith.engine.logprobs import add_logprobs
 from draftsmith.engine.sampler import DRAFT_STREAM, Sampler, noise_of
 from draftsmith.engine.scheduler import Scheduler, SchedulerOutput
 from draftsmith.engine.sequence import Sequence
@@ -114,6 +117,8 @@ class Engine:
         sampler = Sampler(ready, proposal, self.proposer.rule, self.history, batch.layout.block_tables)
         choices, accepted = sampler.verify(output.logits)
         rounds, sampled_at = _append(ready, proposal.trees, choices, accepted)
+        if any(sequence.sampling.logprobs is not None for sequence in ready):
+            add_logprobs(ready, rounds, output.logits, sampled_at)
         verified_at = steady_clock()
 
         # 3. Commit those paths to the caches.
@@ -159,7 +164,8 @@ class Engine:
             inputs = (roots[: len(decoding), None], max_depths[:, None], temperatures[:, None], keys)
             proposal = self.proposer.sample_chains(batch, *(send(array, self.device) for array in inputs))
         else:
-            proposal = self.proposer.propose(batch, max_depths, int(layout.counts[len(decoding) :].sum()))
+            revise = partial(revise_trees, [(one.sampling.grammar, one.tokens) for one in decoding])
+            proposal = self.proposer.propose(batch, max_depths, int(layout.counts[len(decoding) :].sum()), revise)
         if len(ready) == len(decoding):
             return proposal
         return proposal._replace(trees=with_roots(proposal.trees, roots[len(decoding) :]))

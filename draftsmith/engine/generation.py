@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass
@@ -21,6 +22,13 @@ class Tree:
         return max(depths)
 
 
+class Logprobs(NamedTuple):
+    """The log-probability of a chosen token, and those of the likeliest tokens in its place, best first."""
+
+    chosen: float
+    top: dict[int, float]
+
+
 @dataclass
 class Round:
     """One pass of the target. The first pass is the prefill, and has no drafts."""
@@ -35,6 +43,8 @@ class Round:
     """In a batch, the three times are those of the whole step."""
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    logprobs: list[Logprobs] = field(default_factory=list)
+    """For each token, if they were asked for."""
 
 
 def sourced_tokens(rounds: Iterable[Round]) -> Iterator[tuple[int, str]]:
@@ -59,6 +69,11 @@ class Generation:
     def sources(self) -> list[str]:
         """For each token, the name of the drafter that proposed it, or `target`."""
         return [source for round_ in self.passes for source in round_.sources]
+
+    @property
+    def logprobs(self) -> list[Logprobs]:
+        """For each token, if they were asked for."""
+        return [logprobs for round_ in self.passes for logprobs in round_.logprobs]
 
     @property
     def rounds(self) -> int:

@@ -31,6 +31,7 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from draftsmith.engine.generation import Round
+from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.prompt import check_prompt
 from draftsmith.engine.sequence import LogitsProcessor, Sampling, Sequence, Stop, random_seed
@@ -92,11 +93,15 @@ def sampling_and_stop(target: Target, prompt: list[int], params: SamplingParams)
         _as_sampling(processors, arguments["do_sample"], params.seed),
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),
+        grammar=compiler_for(target).grammar(params, prompt) if params.is_constrained else None,
+        logprobs=params.logprobs,
     )
     if bias := params.logit_bias:
         sampling = replace(sampling, bias=(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)))
     stop = _as_stop(criteria, target)
     stop.min_length = len(prompt) + int(params.min_new_tokens)
+    if params.is_constrained:
+        stop.tokens = set(target.stop_tokens)  # Those that the grammar ends with.
     if params.ignore_eos:
         stop.tokens = set()
     if params.stop:

@@ -1,11 +1,13 @@
 """What a caller asks of one generation. Settings are checked against it, so it imports no torch."""
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
-from draftsmith.errors import UserError, require_at_least
+from draftsmith.errors import UserError, explained, require_at_least
 
 # Logits are divided by the temperature in float32, which ends near 1e38.
 MIN_TEMPERATURE = 1e-30
@@ -16,6 +18,7 @@ MAX_SEED = 2**64 - 1
 # Far past any use, and far from overflowing a logit.
 MAX_REPETITION = 100
 MAX_BIAS = 100
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,14 @@ class SamplingParams:
     """No stop token is chosen, and no stop string counts, before the answer has this many."""
     ignore_eos: bool = False
     """Go on past stop tokens."""
+    json_schema: Any = None
+    """The answer is JSON of this schema: a dict, its JSON, or a pydantic model. It is kept as JSON."""
+    regex: str | None = None
+    """The whole answer matches this."""
+    lark: str | None = None
+    """The answer matches the rule `answer` of this grammar."""
+    logprobs: int | None = None
+    """Report each token's log-probability, and so many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         _check_whole("max_new_tokens", self.max_new_tokens, least=1)
@@ -66,6 +77,21 @@ class SamplingParams:
         _check_between("frequency_penalty", self.frequency_penalty, -MAX_BIAS, MAX_BIAS)
         _check_whole("min_new_tokens", self.min_new_tokens, least=0)
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+        if self.logprobs is not None:
+            _check_whole("logprobs", self.logprobs, least=0)
+            _check_between("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+        if not isinstance(self.regex, str | None):
+            raise UserError(f"regex must be a string, not {self.regex!r}.")
+        if self.json_schema is not None and self.regex is not None:
+            raise UserError("An answer can keep to a json_schema or to a regex. Give only one.")
+        if self.is_constrained and (self.min_new_tokens or self.ignore_eos):
+            raise UserError("A grammar decides where its answer may end. Leave out min_tokens and ignore_eos.")
+
+    @property
+    def is_constrained(self) -> bool:
+        return (self.json_schema, self.regex, self.lark) != (None, None, None)
 
     def for_choice(self, index: int) -> "SamplingParams":
         """Those of one of several answers to a prompt, which differ only in their seeds."""
@@ -117,6 +143,18 @@ def _check_top_p(top_p: float) -> None:
 def _check_seed(seed: int) -> None:
     if not _is_number(seed, Integral) or not MIN_SEED <= seed <= MAX_SEED:
         raise UserError(f"seed must be a whole number that fits in 64 bits, not {seed!r}.")
+
+
+def _schema_text(schema: Any) -> str:
+    advice = "Give a dict, its JSON, or a pydantic model."
+    with explained("json_schema is not JSON", advice, ValueError, TypeError, RecursionError):
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        elif isinstance(schema, str):
+            schema = json.loads(schema)
+        if not isinstance(schema, dict):
+            raise UserError(f"json_schema is no JSON object. {advice}")
+        return json.dumps(schema, allow_nan=False)
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.engine.sequence import FAILED, Sequence
+from draftsmith.errors import UserError
 from draftsmith.ops.batch import Flags, Integers, ancestors_of
 from draftsmith.ops.sampling import argmax, draw, noise_keys, topk_logprobs, truncated_softmax, uniform
 from draftsmith.spec.accept import accepted_nodes, rejection_distribution, typical_distribution
@@ -48,13 +49,13 @@ class Sampler:
     def verify(self, logits: Tensor) -> tuple[Integers, Flags]:
         """For each row of `logits`: the target's choice there, and whether its node is accepted."""
         owners, nodes = self.owners, self.nodes
-        if len(nodes) == len(self.sequences):
+        needs_host = any([sequence.sampling.needs_host for sequence in self.sequences])  # noqa: C419
+        if len(nodes) == len(self.sequences) and not needs_host:
             return self._choose(logits, owners, nodes), nodes == 0
         tokens = self.trees.tokens[owners, nodes]
         parents = np.arange(len(nodes)) - nodes + np.maximum(self.trees.parents[owners, nodes], 0)
         accept = functools.partial(accepted_nodes, tokens, parents, is_root=nodes == 0, max_depth=int(nodes.max()))
-        has_processors = any([sequence.sampling.processors for sequence in self.sequences])  # noqa: C419
-        if not has_processors and not (logits.is_cpu and any(self.needs_scores)):
+        if not needs_host and not (logits.is_cpu and any(self.needs_scores)):
             choices = self._choose(logits, owners, nodes)
             return choices, accept(choices)
 
@@ -67,7 +68,23 @@ class Sampler:
             tips = tips[[not nodes[tip] or tokens[tip] not in self.sequences[owners[tip]].stop.tokens for tip in tips]]
             if not len(tips):
                 return choices, accepted
+            failed = self._mask(logits, tips)
             choices[tips] = self._choose(logits.index_select(0, send(tips, logits.device)), owners[tips], nodes[tips])
+            choices[failed] = FAILED
+
+    def _mask(self, logits: Tensor, rows: Integers) -> list[int]:
+        """Apply grammars in place, so that teachers and log-probabilities show them too. Returns the rows that fail."""
+        failed = []
+        for row, owner, node in zip(rows, self.owners[rows], self.nodes[rows], strict=True):
+            sequence = self.sequences[owner]
+            if grammar := sequence.sampling.grammar:
+                drafts = self.trees.tokens[owner, self._paths[owner, node]].tolist()
+                try:
+                    grammar.mask(logits[row], sequence.tokens, drafts)
+                except UserError as error:
+                    sequence.error = error
+                    failed.append(row)
+        return failed
 
     def _choose(self, logits: Tensor, owners: Integers, nodes: Integers) -> Integers:
         """`[rows]`, by one transfer to the host."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftsmith.engine.grammar import Grammar
 from draftsmith.engine.streaming import StopStrings
 from draftsmith.target.signals import TargetSignals
 
@@ -21,6 +22,10 @@ FAILED = -3
 class Sampling:
     """How a sequence's tokens are chosen. The steps apply in this order, and the default is greedy decoding."""
 
+    #: It keeps state, so it serves one sequence.
+    grammar: Grammar | None = None
+    #: Each token is reported with its log-probability, and with so many of the likeliest tokens.
+    logprobs: int | None = None
     #: Token ids, and what is added to their logits.
     bias: tuple[np.ndarray, np.ndarray] | None = None
     repetition_penalty: float = 1.0
@@ -33,6 +38,11 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+
+    @functools.cached_property
+    def needs_host(self) -> bool:
+        """Whether the host takes part in each round, between drafting, verifying and choosing."""
+        return bool(self.processors or self.grammar) or self.logprobs is not None
 
     @functools.cached_property
     def penalises(self) -> bool:

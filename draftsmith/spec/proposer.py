@@ -31,6 +31,9 @@ from draftsmith.transfers import send, to_host
 # The depth of a fixed tree, when neither the settings nor a head give one.
 DEFAULT_FIXED_DEPTH = 8
 
+#: Changes trees in place before they are cut, within these depths.
+Revise = Callable[[DraftTree[np.ndarray], Integers], None]
+
 
 class Proposal(NamedTuple):
     """Trees on the host, cut to what is to be verified."""
@@ -122,7 +125,9 @@ class Proposer:
             for drafter in self.cached:
                 drafter.catch_up(batch)
 
-    def propose(self, batch: DraftBatch, max_depths: Integers, prefill_rows: int = 0) -> Proposal:
+    def propose(
+        self, batch: DraftBatch, max_depths: Integers, prefill_rows: int = 0, revise: Revise | None = None
+    ) -> Proposal:
         """A tree for each sequence. The same pass also reads `prefill_rows` tokens of prompts."""
         drafters = self.drafters
         controller = self.controller
@@ -139,6 +144,8 @@ class Proposer:
             trees = DraftTree(*(part.numpy() for part in to_host(*self._draft(key, batch, max_depths, drafters))))
             if controller and not all(drafter.free for drafter in drafters):
                 controller.charge_tree()
+        if revise and self.examples is None:  # The examples are of the nodes as they grew.
+            revise(trees, np.minimum(max_depths, self.shape.depth))
         self._controlled = controller is not None
         sizes = controller.choose_sizes(trees.scores) if controller else (trees.scores > 0).sum(1)
         return Proposal(cut_trees(trees, sizes))

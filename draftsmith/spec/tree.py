@@ -8,8 +8,8 @@ from torch import Tensor
 from draftsmith.ops.batch import Integers
 
 #: Who proposed a token. The root, and the token that ends a round, are the target's own.
-SOURCES = ("target", "head", "model", "lookup")
-TARGET = SOURCES[0]
+SOURCES = ("target", "head", "model", "lookup", "grammar")
+TARGET, GRAMMAR = SOURCES[0], SOURCES[-1]
 MAX_BRANCHES = 10  # children of one node, and nodes that are expanded at one depth
 #: The token of a node that only pads its tree.
 PADDING = -1

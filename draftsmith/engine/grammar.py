@@ -1,0 +1,186 @@
+"""Constrained decoding with llguidance.
+
+A grammar masks the target's logits at accepted nodes, which alone decides the output. It also revises each tree before
+it is verified: drafts that it forbids go, and tokens that it forces are drafted, so that they cost no pass.
+"""
+
+import functools
+import heapq
+import json
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.hf import from_tokenizer
+from torch import Tensor
+
+from draftsmith.engine.params import SamplingParams
+from draftsmith.errors import UserError, explained
+from draftsmith.ops.batch import Integers
+from draftsmith.spec.tree import GRAMMAR, PADDING, SOURCES, DraftTree
+from draftsmith.target.chat import HEADER_TOKENS, Chat, shared_length
+from draftsmith.target.reasoning import Reasoning
+from draftsmith.target.target import Target
+from draftsmith.transfers import send
+
+#: As `json.dumps` writes. Free whitespace would leave little to force, and lets a model write blanks without end.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LONGEST_GRAMMAR = 100_000  # characters
+LONGEST_FAULT = 300  # characters of llguidance's message, which may quote the whole grammar
+ANY_TEXT = r"/(.|\n)*/"
+BLANKS = r"/\s{1,8}/?"
+
+
+class Grammar:
+    """Follows one answer, which begins at `start` among its sequence's tokens."""
+
+    def __init__(self, matcher: LLMatcher, start: int, stops: frozenset[int]) -> None:
+        self.matcher = matcher
+        self.stops = stops
+        self.read = start
+        #: What the matcher has consumed beyond the `read` tokens of the sequence.
+        self.drafts: list[int] = []
+
+    def mask(self, logits: Tensor, tokens: list[int], drafts: list[int]) -> None:
+        """Rule out, in one row of `logits`, what may not follow the sequence's `tokens` and these `drafts`."""
+        self._seek(tokens, drafts)
+        allowed = np.frombuffer(self.matcher.compute_logit_bias(), dtype=np.uint8)
+        if self.matcher.is_error():
+            raise UserError(f"The grammar cannot go on ({_fault(self.matcher)}). Simplify it.")
+        logits.masked_fill_(send(allowed[: len(logits)] == 0, logits.device), -torch.inf)
+
+    def revise(self, tokens: list[int], tree: DraftTree[np.ndarray], max_depth: int) -> None:
+        """Grow one `tree` again, best first and in place, from its allowed drafts and the forced tokens."""
+        drafted, parents, scores, sources = (part.tolist() for part in tree)
+        children: dict[int | None, dict[int, int]] = defaultdict(dict)
+        for node in range(1, len(drafted)):
+            if scores[node] > 0:
+                children[parents[node]][drafted[node]] = node
+        tree.tokens[1:], tree.scores[1:] = PADDING, 0
+
+        # Each has its negated score, its parent, the drafts up to it, and the node that it was in the tree, if any.
+        waiting: list[tuple[float, int, list[int], int | None]] = [(-1.0, -1, [], 0)]
+        for node in range(len(drafted)):
+            if not waiting:
+                break
+            cost, parent, path, old = heapq.heappop(waiting)
+            if path:
+                tree.tokens[node], tree.parents[node], tree.scores[node] = path[-1], parent, -cost
+                tree.sources[node] = SOURCES.index(GRAMMAR) if old is None else sources[old]
+            if len(path) >= max_depth:
+                continue
+            self._seek(tokens, path)
+            if forced := self.matcher.compute_ff_tokens():
+                shares = {forced[0]: 1.0}
+            else:
+                shares = self._allowed({token: scores[one] / scores[old] for token, one in children[old].items()})
+            for token, share in shares.items():
+                heapq.heappush(waiting, (cost * share, node, [*path, token], children[old].get(token)))
+
+    def _allowed(self, shares: dict[int, float]) -> dict[int, float]:
+        """The probability of forbidden tokens goes to all others, drafted or not. Nothing follows a stop token."""
+        allowed = {token: share for token, share in shares.items() if self.matcher.validate_tokens([token])}
+        undrafted = max(0.0, 1 - sum(shares.values()))
+        total = undrafted + sum(allowed.values())
+        return {token: share / total for token, share in allowed.items() if token not in self.stops}
+
+    def _seek(self, tokens: list[int], drafts: list[int]) -> None:
+        wanted = tokens[self.read :] + drafts
+        shared = shared_length(self.drafts, wanted)
+        if shared < len(self.drafts):
+            self.matcher.rollback(len(self.drafts) - shared)
+        if shared < len(wanted):
+            self.matcher.consume_tokens(wanted[shared:])
+        self.read, self.drafts = len(tokens), drafts
+
+
+def revise_trees(
+    answers: list[tuple[Grammar | None, list[int]]], trees: DraftTree[np.ndarray], max_depths: Integers
+) -> None:
+    """Each tree has an answer: its grammar, if any, and its sequence's tokens."""
+    for row, (grammar, tokens) in enumerate(answers):
+        if grammar:
+            grammar.revise(tokens, DraftTree(*(part[row] for part in trees)), max_depths[row])
+
+
+class GrammarCompiler:
+    """Writes and compiles grammars, in llguidance's dialect of Lark, for one tokenizer. Any thread may call it."""
+
+    def __init__(self, chat: Chat, vocab_size: int, stops: frozenset[int]) -> None:
+        if not stops:
+            raise UserError("The model has no stop token, so it cannot end where a grammar does. Give it eos_token_id.")
+        self.chat = chat
+        self.stops = stops
+        self.marks = Reasoning(chat).marks
+        with explained("llguidance cannot read this model's tokenizer", "Decode without a grammar."):
+            self.tokenizer = from_tokenizer(chat.tokenizer, max(vocab_size, len(chat.tokenizer)), sorted(stops))
+        added = chat.tokenizer.added_tokens_decoder
+        self.special = {one.content: token for token, one in added.items() if self.tokenizer.is_special_token(token)}
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, self.special)) or '(?!)'})")
+        self._compiled = functools.lru_cache(maxsize=16)(self._compile)
+
+    def grammar(self, params: SamplingParams, prompt: list[int]) -> Grammar:
+        """For the answer to `prompt`. A model that thinks is held to the grammar only after its thought."""
+        if params.json_schema is not None:
+            rules = f"answer: {json_rule(json.loads(params.json_schema))}"
+        elif params.regex is not None:
+            rules = f"answer: /{regex_to_lark(params.regex)}/"
+        else:
+            rules = str(params.lark)
+        if len(rules) > LONGEST_GRAMMAR:
+            raise UserError(f"The schema or regex has over {LONGEST_GRAMMAR:,} characters. Shorten it.")
+        return Grammar(self._compiled(f"{self._start_rule(prompt)}\n{rules}").deep_copy(), len(prompt), self.stops)
+
+    def literal(self, text: str) -> str:
+        """What matches only this text, whose special tokens are matched as tokens."""
+        pieces = filter(None, self._special_pattern.split(text))
+        return " ".join(
+            f"<[{self.special[one]}]>" if one in self.special else json.dumps(one, ensure_ascii=False) for one in pieces
+        )
+
+    def text_through(self, name: str, mark: str) -> str:
+        """The rule `name`, for any text up to and with the first `mark`."""
+        if self._special_pattern.search(mark):
+            return f"{name}: {ANY_TEXT} {self.literal(mark)}"
+        return f"{name}[lazy]: {ANY_TEXT} {self.literal(mark)}"
+
+    def _start_rule(self, prompt: list[int]) -> str:
+        marks = self.marks
+        ending = self.chat.decode(prompt[-HEADER_TOKENS:], special=True).rstrip()
+        if marks is None or ending.endswith((marks.closing, marks.end)) or not self.chat.awaits_answer(prompt):
+            return "start: answer"
+        thought = f"thought {self.literal(marks.closing.removeprefix(marks.end))} {BLANKS}"
+        if not ending.endswith(marks.opening):
+            thought = f"({self.literal(marks.opening)} {thought})?"
+        return f"start: {thought} answer\n{self.text_through('thought', marks.end)}"
+
+    def _compile(self, lark: str) -> LLMatcher:
+        """llguidance releases the GIL meanwhile. Some grammars reach its limits only with their first mask."""
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise UserError(f"llguidance cannot keep to this schema or regex ({_fault(matcher)}). Simplify it.")
+        return matcher
+
+
+_compiler = functools.lru_cache(maxsize=2)(GrammarCompiler)
+
+
+def compiler_for(target: Target) -> GrammarCompiler:
+    """The first call for a target takes about a second."""
+    return _compiler(target.chat, target.spec.vocab_size, frozenset(target.stop_tokens))
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """What matches the JSON of this schema. Its own `x-guidance` replaces our layout."""
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT} | schema, ensure_ascii=False)}"
+
+
+def _fault(matcher: LLMatcher) -> str:
+    """Without the numbered lines of the grammar, which the user never wrote."""
+    message = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
+    return " ".join(re.sub(r"at \d+\(\d+\): ", "", message).split())[:LONGEST_FAULT]
