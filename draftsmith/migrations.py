@@ -117,7 +117,8 @@ def one_answer_a_row(entries: list[Any], cut_lengths: dict[str, int] | None = No
         attempts = list(group)
         named = [entry for entry in attempts if entry.cut and entry.length == (cut_lengths or {}).get(str(row))]
         whole = [entry for entry in attempts if not entry.cut]
-        kept += named[:1] or whole or [max(attempts, key=lambda entry: entry.length)]
+        furthest = max(attempts, key=lambda entry: entry.length)
+        kept += named[:1] or whole or [turn for turn in attempts if turn.shard == furthest.shard]
     return kept
 
 

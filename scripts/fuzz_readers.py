@@ -118,7 +118,7 @@ def read(path: Path, preparer: Preparer) -> str:
         for where, record in read_records(Source(str(path))):
             row = to_conversation(where, record, {})
             if isinstance(row, Conversation):
-                preparer.prompt(row, DataReport())
+                list(preparer.prompts(row, DataReport()))
                 preparer.documents(row, 0, DataReport())
     except UserError:
         return "refused"

@@ -62,6 +62,7 @@ def long_prompts() -> list[list[dict]]:
         for turns in ([f"Summarize: {text}"], [f"{text}\n{other['text']}\n{row['question']}"], follow_up):
             roles = ("user", "assistant", "user")
             conversations.append([{"role": role, "content": words} for role, words in zip(roles, turns, strict=False)])
+        conversations[-1][1]["train"] = False  # Only the follow-up is answered.
     return conversations
 
 

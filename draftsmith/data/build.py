@@ -1,6 +1,7 @@
 """Turn rows into documents."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from draftsmith.data.render import MOST_SEPARATE_ANSWERS, NO_ANSWER
 from draftsmith.data.report import DataReport
 from draftsmith.data.server import ServerAnswerer
 from draftsmith.data.sources import Row, row_digest
+from draftsmith.data.turns import RowUnderWay
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.signals import TargetSignals
@@ -35,6 +37,17 @@ def needs_weights(config: ResolvedDataConfig, layers: tuple[int, ...]) -> bool:
     return bool(layers) or (config.generates and not config.server.url)
 
 
+class _Waiting(Iterator[NumberedPrompt]):
+    """The prompts to answer. Later turns come first, and may still come after the last row has begun."""
+
+    def __init__(self, first_turns: Iterator[NumberedPrompt]) -> None:
+        self.first_turns = first_turns
+        self.later_turns: deque[NumberedPrompt] = deque()
+
+    def __next__(self) -> NumberedPrompt:
+        return self.later_turns.popleft() if self.later_turns else next(self.first_turns)
+
+
 class Builder:
     """Makes the documents of rows. `layers` are the hidden states to keep with them."""
 
@@ -51,8 +64,7 @@ class Builder:
         self.dropped: dict[int, str] = {}
         #: On the rows that were yielded and are in no shard yet.
         self.report = DataReport()
-        # For each row that is under way, its report and its digest.
-        self._under_way: dict[int, tuple[DataReport, int | None]] = {}
+        self._under_way: dict[int, RowUnderWay] = {}
         self._rows_named = 0
 
     @property
@@ -63,11 +75,12 @@ class Builder:
         """The documents of each row that is kept, as they are finished. A long text comes in several lists."""
         for documents in self._documents(rows, out_of_time):
             first = documents[0]
-            report, first.digest = self._under_way.pop(first.row)
-            if not first.supervised_tokens:
+            row = self._under_way.pop(first.row)
+            documents = [replace(one, digest=row.digest) for one in documents if one.supervised_tokens]
+            if not documents:
                 self._drop(first.row, Dropped(NO_ANSWER))
                 continue
-            self.report.add(report)
+            self.report.add(row.report, rows=1)
             if self.layers and first.signals is None:
                 yield from self._with_signals(documents, out_of_time)
             else:
@@ -106,12 +119,21 @@ class Builder:
                 if out_of_time():
                     return
             return
-        for document in self._answer(filter(None, prompts), out_of_time):
+        waiting = _Waiting(filter(None, prompts))
+        for document in self._answer(waiting, out_of_time):
             self._note_ending(document)
-            yield [document]
+            row = self._under_way[document.row]
+            row.add(document)
+            if not document.cut and (prompt := next(row.prompts, None)):
+                waiting.later_turns.append((document.row, prompt))
+            else:
+                yield row.documents
             while answered:
                 yield answered.pop()
         yield from answered
+        # The time ran out between two turns of these.
+        for row in [row for row in self._under_way.values() if row.documents]:
+            yield [replace(document, cut=True) for document in row.documents]
 
     def _prompts(
         self, rows: NumberedRows, answered: list[list[Document]], out_of_time: OutOfTime
@@ -132,15 +154,14 @@ class Builder:
     def _start(self, row: int, content: Row, answered: list[list[Document]]) -> NumberedPrompt | None:
         if isinstance(content, Dropped):
             raise content
-        report = DataReport()
+        state = self._under_way[row] = RowUnderWay(content and row_digest(content, self.config))
+        report = state.report
         if content is None:
             report.note("the prompt is synthetic")
-            self._under_way[row] = report, None
             return row, None
-
-        self._under_way[row] = report, row_digest(content, self.config)
         if self.config.regenerate:
-            return row, self.preparer.prompt(content, report)
+            state.prompts = self.preparer.prompts(content, report, state.documents)
+            return row, next(state.prompts)
         documents = self.preparer.documents(content, row, report)
         last = documents[-1]
         if content.text is None and len(last.tokens) == self.config.max_length and last.tokens[-1] not in self.stops:
@@ -156,7 +177,7 @@ class Builder:
 
     def _note_ending(self, document: Document) -> None:
         """An answer that the model did not end met a limit."""
-        report, _ = self._under_way[document.row]
+        report = self._under_way[document.row].report
         answer_start = document.last_answer.start if any(document.loss_mask) else len(document.tokens)
         prompt, answer = document.tokens[:answer_start], document.tokens[answer_start:]
         if not document.cut and self.reasoning.ends_inside(prompt, answer):

@@ -13,7 +13,7 @@ COLUMNS = (
     "template_args", "category",
 )  # fmt: skip
 #: Settings that say how much is made, how fast and where, and not what a row holds.
-AMOUNTS = ("rows", "share", "batch_size", "store", "preview", "on_error")
+AMOUNTS = ("rows", "share", "batch_size", "store", "preview", "on_error", "validation_path")
 # Far beyond any use.
 MOST_BATCH_SIZE = 4096
 MOST_CONCURRENCY = 4096
@@ -80,6 +80,8 @@ class DataConfig:
 
     path: str | None = None
     """Your prompts: a file, folder, glob or hub data set. Unset, they are synthetic."""
+    validation_path: str | None = None
+    """Prompts to score heads on, laid out as those of `data.path`. Unset, the last rows of the store."""
     split: str | None = None
     """A hub data set's split (`train` if unset), or a word that picks a folder's files."""
     subset: str | None = None

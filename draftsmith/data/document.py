@@ -34,14 +34,12 @@ class Document:
         return sum(root and label for root, label in zip(roots, labels, strict=False))
 
     @property
-    def answers(self) -> int:
-        """How many runs of tokens the assistant wrote."""
-        return sum(now and not before for before, now in itertools.pairwise([False, *self.loss_mask]))
+    def answers(self) -> list[range]:
+        """The positions of each run of supervised tokens. A synthetic prompt has runs of its own before its answer."""
+        neighbours = itertools.pairwise([False, *self.loss_mask, False])
+        edges = [position for position, (before, now) in enumerate(neighbours) if before != now]
+        return list(map(range, edges[::2], edges[1::2]))
 
     @property
     def last_answer(self) -> range:
-        """The positions of the last run of supervised tokens. A synthetic prompt has runs of its own before it."""
-        backwards = self.loss_mask[::-1]
-        end = backwards.index(True)
-        start = [*backwards, False].index(False, end)
-        return range(len(backwards) - start, len(backwards) - end)
+        return self.answers[-1]

@@ -66,6 +66,9 @@ class Manifest(BaseModel, extra="allow"):
     key: dict[str, Any]
     #: The indices into `hidden_states` that are stored. There are none with `data.features=online`.
     layers: tuple[int, ...]
+    #: Of each part, at most one row in so many is held out, and rows of at least so many tokens if that allows it.
+    held_out_every: int = 32
+    held_out_tokens: int = 0
     #: None while rows are being added, or if that was interrupted.
     finished: Finished | None
     #: The store's seconds when the last filling began.

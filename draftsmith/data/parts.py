@@ -15,6 +15,7 @@ from draftsmith.data.readers.finding import ListedSource, source_files
 from draftsmith.data.readers.formats import Conversation, Dropped
 from draftsmith.data.sources import Row, count_rows, mix, row_digest
 from draftsmith.data.store import Store
+from draftsmith.data.turns import without_repeats
 from draftsmith.errors import UserError
 from draftsmith.files import DIGEST_LENGTH, digest, file_digest
 from draftsmith.paths import anchored
@@ -205,9 +206,12 @@ class Backlog:
         """
         config = self.inputs.config
         first_rows = {digest: row for row, digest in self.store.digests.items()} if self.store else {}
+        prompts: set[int] = set()
         for part, sources in self._open:
             for row, content in enumerate(mix(sources, seed, config.skips_broken_rows, part.shuffled), part.first_row):
                 if isinstance(content, Conversation) and first_rows.setdefault(row_digest(content, config), row) != row:
                     content = Dropped("duplicate")
+                if isinstance(content, Conversation) and config.regenerate and not config.temperature:
+                    content = without_repeats(content, prompts)
                 if row not in self.done:
                     yield row, content

@@ -12,7 +12,8 @@ from draftsmith.data.render import (
     NO_ANSWER,
     TOO_LONG,
     answer_turns,
-    prompt_to_answer,
+    asked_turns,
+    prompts_to_answer,
     refuse_token_masks,
     written_documents,
 )
@@ -21,10 +22,12 @@ from draftsmith.data.report import DataReport
 from draftsmith.target.chat import Chat, Message
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.messages import BROKEN_ARGUMENTS, SYSTEM_ROLES, has_broken_arguments
+from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.template import PROBE
 
 #: Enough of a conversation for each kind of message to occur, as a rule.
 MESSAGES_TRIED = 8
+LATER_LEFT_OUT = "later answers were left out, as the conversation is too long"
 
 
 class Preparer:
@@ -35,20 +38,58 @@ class Preparer:
         self.stops = target.stop_tokens
         self.config = config
         self.rendered = RenderedText(target.chat)
+        self.reasoning = Reasoning(target.chat)
 
-    def prompt(self, conversation: Conversation, report: DataReport) -> list[int]:
+    def prompts(
+        self, conversation: Conversation, report: DataReport, answered: list[Document] | None = None
+    ) -> Iterator[list[int]]:
+        """The prompt of each turn, with the row's own history. Only the first can raise.
+
+        A row's follow-ups have no history but the target's, whose answers the caller adds to `answered`.
+        """
+        max_length = self.config.max_length
         if text := self.rendered.find(conversation):
-            prompt = self.rendered.prompt(text, self.stops, self.config.max_length - MIN_ANSWER_TOKENS)
-            if prompt is None:
+            prompts = self.rendered.prompts(text, self.stops, max_length - MIN_ANSWER_TOKENS)
+            if not prompts:
                 raise Dropped(TOO_LONG)
             self._report_rendered(conversation, report)
-            return prompt
+            yield from prompts
+            return
         if conversation.text is not None and (self.chat.templated or self.config.system):
             conversation = replace(conversation, text=None, messages=[{"role": "user", "content": conversation.text}])
         conversation = self._with_system(conversation)
-        prompt = prompt_to_answer(self.chat, conversation, self.config.max_length)
+        turns = asked_turns(conversation)
+        if conversation.text is None:
+            prompts = prompts_to_answer(self.chat, conversation, turns, max_length)
+        else:  # a base model's opening
+            prompts = [self.chat.prompt_tokens(conversation.text)[: max_length // 2]]
+        if not prompts:
+            raise Dropped(TOO_LONG)
         self._report(conversation, report)
-        return prompt
+        yield from prompts
+        if len(prompts) < len(turns):
+            report.note(LATER_LEFT_OUT)
+        elif answered:
+            yield from self._follow_ups(conversation, report, answered)
+
+    def _follow_ups(
+        self, conversation: Conversation, report: DataReport, answered: list[Document]
+    ) -> Iterator[list[int]]:
+        for follow_up in conversation.follow_ups:
+            tokens, start = answered[-1].tokens, answered[-1].last_answer.start
+            turn = [self.reasoning.as_message(tokens[:start], tokens[start:]), {"role": "user", "content": follow_up}]
+            conversation = replace(conversation, messages=conversation.messages + turn)
+            try:
+                prompts = prompts_to_answer(
+                    self.chat, conversation, [len(conversation.messages)], self.config.max_length
+                )
+            except Dropped as refusal:
+                report.note(f"a later turn was {refusal}")
+                return
+            if not prompts:
+                report.note(LATER_LEFT_OUT)
+                return
+            yield from prompts
 
     def documents(self, conversation: Conversation, row: int, report: DataReport) -> list[Document]:
         refuse_token_masks(conversation)
@@ -62,8 +103,10 @@ class Preparer:
         conversation = self._with_system(conversation)
         documents = written_documents(self.chat, conversation, row, max_length, self.stops)
         self._report(conversation, report)
-        if sum(document.answers for document in documents) < len(answer_turns(conversation)):
-            report.note("later answers were left out, as the conversation is too long")
+        if sum(len(document.answers) for document in documents) < len(answer_turns(conversation)):
+            report.note(LATER_LEFT_OUT)
+        if conversation.follow_ups:
+            report.note("only the first of the user's turns is used")
         return documents
 
     def _with_system(self, conversation: Conversation) -> Conversation:
@@ -83,8 +126,6 @@ class Preparer:
             report.note(f"the chat template leaves out the row's {name}")
         if has_broken_arguments(conversation.messages):
             report.note(BROKEN_ARGUMENTS)
-        if conversation.follow_ups:
-            report.note("only the first of the user's turns is used")
         self._report_columns(conversation, report, unused)
 
     def _report_columns(self, conversation: Conversation, report: DataReport, unused_parts: list[str]) -> None:

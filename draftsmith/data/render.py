@@ -26,17 +26,24 @@ MOST_CHARACTERS_PER_TOKEN = 8
 CHARACTERS_AROUND_A_MESSAGE = 16
 
 
-def prompt_to_answer(chat: Chat, conversation: Conversation, max_length: int) -> list[int]:
-    """The generation prompt of the last turn that fits. A plain document is a base model's opening."""
-    if conversation.text is not None:
-        return chat.prompt_tokens(conversation.text)[: max_length // 2]
-    # The target may write the turn after the last message, or replace any answer.
-    roles = [message["role"] for message in conversation.messages] + ["assistant"]
+def asked_turns(conversation: Conversation) -> list[int]:
+    """Where the target is to write: in place of each answer, and after a last message that is none."""
+    messages = conversation.messages
+    roles = [message["role"] for message in messages] + ["assistant"]
     turns = [turn for turn in _assistant_turns(roles) if roles[turn - 1] != "assistant"]
-    count, prompt = _fitting_turns(chat, conversation, turns, max_length)
+    # An answer that is switched off, such as a few-shot example, is only history.
+    turns = [turn for turn in turns[:-1] if _is_supervised(messages[turn])] + turns[-1:]
+    return [turn for turn in turns if turn not in conversation.repeated_turns]
+
+
+def prompts_to_answer(chat: Chat, conversation: Conversation, turns: list[int], max_length: int) -> list[list[int]]:
+    """The generation prompts of the first of `turns`, as far as they fit."""
+    count, last = _fitting_turns(chat, conversation, turns[:MOST_SEPARATE_ANSWERS], max_length)
     if not count:
-        raise Dropped(TOO_LONG)
-    return prompt
+        return []
+    earlier = [chat.encode(render(chat, conversation, turn, reply=True)) for turn in turns[: count - 1]]
+    # A template that drops earlier reasoning can make a later prompt the shorter one.
+    return [prompt for prompt in [*earlier, last] if len(prompt) <= max_length - MIN_ANSWER_TOKENS]
 
 
 def answer_turns(conversation: Conversation) -> list[int]:

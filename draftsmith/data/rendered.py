@@ -61,13 +61,12 @@ class RenderedText:
             loss_mask += [True] * written + [False] * (len(more) - written)
         return Document(row, tokens[:max_length], loss_mask[:max_length])
 
-    def prompt(self, text: str, stops: set[int], room: int) -> list[int] | None:
-        """The text if it ends in an open answer, or else up to its last answer. None if none fits in `room` tokens."""
-        whole = self.chat.encode(text)
-        last_answer = text.rpartition(self.header.strip())[2]
-        if len(whole) <= room and stops.isdisjoint(self.chat.encode(last_answer, opening=False)):
-            return whole
+    def prompts(self, text: str, stops: set[int], room: int) -> list[list[int]]:
+        """The text up to each answer, and all of it if it ends in an open one, as far as they fit in `room` tokens."""
         document = self.document(text, 0, stops, room + 1)
-        mask = document.loss_mask
-        starts = [position for position in range(1, len(mask)) if mask[position] and not mask[position - 1]]
-        return document.tokens[: starts[-1]] if starts else None
+        prompts = [document.tokens[: answer.start] for answer in document.answers]
+        whole = self.chat.encode(text)
+        last_answer = self.chat.encode(text.rpartition(self.header.strip())[2], opening=False)
+        if len(whole) <= room and stops.isdisjoint(last_answer):
+            return [*prompts[: text.count(self.header.strip()) - 1], whole]
+        return prompts

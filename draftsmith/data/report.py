@@ -29,10 +29,11 @@ class DataReport:
         if text in self.notes or len(self.notes) < MOST_NAMES:
             self.notes[text] += rows
 
-    def add(self, other: "DataReport") -> None:
+    def add(self, other: "DataReport", rows: int | None = None) -> None:
+        """`rows` is how many `other` is about, if a note may have been made at several turns of one."""
         self.add_columns(other.columns_used, other.columns_left_out)
-        for text, rows in other.notes.items():
-            self.note(text, rows)
+        for text, count in other.notes.items():
+            self.note(text, rows or count)
 
     def lines(self) -> list[str]:
         lines = []

@@ -1,5 +1,6 @@
 """The store on disk: a manifest, the target's shared matrices, and shards of documents."""
 
+import bisect
 import copy
 import itertools
 import time
@@ -25,8 +26,9 @@ from draftsmith.target.spec import SharedEmbeddings, TargetSpec, recorded_target
 FROZEN = "frozen.safetensors"
 SHARDS = "shard-*.safetensors"
 
-HELD_OUT_EVERY = 32
-MOST_HELD_OUT_ROWS = 32
+#: What a new store holds out of each part: so many rows, or more if they are short, but at most one in eight.
+HELD_OUT_ROWS = 32
+HELD_OUT = {"held_out_every": 8, "held_out_tokens": 4096}
 #: Before training, damage is looked for this long. The rest of a larger store is checked as it is read.
 CHECK_SECONDS = 1.0
 
@@ -82,7 +84,7 @@ class Store:
             tensors["unembedding"] = frozen.unembedding.cpu().contiguous()
         with atomic(folder / FROZEN) as scratch:
             save_file(tensors, scratch, {name: str(checksum(tensor)) for name, tensor in tensors.items()})
-        Manifest(**target_record(spec, folder), key=key, layers=layers, finished=None).write(folder)
+        Manifest(**target_record(spec, folder), key=key, layers=layers, finished=None, **HELD_OUT).write(folder)
 
     def update_manifest(self, **changes: Any) -> None:
         self.manifest = Manifest(**dict(self.manifest) | changes)
@@ -144,16 +146,18 @@ class Store:
 
         A single row serves as both, and so do cut answers where there is no other.
         """
-        rows = sorted({entry.row for entry in self.entries})
+        tokens = Counter[int]()
+        for entry in self.entries:
+            tokens[entry.row] += entry.supervised_tokens
         cut_rows = {entry.row for entry in self.cut_entries}
         held_out_rows: set[int] = set()
-        for _, part in itertools.groupby(rows, key=lambda row: row // PART_ROWS):
+        for _, part in itertools.groupby(sorted(tokens), key=lambda row: row // PART_ROWS):
             part_rows = list(part)
-            count = min(MOST_HELD_OUT_ROWS, len(part_rows) // HELD_OUT_EVERY)
-            if not held_out_rows:
-                count = max(1, count)
-            whole_rows = [row for row in part_rows if row not in cut_rows]
-            held_out_rows.update(whole_rows[max(0, len(whole_rows) - count) :])
+            last_rows = [row for row in reversed(part_rows) if row not in cut_rows]
+            totals = [0, *itertools.accumulate(tokens[row] for row in last_rows)]
+            count = max(HELD_OUT_ROWS, bisect.bisect_left(totals, self.manifest.held_out_tokens))
+            count = min(count, len(part_rows) // self.manifest.held_out_every)
+            held_out_rows.update(last_rows[: count if held_out_rows else max(1, count)])
         training = [entry for entry in self.entries if entry.row not in held_out_rows]
         held_out = [entry for entry in self.entries if entry.row in held_out_rows]
         # Scoring may take only the first few, and the newest part is most like the traffic to come.

@@ -13,10 +13,10 @@ from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.sequence import Sequence
 from draftsmith.eval.differences import find_difference
-from draftsmith.eval.metrics import interval
 from draftsmith.eval.results import PLAIN, Difference, Latency, LoadEntry, label_of
 from draftsmith.eval.turns import Turn
 from draftsmith.eval.variants import OwnVariant, Variant
+from draftsmith.intervals import interval
 from draftsmith.ops.graphs import steady_clock
 from draftsmith.terminal import log
 

@@ -1,17 +1,15 @@
 """From recorded rounds to metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy import stats
 
 from draftsmith.eval.results import GENERATE, PLAIN, Difference, VariantEntry, VariantMetrics, label_of
 from draftsmith.eval.turns import Turn
+from draftsmith.intervals import interval
 
 LOOP_NGRAM = 8
-BOOTSTRAP_RESAMPLES = 1000
 # Spec-Bench reports these eight categories as one task.
 MT_BENCH_CATEGORIES = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 # A user's own prompts may well have one or two of those names.
@@ -29,27 +27,6 @@ def loops(tokens: list[int]) -> bool:
     """Whether at least half of an output's 8-grams repeat an earlier one."""
     ngrams = [tuple(tokens[start : start + LOOP_NGRAM]) for start in range(len(tokens) - LOOP_NGRAM + 1)]
     return bool(ngrams) and len(set(ngrams)) <= len(ngrams) / 2
-
-
-def interval(numerators: Sequence[ArrayLike], denominators: Sequence[ArrayLike]) -> list[float] | None:
-    """The 95% bootstrap interval of a product of sums divided by another.
-
-    Each numerator and denominator has a value for each sample, such as a prompt. None if fewer than two count.
-    """
-    values = np.array([*numerators, *denominators], dtype=float)  # [factors, samples]
-    # An answer with no rounds says nothing, and a resample of such answers would divide by zero.
-    values = values[:, values.all(axis=0)]
-    if values.shape[1] < 2:
-        return None
-
-    def ratio_of_sums(*samples: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
-        sums = np.array([sample.sum(axis) for sample in samples])  # [factors, resamples]
-        return sums[: len(numerators)].prod(axis=0) / sums[len(numerators) :].prod(axis=0)
-
-    result = stats.bootstrap(
-        tuple(values), ratio_of_sums, paired=True, n_resamples=BOOTSTRAP_RESAMPLES, method="percentile", rng=0
-    )
-    return [float(bound) for bound in result.confidence_interval]
 
 
 def acceptance(lengths: list[list[int]]) -> dict[str, Any]:

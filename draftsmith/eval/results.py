@@ -449,12 +449,6 @@ def number(value: float | None, pattern: str = "{:.2f}") -> str:
     return "-" if value is None else pattern.format(value)
 
 
-def with_interval(value: float | None, interval: list[float] | None, unit: str = "") -> str:
-    """As in `1.52x (1.41-1.66)`."""
-    text = number(value, "{:.2f}" + unit)
-    return f"{text} ({interval[0]:.2f}-{interval[1]:.2f})" if interval else text
-
-
 def _sameness(entry: VariantEntry) -> str:
     if entry.lossy:
         return "lossy sampling, which changes the output"

@@ -42,7 +42,7 @@ PHASE_DEFAULTS = {"evaluations": 1, "max_epochs": 4.0}
 #: The settings that only the phase on the target reads.
 TARGET_ONLY = (
     *("target.adapter", "target.device_map", "head.taps", "train.loss.features"),
-    *("data.store", "data.server", "data.features", "data.share"),
+    *("data.store", "data.server", "data.features", "data.share", "data.validation_path"),
 )
 
 

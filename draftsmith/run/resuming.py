@@ -94,8 +94,7 @@ class Resumption:
                 newer_rows,
             )
         require_trust(plan.head_options["_target_"], checkpoint.folder, self.config.target.trust_remote_code)
-        stale_score = self.is_extended or checkpoint.plan is None  # One without a plan has the best score of a tree.
-        return store, Start(build_head(spec, plan.head_options), progress, checkpoint.tensors(), stale_score), plan
+        return store, Start(build_head(spec, plan.head_options), progress, checkpoint.tensors()), plan
 
     def moved_again(self, start: Start, plan: TrainingPlan, move: Move) -> tuple[Start, TrainingPlan]:
         """Its proxy has trained on, so the head starts anew, in the time and the steps that are left."""

@@ -26,6 +26,7 @@ from draftsmith.run.processes import refuse_launcher_plugins
 from draftsmith.run.proxy import ProxyPhase
 from draftsmith.run.resuming import Resumption
 from draftsmith.run.settings import merge
+from draftsmith.run.validation import validation_entries, validation_rows
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.info import FinalLayers
 from draftsmith.terminal import log
@@ -108,7 +109,10 @@ def _train_on_target(given: Workspace, proxy: ProxyPhase | None, on_step: StepCa
     else:
         store, start, plan = _begin(workspace)
 
-    data = TrainingData(store, training_features(workspace, store, start.head.taps), workspace.source.device)
+    validation = validation_entries(workspace, store)
+    data = TrainingData(
+        store, training_features(workspace, store, start.head.taps), workspace.source.device, validation
+    )
     if workspace.processes.is_main:
         record.save_settings(folder, workspace.overrides, **({} if proxy else {"proxy": None}))
         in_force = given.settings.config if proxy else config
@@ -169,7 +173,9 @@ def make_data(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Dat
             raise
         if workspace.processes.is_main:
             _save_data_settings(workspace, checkpoint)
-        return DataSummary.of(ensure_data(workspace, job, for_training=False))
+        store = ensure_data(workspace, job, for_training=False)
+        validation_entries(workspace, store)
+        return DataSummary.of(store)
 
 
 def _save_data_settings(workspace: Workspace, checkpoint: Checkpoint | None) -> None:
@@ -185,6 +191,7 @@ def _save_data_settings(workspace: Workspace, checkpoint: Checkpoint | None) -> 
 def _check_data_folders(workspace: Workspace) -> None:
     folder = workspace.folder
     workspace.source  # noqa: B018 (a model that cannot be found is the first thing to say)
+    validation_rows(workspace.settings.config.data)
     refuse_foreign(folder, folder.record)
     beside = [folder.record.name] if workspace.store_folder == folder.root else []
     if not can_hold_store(workspace.store_folder, FROZEN, GIVEN_PROMPTS, *beside):

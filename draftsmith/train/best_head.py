@@ -6,14 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from draftsmith.data.document import Document
 from draftsmith.engine.replay import replay
 from draftsmith.errors import UserError
-from draftsmith.files import read_json
+from draftsmith.files import digest, read_json
 from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head, save_head
+from draftsmith.intervals import interval
 from draftsmith.layout import RunFolder
 from draftsmith.paths import without_folders
 from draftsmith.spec.config import TreeConfig
@@ -28,43 +30,80 @@ from draftsmith.transfers import Background
 TREE = TreeConfig(nodes=16)
 #: What a serving engine drafts: the root, and three tokens in a row.
 CHAIN = TreeConfig(nodes=4, kind="chain")
-TOKENS_PER_DOCUMENT = 64
 #: The figure that decides. It holds in a serving engine too, where that of a tree does not.
 SCORE = "chain_acceptance_length"
 #: A short decode is noisy, so a later head is kept unless it falls below this share of the best score.
 NOISE_MARGIN = 0.98
-MOST_DOCUMENTS = 32
-SECONDS_FOR_EACH_DOCUMENT = 15  # of training, so that a short budget is not spent on scoring
+MOST_DOCUMENTS = 256
+#: Long answers are scored only as far as their share of these tokens goes, or that many.
+SCORED_TOKENS = 8192
+LEAST_TOKENS_EACH = 64
+#: Features are fetched for so many at a time. The loss and the trees decide nothing, and take only the first so many.
+FETCHED_DOCUMENTS = 8
+
+
+def replayed(
+    runtime: HeadRuntime, tree: TreeConfig, data: TrainingData, documents: list[Document], tokens_each: int
+) -> np.ndarray:
+    """`[documents, 2]`: the tokens and rounds of the real decoding loop, with stored answers in place of the target."""
+    proposer = Proposer([runtime.drafter()], tree)
+    counts = []
+    for document in documents:
+        assert document.signals is not None
+        features = document.signals.features[:, data.tap_columns(proposer.taps)].to(data.device)
+        is_synthetic = document.row >= 0 and document.row not in data.store.digests
+        answers = [document.last_answer] if is_synthetic else document.answers
+        rounds = [
+            one for answer in answers for one in replay(proposer, document.tokens, answer[:tokens_each], features)
+        ]
+        counts.append((sum(len(one.tokens) for one in rounds), len(rounds)))
+    return np.array(counts)
 
 
 def acceptance_length(
     runtime: HeadRuntime, tree: TreeConfig, data: TrainingData, documents: list[Document], tokens_each: int
 ) -> float:
-    """Tokens for each round of the real decoding loop, with the stored answers replayed in place of the target."""
-    proposer = Proposer([runtime.drafter()], tree)
-    rounds = []
-    for document in documents:
-        assert document.signals is not None
-        features = document.signals.features[:, data.tap_columns(proposer.taps)].to(data.device)
-        rounds += replay(proposer, document.tokens, document.last_answer[:tokens_each], features)
-    return sum(len(round_.tokens) for round_ in rounds) / len(rounds)
+    tokens, rounds = replayed(runtime, tree, data, documents, tokens_each).sum(0)
+    return float(tokens / rounds)
 
 
 @torch.no_grad()
-def validate(head: Head, data: TrainingData, config: LossConfig, count: int) -> dict[str, Any]:
-    """The held-out figures of `metrics.jsonl`, on the first `count` held-out documents."""
-    documents = data.features.fetch(data.held_out[:count])
+def validate(head: Head, data: TrainingData, config: LossConfig) -> dict[str, Any]:
+    """The held-out figures of `metrics.jsonl`, and each row's tokens and rounds, by which two heads can be paired."""
+    entries = data.held_out[:MOST_DOCUMENTS]
+    tokens_each = max(LEAST_TOKENS_EACH, SCORED_TOKENS // len(entries))
+    runtime = HeadRuntime(head, data.frozen)
+    first = data.features.fetch(entries[:FETCHED_DOCUMENTS])
+    by_row: dict[int, np.ndarray] = {}
+    for start in range(0, len(entries), FETCHED_DOCUMENTS):
+        documents = data.features.fetch(entries[start : start + FETCHED_DOCUMENTS]) if start else first
+        for document, counts in zip(documents, replayed(runtime, CHAIN, data, documents, tokens_each), strict=True):
+            by_row[document.row] = counts + by_row.get(document.row, 0)
+    tokens, rounds = np.array(list(by_row.values())).T  # each [rows]
+
     collator = data.collator(head, anchor_share=0.5)
     objective = Objective(head, config)
-    losses, tallies = zip(*(objective(collator.pack([document])) for document in documents), strict=True)
+    losses, tallies = zip(*(objective(collator.pack([document])) for document in first), strict=True)
     weights, rows, hits = torch.stack(tallies).sum(0)  # each [depths]
-    runtime = HeadRuntime(head, data.frozen)
     return {
         "held_out_loss": float(sum(losses) / weights.sum().clamp_min(1e-9)),
         "held_out_accuracy": (hits / rows.clamp_min(1)).tolist(),
-        "acceptance_length": acceptance_length(runtime, TREE, data, documents, TOKENS_PER_DOCUMENT),
-        "chain_acceptance_length": acceptance_length(runtime, CHAIN, data, documents, TOKENS_PER_DOCUMENT),
+        "acceptance_length": acceptance_length(runtime, TREE, data, first, LEAST_TOKENS_EACH),
+        SCORE: float(tokens.sum() / rounds.sum()),
+        f"{SCORE}_interval": interval([tokens], [rounds]),
+        "held_out": {"id": _held_out_id(data), "tokens": tokens.tolist(), "rounds": rounds.tolist()},
     }
+
+
+def _held_out_id(data: TrainingData) -> str:
+    """Two scores can be compared only if this agrees."""
+    entries = data.held_out[:MOST_DOCUMENTS]
+    return digest([data.store.key, [(one.row, one.length, one.supervised_tokens) for one in entries]])
+
+
+def training_notes(folder: Path) -> dict[str, Any]:
+    """How the head in `folder` was made and what it scored. Empty if there is none."""
+    return (read_json(folder / "config.json").get("training") or {}) if (folder / "config.json").exists() else {}
 
 
 def saved_head(folder: Path) -> Head | None:
@@ -90,26 +129,24 @@ class BestHead:
 
     def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
         """Score `head`, and save it if it is the best so far. It takes `head` over, and returns its figures."""
-        figures = self._score(head)
+        figures = validate(head, self.data, self.plan.config.loss)
         if figures[SCORE] >= NOISE_MARGIN * progress.best:
             progress.best = max(progress.best, figures[SCORE])
             self.writes.run(functools.partial(save_head, head.cpu(), self.folder, self._notes(progress, figures)))
-        return figures
+        return {key: value for key, value in figures.items() if key != "held_out"}
 
     def rescore(self, progress: Progress) -> None:
-        """Score the saved head again, as it will be compared with the heads to come."""
+        """Score the saved head again if it was scored on other rows, as it will be compared with the heads to come."""
         head = saved_head(self.folder)
         if head is None:
             progress.best = 0.0
             return
-        head.to(self.data.device).attach(self.data.frozen)
-        progress.best = self._score(head)[SCORE]
-
-    def _score(self, head: Head) -> dict[str, Any]:
-        count = MOST_DOCUMENTS
-        if seconds := self.plan.schedule.seconds:
-            count = max(2, min(count, int(seconds / SECONDS_FOR_EACH_DOCUMENT)))
-        return validate(head, self.data, self.plan.config.loss, count)
+        notes = training_notes(self.folder)
+        if notes.get("held_out", {}).get("id") != _held_out_id(self.data):
+            head.to(self.data.device).attach(self.data.frozen)
+            figures = validate(head, self.data, self.plan.config.loss)
+            progress.best = figures[SCORE]
+            save_head(head.cpu(), self.folder, notes | figures)
 
     def _notes(self, progress: Progress, figures: dict[str, Any]) -> dict[str, Any]:
         """The `training` part of the head's config.json, from which the model card is written."""
@@ -125,8 +162,7 @@ class BestHead:
         }
 
     def _proxy_notes(self, proxy: RunFolder) -> dict[str, Any]:
-        config = proxy.head / "config.json"
-        training = read_json(config)["training"] if config.exists() else {"data": {}, "step": None}
+        training = training_notes(proxy.head) or {"data": {}, "step": None}
         return training["data"] | {"folder": _way_to(proxy.store, self.folder), "steps": training["step"]}
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.features import FeatureSource
+from draftsmith.data.shards import Entry
 from draftsmith.data.store import Store
 from draftsmith.heads.base import Head
 from draftsmith.target.spec import SharedEmbeddings
@@ -22,11 +23,14 @@ UNSEEN_TOKEN_SCORE = 0.3
 class TrainingData:
     """A store's documents, split into those to train on and those held out, and the source of their features."""
 
-    def __init__(self, store: Store, features: FeatureSource, device: torch.device) -> None:
+    def __init__(
+        self, store: Store, features: FeatureSource, device: torch.device, validation: list[Entry] | None = None
+    ) -> None:
         self.store = store
         self.features = features
         self.device = device
-        self.training, self.held_out = store.split()
+        self.training, held_out = store.split()
+        self.held_out = validation or held_out
         self.frozen = _on_device(features.shared_embeddings(), device)
 
     @property

@@ -14,6 +14,7 @@ import torch
 from draftsmith import terminal
 from draftsmith.data.shards import Entry
 from draftsmith.heads.base import Head
+from draftsmith.intervals import with_interval
 from draftsmith.layout import RunFolder
 from draftsmith.memory import out_of_memory_advice
 from draftsmith.terminal import log
@@ -46,8 +47,6 @@ class Start:
     progress: Progress
     #: A checkpoint's tensors, for a run that goes on.
     state: State | None = None
-    #: Whether `progress.best` was scored on other samples than this run holds out, or by another measure.
-    stale_score: bool = False
     #: Where the head's weights come from, if that is another model's head.
     move: Move | None = None
 
@@ -81,7 +80,8 @@ class Trainer:
                 initialise_from_data(head, data, plan.config.fitted_start)
         self.learner = Learner(head, plan, data, start.state)
         self.accelerator = self.learner.accelerator
-        if start.stale_score and self.accelerator.is_main_process:
+        has_validation = data.held_out[0].row < 0
+        if start.state and (self.progress.share < 1 or has_validation) and self.accelerator.is_main_process:
             self.best_head.rescore(self.progress)
 
     def train(self, track: TrackConfig, on_step: StepCallback | None = None) -> None:
@@ -117,7 +117,8 @@ class Trainer:
                     progress.evaluations = evaluations_due
                     if head := self.learner.snapshot():
                         line |= self.best_head.offer(head, progress)
-                    held_out_note = f", held-out acceptance {line.get(SCORE, 0):.2f} in a chain of 3"
+                    score = with_interval(line.get(SCORE), line.get(f"{SCORE}_interval"))
+                    held_out_note = f", held-out acceptance {score} in a chain of 3"
 
                 self._notify(listeners, line)
                 if stops or self._save_is_due():

@@ -81,7 +81,7 @@ def prepared(template, row, **settings):
     conversation = to_conversation("here", row, {})
     report = DataReport()
     if settings.get("regenerate", True):
-        return chat.decode(preparer.prompt(conversation, report), special=True), report
+        return chat.decode(list(preparer.prompts(conversation, report))[-1], special=True), report
     text = ""
     for document in preparer.documents(conversation, 0, report):
         for supervised, run in itertools.groupby(zip(document.tokens, document.loss_mask, strict=True), lambda x: x[1]):
@@ -292,10 +292,10 @@ def test_rendering_follows_apply_chat_template(template, messages, tools, docume
     preparer = preparer_of(chat, max_length=max_length)
     if not expected:
         with pytest.raises(Dropped, match="max_length"):
-            preparer.prompt(conversation, DataReport())
+            next(preparer.prompts(conversation, DataReport()))
         return
 
-    assert preparer.prompt(conversation, DataReport()) == expected[-1][0]
+    assert list(preparer.prompts(conversation, DataReport())) == [prompt for prompt, _ in expected]
     found = []
     for document in preparer.documents(conversation, 0, DataReport()):
         end = 0

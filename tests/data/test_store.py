@@ -72,7 +72,7 @@ def test_tokens_are_ranked_by_the_definition_with_each_shard_opened_once(target,
             documents.append(Document(row, tokens.tolist(), [False] * 3 + [True] * 6, signals))
             mass = 0.1 * tokens[:3].bincount(minlength=vocabulary) + 0.4 * tokens[3:].bincount(minlength=vocabulary)
             mass += ids[2:].flatten().bincount(logprobs[2:].flatten().float().exp(), vocabulary)
-            masses += [mass] if row < 59 else []  # the last row is held out
+            masses += [mass] if row < 53 else []  # the last rows are held out
         write_shard(tmp_path, documents, {}, 0, 1.0)
     store = Store(tmp_path)
     data = TrainingData(store, FeatureSource(store), torch.device("cpu"))

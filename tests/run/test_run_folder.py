@@ -364,7 +364,7 @@ def test_a_small_new_file_is_trained_on(cli):
     write_day(3, 64)
     cli(*words)
     training, newer = Store(Path("a/data")).split()
-    assert newer[2:] == held_out and len(training) + len(newer) == 270
+    assert newer[8:] == held_out and len(training) + len(newer) == 270
 
 
 @pytest.mark.parametrize("name", ["day1.jsonl", "renamed.jsonl", "half-written.jsonl"])

@@ -54,6 +54,8 @@ class Conversation:
     """The names of the row's other columns."""
     missing: list[str] = field(default_factory=list, compare=False)
     """The mapped columns that the row lacks."""
+    repeated_turns: set[int] = field(default_factory=set, compare=False)
+    """The turns whose prompt an earlier row has had."""
 
     @property
     def has_system(self) -> bool:

@@ -14,10 +14,10 @@ from draftsmith.eval.results import (
     EngineAdvice,
     EngineEntry,
     Results,
-    with_interval,
 )
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, QUANTISED_HEAD
 from draftsmith.integrations.llama_cpp import Q8_0
+from draftsmith.intervals import with_interval
 from draftsmith.redaction import redact_words
 
 ACCEPTANCE_TOLERANCE = 0.05  # rounding and an answer's last round explain a gap up to this share

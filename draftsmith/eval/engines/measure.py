@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from draftsmith.errors import first_line
 from draftsmith.eval.engines.plan import LEAST_NEW_TOKENS, EnginePlan, HeadExports
 from draftsmith.eval.engines.server import PROBE_TEXT, EngineServer, RequestBatch, ServerError, ServerProcess
-from draftsmith.eval.metrics import interval
 from draftsmith.eval.results import EngineEntry
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, DraftCounts, DraftMode
+from draftsmith.intervals import interval
 from draftsmith.redaction import redact_words
 from draftsmith.terminal import log, progress
 

@@ -11,9 +11,9 @@ from draftsmith.eval.results import (
     Results,
     VariantEntry,
     number,
-    with_interval,
 )
 from draftsmith.integrations.base import HEAD, QUANTISED_HEAD
+from draftsmith.intervals import with_interval
 
 #: Cells by the title of their column.
 Row = dict[str, object]
