@@ -111,9 +111,8 @@ def test_a_longer_run_resumes_to_the_same_end(train):
 
 def test_a_longer_run_keeps_its_earlier_head_if_that_was_better(train):
     train("data.path=logs", "train.max_steps=4", "output_dir=a")
-    scores = iter([3.0, 2.0, 2.0, 2.0])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("draftsmith.train.best_head.validate", lambda *_: {"chain_acceptance_length": next(scores)})
+        patch.setattr("draftsmith.train.best_head.validate", lambda *_: {"chain_acceptance_length": 0.5})
         train("train.max_steps=12", "output_dir=a")
     assert read_json(Path("a/head/config.json"))["training"]["step"] <= 4
 
