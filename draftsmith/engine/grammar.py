@@ -22,14 +22,14 @@ from draftsmith.errors import UserError, explained
 from draftsmith.ops.batch import Integers
 from draftsmith.spec.tree import GRAMMAR, PADDING, SOURCES, DraftTree
 from draftsmith.target.chat import HEADER_TOKENS, Chat, shared_length
-from draftsmith.target.reasoning import Reasoning
+from draftsmith.target.reasoning import TAG, Reasoning
 from draftsmith.target.target import Target
 from draftsmith.transfers import send
 
 #: As `json.dumps` writes. Free whitespace would leave little to force, and lets a model write blanks without end.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LONGEST_GRAMMAR = 100_000  # characters
-LONGEST_FAULT = 300  # characters of llguidance's message, which may quote the whole grammar
+LONGEST_FAULT = 200  # characters of llguidance's message, which may quote the whole grammar
 ANY_TEXT = r"/(.|\n)*/"
 BLANKS = r"/\s{1,8}/?"
 
@@ -132,7 +132,11 @@ class GrammarCompiler:
             rules = str(params.lark)
         if len(rules) > LONGEST_GRAMMAR:
             raise UserError(f"The schema or regex has over {LONGEST_GRAMMAR:,} characters. Shorten it.")
-        return Grammar(self._compiled(f"{self._start_rule(prompt)}\n{rules}").deep_copy(), len(prompt), self.stops)
+        return Grammar(
+            self._compiled(f"{self._start_rule(prompt, params.lark is not None)}\n{rules}").deep_copy(),
+            len(prompt),
+            self.stops,
+        )
 
     def literal(self, text: str) -> str:
         """What matches only this text, whose special tokens are matched as tokens."""
@@ -141,21 +145,31 @@ class GrammarCompiler:
             f"<[{self.special[one]}]>" if one in self.special else json.dumps(one, ensure_ascii=False) for one in pieces
         )
 
-    def text_through(self, name: str, mark: str) -> str:
-        """The rule `name`, for any text up to and with the first `mark`."""
-        if self._special_pattern.search(mark):
-            return f"{name}: {ANY_TEXT} {self.literal(mark)}"
-        return f"{name}[lazy]: {ANY_TEXT} {self.literal(mark)}"
+    def text_or(self, name: str, mark: str, rest: str) -> str:
+        """The rule `name`, for any text. If that has `mark`, the rule `rest` follows it."""
+        others = [
+            f"<[{token}]>" for text, token in self.special.items() if token not in self.stops and text not in mark
+        ]
+        pieces = f"({ANY_TEXT} ({' | '.join(others)}))*" if others else ""
+        return f"{name}: {pieces} ({ANY_TEXT} | marked {rest})\n{self._text_through('marked', mark)}"
 
-    def _start_rule(self, prompt: list[int]) -> str:
+    def _text_through(self, name: str, mark: str) -> str:
+        """The rule `name`, for any text up to and with the first `mark`. No text holds a special token."""
+        lazy = "" if self._special_pattern.search(mark) else "[lazy]"
+        return f"{name}{lazy}: {ANY_TEXT} {self.literal(mark)}"
+
+    def _start_rule(self, prompt: list[int], may_call: bool) -> str:
         marks = self.marks
         ending = self.chat.decode(prompt[-HEADER_TOKENS:], special=True).rstrip()
         if marks is None or ending.endswith((marks.closing, marks.end)) or not self.chat.awaits_answer(prompt):
             return "start: answer"
-        thought = f"thought {self.literal(marks.closing.removeprefix(marks.end))} {BLANKS}"
+        announcement = marks.closing.removeprefix(marks.end)
+        if may_call and (channel := TAG.match(marks.opening)):
+            announcement = announcement.partition(channel.group())[0]  # gpt-oss has another channel for calls.
+        thought = f"thought {self.literal(announcement)} {BLANKS}"
         if not ending.endswith(marks.opening):
             thought = f"({self.literal(marks.opening)} {thought})?"
-        return f"start: {thought} answer\n{self.text_through('thought', marks.end)}"
+        return f"start: {thought} answer\n{self._text_through('thought', marks.end)}"
 
     def _compile(self, lark: str) -> LLMatcher:
         """llguidance releases the GIL meanwhile. Some grammars reach its limits only with their first mask."""

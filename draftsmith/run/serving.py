@@ -1,15 +1,17 @@
 """The `serve` stage: from the settings to a server that is listening."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from draftsmith.data.key import store_key
 from draftsmith.data.recording import Recording, RecordingPlan
 from draftsmith.data.sizes import size_in_words, stored_layers
 from draftsmith.engine.capture import Capture
+from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.limits import Limits, default_sequences
 from draftsmith.engine.llm import LLM
+from draftsmith.errors import UserError
 from draftsmith.paths import absolute
 from draftsmith.run.drafters import fastest_llm, named_drafters
 from draftsmith.run.workspace import Workspace
@@ -53,6 +55,8 @@ def open_server(workspace: Workspace) -> Iterator[ApiServer]:
 
         limits = _limits(options, llm, capture)
         worker = Worker(lambda: llm.new_engine(limits, capture), options.max_queue, metrics, recorder)
+        with suppress(UserError):  # It holds the GIL for a second. Only the requests that need it get its error.
+            compiler_for(llm.target)
         context = min(source.spec.context, limits.tokens)
         model = ServedModel(llm, options, context, markup)
         log.info("Drafters: %s. Context: %d tokens.", ", ".join(llm.names) or "none", context)

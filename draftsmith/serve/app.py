@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -26,6 +27,7 @@ SPARE_BODY_BYTES = 2**18
 #: Clients choose what a warning says, so the log takes only this many different ones.
 MOST_LOGGED_WARNINGS = 100
 ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
+NO_RESPONSES = "This server does not have the Responses API. Have the client use POST /v1/chat/completions."
 
 
 class Api:
@@ -41,6 +43,7 @@ class Api:
         self._logged_warnings: set[str] = set()
         self._watchers: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
         self._bodies_arriving = 0
+        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="grammars")
 
         self.app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_host)])
         self.app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
@@ -82,6 +85,8 @@ class Api:
                 error = ApiError(str(cause).replace(self.model.target_name, self.model.name))
             case ClientDisconnect():
                 error = client_left()
+            case HTTPException() if http.url.path.startswith("/v1/responses"):
+                error = ApiError(NO_RESPONSES, cause.status_code)
             case HTTPException():
                 error = ApiError(f"{cause.detail}. This server has {ROUTES}.", cause.status_code)
             case _:
@@ -96,8 +101,9 @@ class Api:
         request = kind.parse(await self._read_body(http))
         self.model.check_name(request.model)
         self.worker.check_room(request.choices)
-        # Tokenizing a long prompt must not hold up the streams.
-        reply = await asyncio.to_thread(self.model.prepare, request)
+        # Tokenizing a long prompt must not hold up the streams, nor compiling a grammar the requests that have none.
+        threads = self._grammar_threads if request.is_constrained else None
+        reply = await asyncio.get_running_loop().run_in_executor(threads, self.model.prepare, request)
         self._log_warnings(reply.warnings)
 
         # What follows the end of an answer is nothing that a head should learn.

@@ -1,5 +1,6 @@
 """From a chat request to the tokens of its prompt."""
 
+import json
 from typing import Any
 
 from draftsmith.serve.errors import ApiError, quoted
@@ -35,7 +36,12 @@ class ChatPrompter:
 
     def tokens(self, request: ChatRequest, warnings: list[str]) -> list[int]:
         messages = [self._escaped(message.for_template()) for message in request.messages]
-        if not self.takes_many_system_messages:
+        describes_tools = request.forces_call and not self.takes_tools
+        if describes_tools:
+            warnings.append("This model's chat template takes no tools, so they were described in the system message.")
+            functions = json.dumps(request.callable_functions, ensure_ascii=False)
+            messages.append({"role": "system", "content": f"Answer by calling one of these functions: {functions}"})
+        if describes_tools or not self.takes_many_system_messages:
             messages = _with_one_system_message(messages)
         if has_broken_arguments(messages):
             warnings.append(f"In messages, {BROKEN_ARGUMENTS}.")
@@ -93,13 +99,14 @@ class ChatPrompter:
             arguments["documents"] = request.documents
         unused = [name for name in arguments if name not in source]
         warnings += [f"The chat template has no variable {quoted(name)}, so it was ignored." for name in unused]
-        if tools := request.offered_tools:
+        if (tools := request.offered_tools) and (self.takes_tools or not request.forces_call):
             arguments["tools"] = self._described(tools)
         return arguments
 
     def _described(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self.takes_tools:
-            raise ApiError("This model's chat template takes no tools. Describe them in a message.", param="tools")
+            message = "This model's chat template takes no tools. Describe them in a message, or set tool_choice."
+            raise ApiError(message, param="tools")
         if not self.needs_descriptions:
             return tools
         return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]

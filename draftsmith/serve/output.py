@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftsmith.engine.streaming import TextStream
-from draftsmith.serve.response_format import PARSE_ERRORS, ResponseFormat
+from draftsmith.serve.response_format import PARSE_ERRORS, ResponseFormat, called_in
 
 #: The names that response templates give to a model's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -83,9 +83,8 @@ class ChoiceOutput:
         if name == "tool_calls":
             if event["type"] == "region_close":
                 self._check_closed()
-                calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                for call in calls:
-                    self._take_call(call["function"], delta)
+                for function in called_in(event):
+                    self._take_call(function, delta)
                 self.unsent = ""
         elif event["type"] == "region_chunk":
             self.unsent = self.unsent.partition(event["text"])[2]

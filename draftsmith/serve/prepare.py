@@ -1,8 +1,11 @@
 """From a request to the sequences that answer it. Whatever can be refused is refused here, before any is queued."""
 
+import functools
 import secrets
 from http import HTTPStatus
+from typing import Any
 
+from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.sequence import Sequence
@@ -11,10 +14,12 @@ from draftsmith.paths import without_folders
 from draftsmith.serve.chat_prompt import ChatPrompter
 from draftsmith.serve.config import ServeConfig
 from draftsmith.serve.errors import ApiError, quoted
+from draftsmith.serve.logprobs import LogprobsWriter
 from draftsmith.serve.output import ChoiceOutput
 from draftsmith.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from draftsmith.serve.replies import ApiReply
 from draftsmith.serve.response_format import ResponseFormat
+from draftsmith.serve.tool_grammar import ToolGrammar
 
 #: OpenAI's default for completions. A chat answer may fill the context.
 COMPLETION_TOKENS = 16
@@ -41,6 +46,10 @@ class ServedModel:
         self.target_name = llm.target.spec.name
         self.name = config.model_name or "+".join(map(without_folders, self.target_name.split(" + ")))
 
+    @functools.cached_property
+    def tool_grammar(self) -> ToolGrammar:
+        return ToolGrammar(compiler_for(self.llm.target), self.markup)
+
     def check_name(self, name: str | None) -> None:
         if name and name not in (self.name, self.target_name):
             message = f"The model {quoted(name)} is not served here. This server has only {self.name}."
@@ -57,7 +66,11 @@ class ServedModel:
             assert isinstance(request, CompletionRequest)
             prompts = [self._completion_tokens(request, prompt) for prompt in request.prompts]
             outputs = [ChoiceOutput(self._text_stream(request, continues=True)) for _ in range(request.choices)]
-        return ApiReply(self.name, request, self._sequences(request, prompts), outputs, warnings)
+        reply = ApiReply(self.name, request, self._sequences(request, prompts), outputs, warnings)
+        if request.top_count is not None:
+            spell = compiler_for(self.llm.target).tokenizer.decode_bytes
+            reply.logprobs = [LogprobsWriter(spell, one.stop.tokens, reply.is_chat) for one in reply.sequences]
+        return reply
 
     def _completion_tokens(self, request: CompletionRequest, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
@@ -68,8 +81,9 @@ class ServedModel:
 
     def _chat_outputs(self, request: ChatRequest, prompt: list[int], warnings: list[str]) -> list[ChoiceOutput]:
         usual_tools = self.chat.arguments.get("tools") if request.tool_choice != "none" else None
-        markup = self.markup.with_tools(request.offered_tools or usual_tools or [])
-        if markup.tools and not markup.knows_tool_calls:
+        markup = self.tool_grammar.markup if request.constrains_calls else self.markup
+        markup = markup.with_tools(request.offered_tools or usual_tools or [])
+        if markup.tools and not self.markup.knows_tool_calls and not request.forces_call:
             warnings.append(UNPARSED_TOOLS)
         opening = ""
         if not request.continues and request.add_generation_prompt is not False:
@@ -114,6 +128,9 @@ class ServedModel:
         if temperature is None:
             own = self.llm.target.generation_model.generation_config.temperature
             temperature = 1.0 if own is None else own
+        grammar: dict[str, Any] = {"json_schema": request.answer_schema, "regex": request.regex or None}
+        if isinstance(request, ChatRequest) and request.constrains_calls:
+            grammar = {"lark": self.tool_grammar.rules(request)}
         return SamplingParams(
             max_new_tokens,
             # Sampling from the likeliest token alone is greedy decoding.
@@ -123,5 +140,7 @@ class ServedModel:
             stop=request.stop_strings,
             min_new_tokens=request.min_tokens or 0,
             ignore_eos=bool(request.ignore_eos),
+            logprobs=request.top_count,
+            **grammar,
             **request.model_dump(include=SAME_FIELDS, exclude_none=True),
         )

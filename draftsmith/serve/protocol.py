@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
-from draftsmith.serve.errors import QUOTED_CHARACTERS, ApiError, unsupported
+from draftsmith.engine.params import MAX_LOGPROBS
+from draftsmith.serve.errors import QUOTED_CHARACTERS, ApiError, quoted, unsupported
 from draftsmith.target.messages import Message, text_of
 
 # Stop strings are searched for on the engine's thread, where one request's time is everybody's.
@@ -13,11 +14,11 @@ LONGEST_STOP_STRING = 1024
 
 #: The fields of OpenAI, vLLM, SGLang and llama.cpp that would change the prompt or the answer, by what to do instead.
 _UNSUPPORTED_BY_ADVICE = {
-    "It has no constrained decoding, so ask for the format in the prompt.": (
-        "response_format structured_outputs structural_tag json_schema grammar regex ebnf "
+    "Use response_format or regex.": (
+        "structured_outputs structural_tag json_schema grammar ebnf "
         "guided_json guided_regex guided_choice guided_grammar"
     ),
-    "It reports no log-probabilities.": "logprobs top_logprobs prompt_logprobs logprob_token_ids n_probs",
+    "Use logprobs, which covers the answer.": "top_logprobs prompt_logprobs logprob_token_ids n_probs",
     "It reads and writes only text.": "modalities audio images image_data mm_payload prompt_embeds",
     "Use tools, in a chat request.": "functions function_call tools tool_choice",
     "Use messages in a chat request, and prompt in a completion.": "messages prompt system input input_ids",
@@ -45,7 +46,6 @@ _UNSUPPORTED_BY_ADVICE = {
 UNSUPPORTED = {name: advice for advice, names in _UNSUPPORTED_BY_ADVICE.items() for name in names.split()}
 #: The values with which these ask for nothing. For all others, that is false, 0 or anything empty.
 NEUTRAL: dict[str, list[Any]] = {
-    "response_format": [{"type": "text"}, {}],
     "modalities": [["text"]],
     "web_search_options": [],
     "prompt_logprobs": [],
@@ -66,6 +66,7 @@ LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIds = list[StrictInt]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class Body(BaseModel):
@@ -85,8 +86,22 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(Body):
+    """The answer keeps to it whether or not it is `strict`."""
+
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class AnswerFormat(Body):
+    """The value of `response_format`. llama.cpp's clients give a `json_object` its schema."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
 class GenerationRequest(Body):
-    """What chat and completions share: OpenAI's fields, and from `top_k` on, those that vLLM adds."""
+    """What chat and completions share: OpenAI's fields, and from `top_k` on, those that vLLM and SGLang add."""
 
     model: str | None = None
     max_tokens: Count | None = None
@@ -102,12 +117,14 @@ class GenerationRequest(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: AnswerFormat | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    regex: str | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -126,6 +143,10 @@ class GenerationRequest(Body):
         if len(stop) > MOST_STOP_STRINGS or any(len(string) > LONGEST_STOP_STRING for string in stop):
             limits = f"{MOST_STOP_STRINGS} strings of up to {LONGEST_STOP_STRING} characters"
             raise ApiError(f"stop takes up to {limits}.", param="stop")
+        form = self.response_format
+        if form and (form.type == "json_schema") != (form.json_schema is not None):
+            message = 'A response_format with a schema is {"type": "json_schema", "json_schema": {"schema": ...}}.'
+            raise ApiError(message, param="response_format")
 
     def unknown_fields(self) -> list[str]:
         names = [name for name in self.undeclared() if name not in UNSUPPORTED and name not in LABELS]
@@ -136,6 +157,22 @@ class GenerationRequest(Body):
     @property
     def choices(self) -> int:
         return self.n or 1
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        form = self.response_format or AnswerFormat(schema=None)
+        if form.json_schema:
+            return form.json_schema.schema_
+        return form.schema_ or ({"type": "object"} if form.type == "json_object" else None)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.answer_schema is not None or bool(self.regex)
+
+    @property
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens are reported with each chosen one. None reports no log-probability."""
+        raise NotImplementedError
 
     @property
     def stop_strings(self) -> list[str]:
@@ -149,6 +186,11 @@ class CompletionRequest(GenerationRequest):
 
     prompt: str | TokenIds | list[str] | list[TokenIds]
     add_special_tokens: bool | None = None
+    logprobs: StrictBool | TopCount | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -191,7 +233,9 @@ class ChatRequest(GenerationRequest):
 
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
     tools: list[FunctionEntry] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: Literal["auto", "none", "required"] | FunctionEntry | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -201,10 +245,18 @@ class ChatRequest(GenerationRequest):
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
-        if self.tool_choice not in (None, "auto", "none"):
-            raise unsupported("tool_choice", "It cannot force a call, so use auto or none.")
-        if any(tool["function"].get("strict") for tool in self.offered_tools):
-            raise unsupported("tools.function.strict", "It cannot hold a call to its schema, so set strict to false.")
+        if self.forces_call and not self.callable_functions:
+            wanted = quoted(self.tool_choice.function.name) if isinstance(self.tool_choice, FunctionEntry) else "a call"
+            raise ApiError(f"tool_choice asks for {wanted}, but tools has no such function.", param="tool_choice")
+        if not all(isinstance(function.get("parameters") or {}, dict) for function in self.callable_functions):
+            raise ApiError("A function's parameters must be a JSON schema, as an object.", param="tools")
+        if self.regex and self.offered_tools:
+            raise ApiError("No tool call could match the regex. Leave one of them out.", param="regex")
+        if self.continues and self.is_constrained:
+            message = "A grammar is for a whole answer, so it cannot go on with a message. Leave one of them out."
+            raise ApiError(message, param="continue_final_message")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         if any("function_call" in message.undeclared() for message in self.messages):
             raise unsupported("messages.function_call", "Use tool_calls.")
         if self.continues and self.add_generation_prompt:
@@ -223,10 +275,33 @@ class ChatRequest(GenerationRequest):
             return []
         return [tool.model_dump(exclude_none=True) for tool in self.tools or []]
 
+    @property
+    def callable_functions(self) -> list[dict[str, Any]]:
+        functions = [tool["function"] for tool in self.offered_tools]
+        if isinstance(self.tool_choice, FunctionEntry):
+            return [function for function in functions if function["name"] == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def constrains_calls(self) -> bool:
+        functions = self.callable_functions
+        is_strict = any(function.get("strict") for function in functions)
+        return bool(functions) and (self.forces_call or is_strict or self.answer_schema is not None)
+
+    @property
+    def is_constrained(self) -> bool:
+        return super().is_constrained or self.constrains_calls
+
+    @property
+    def top_count(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
 
 def _is_neutral(name: str, value: object) -> bool:
-    if name == "logprobs":
-        return value is False  # 0 asks for those of the chosen tokens
     return value in NEUTRAL[name] if name in NEUTRAL else not value
 
 

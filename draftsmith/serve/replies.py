@@ -9,6 +9,7 @@ from typing import Any
 
 from draftsmith.engine.sequence import Sequence
 from draftsmith.serve.errors import ApiError
+from draftsmith.serve.logprobs import LogprobsWriter
 from draftsmith.serve.output import ChoiceOutput
 from draftsmith.serve.protocol import ChatRequest, GenerationRequest, StreamOptions
 from draftsmith.serve.worker import TokenUpdate, Updates
@@ -34,6 +35,8 @@ class ApiReply:
         self.outputs = outputs
         #: What the request has that had no effect.
         self.warnings = warnings
+        #: One for each choice, if the request asks for them.
+        self.logprobs: list[LogprobsWriter] = []
         self.updates = Updates()
         prefix = "chatcmpl" if self.is_chat else "cmpl"
         self.heading = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -79,16 +82,20 @@ class ApiReply:
     def _choice(self, update: TokenUpdate, is_chunk: bool) -> Json:
         """Empty if the update adds nothing that the client may see yet."""
         output = self.outputs[update.choice]
-        delta = output.add(update.tokens, last=update.finish_reason is not None)
-        self.completion_tokens += len(update.tokens)
+        tokens = [token for round_ in update.rounds for token in round_.tokens]
+        delta = output.add(tokens, last=update.finish_reason is not None)
+        self.completion_tokens += len(tokens)
         self.unfinished -= update.finish_reason is not None
         is_first = update.choice not in self.begun
         self.begun.add(update.choice)
-        if not (delta or is_first or update.finish_reason):
+        if not (delta or is_first or update.finish_reason or self.logprobs):
             return {}
 
         reason = update.finish_reason and output.finish_reason(update.finish_reason)
         choice: Json = {"index": update.choice, "finish_reason": reason, "logprobs": None}
+        if self.logprobs:
+            logprobs = [one for round_ in update.rounds for one in round_.logprobs]
+            choice["logprobs"] = self.logprobs[update.choice].write(tokens, logprobs)
         if not self.is_chat:
             return choice | {"text": delta.content}
         parts = {"content": delta.content, "reasoning_content": delta.reasoning, "tool_calls": delta.tool_calls}

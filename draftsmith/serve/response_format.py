@@ -24,7 +24,7 @@ CLOSING_TAG = re.compile(r"</[^<>]+>|\[/\w+\]")
 #: What the parser raises at markup that is malformed.
 PARSE_ERRORS = (ValueError, LookupError, TypeError)
 
-PROBE_CALL = {"name": "probe", "arguments": {"count": 2, "text": " indented\n"}}
+PROBE_CALL: dict[str, Any] = {"name": "probe", "arguments": {"count": 2, "text": " indented\n"}}
 _PROPERTIES = {"count": {"type": "integer", "description": ""}, "text": {"type": "string", "description": ""}}
 PROBE_FUNCTION = {"name": "probe", "parameters": {"type": "object", "properties": _PROPERTIES}}
 PROBE_TOOL = {"type": "function", "function": PROBE_FUNCTION | {"description": ""}}
@@ -46,6 +46,15 @@ class ResponseFormat:
         """Without any, whatever looks like a call is content."""
         fields = {name: field for name, field in self.template.fields.items() if tools or name != "tool_calls"}
         return replace(self, template=replace(self.template, fields=fields), tools=tools)
+
+    def with_json_calls(self, opening: str, closing: str, special: list[str]) -> "ResponseFormat":
+        """Each call is an object with `name` and `arguments`, between these tags, which may be `special` tokens."""
+        calls = _families()["hermes"]["tool_calls"] | {
+            "open_pattern": rf"\s{{0,8}}{re.escape(opening)}",
+            "close": closing,
+        }
+        fields = load_response_template({"start_anchor": opening, "fields": {"tool_calls": calls}}).fields
+        return ResponseFormat(replace(self.template, fields=self.template.fields | fields), special)
 
     def new_parser(self) -> ResponseParser:
         return ResponseParser(self.template, prefix="", tools=self.tools)
@@ -74,14 +83,20 @@ def find_response_format(chat: Chat, file: str | None) -> ResponseFormat:
     return _built_in_format(chat)  # The tokenizer's has outlived the chat template that it was written for.
 
 
+def _families() -> dict[str, dict[str, Any]]:
+    return yaml.safe_load(FAMILIES.read_text(encoding="utf-8"))
+
+
 def _built_in_format(chat: Chat) -> ResponseFormat:
-    families = yaml.safe_load(FAMILIES.read_text(encoding="utf-8"))
-    answer = _rendered_call(chat)
+    families = _families()
+    answer = rendered_calls(chat, 1)
     marks = Reasoning(chat).marks or USUAL_MARKS
     is_tag = CLOSING_TAG.fullmatch(marks.end)
     closing_tag = marks.end if is_tag else USUAL_MARKS.end
 
-    matches = (family for family in families.values() if _parses_call(_format_of(chat, family, closing_tag), answer))
+    matches = (
+        one for one in families.values() if parsed_calls(_format_of(chat, one, closing_tag), answer) == [PROBE_CALL]
+    )
     family: dict[str, Any] = next(matches, {})
     if not is_tag and "reasoning_content" not in family:
         log.warning("This model's reasoning will come as content. To split it off, give serve.response_template.")
@@ -106,17 +121,28 @@ def _special_tokens(chat: Chat) -> list[str]:
     return [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
 
 
-def _rendered_call(chat: Chat) -> str:
-    """An answer that makes `PROBE_CALL`, as the chat template writes it."""
-    call = {"id": "call00001", "type": "function", "function": PROBE_CALL}
+def rendered_calls(chat: Chat, count: int) -> str:
+    """An answer that makes `PROBE_CALL` so many times, as the chat template writes it."""
+    calls = [{"id": f"call0000{number}", "type": "function", "function": PROBE_CALL} for number in range(count)]
     prompt = chat.probe([ASKED], tools=[PROBE_TOOL])
-    text = chat.probe([ASKED, {"role": "assistant", "tool_calls": [call]}], reply=False, tools=[PROBE_TOOL])
-    return text.removeprefix(prompt) if text.startswith(prompt) else text.partition(QUESTION)[2]
+    text = chat.probe([ASKED, {"role": "assistant", "tool_calls": calls}], reply=False, tools=[PROBE_TOOL])
+    if text.startswith(prompt):
+        return text.removeprefix(prompt)
+    return text.partition(QUESTION)[2].removeprefix(chat.answer_header)
 
 
-def _parses_call(candidate: ResponseFormat, answer: str) -> bool:
-    parser = candidate.with_tools([PROBE_TOOL]).new_parser()
+def parsed_calls(markup: ResponseFormat, answer: str) -> list[dict[str, Any]]:
+    """The functions that an answer calls. There are none if it is malformed."""
+    parser = markup.with_tools([PROBE_TOOL]).new_parser()
     with suppress(*PARSE_ERRORS):
-        parser.feed(answer)
-        return parser.finalize()[0].get("tool_calls") in ({"function": PROBE_CALL}, [{"function": PROBE_CALL}])
-    return False
+        events = [*parser.feed(answer), *parser.finalize()[1]]
+        return [function for event in events for function in called_in(event)]
+    return []
+
+
+def called_in(event: dict[str, Any]) -> list[dict[str, Any]]:
+    """The functions of the calls that a parser's event completes."""
+    if (event["field"], event["type"]) != ("tool_calls", "region_close"):
+        return []
+    calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
+    return [call["function"] for call in calls]

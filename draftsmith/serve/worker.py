@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftsmith.engine.engine import Engine, StepResult
+from draftsmith.engine.generation import Round
 from draftsmith.engine.sequence import Sequence
 from draftsmith.errors import UserError, first_line
 from draftsmith.memory import release_freed_memory
@@ -26,10 +27,10 @@ RELEASE_SECONDS = 5.0
 
 
 class TokenUpdate(NamedTuple):
-    """New tokens of one of a request's answers. The last update of an answer says why it ended."""
+    """New rounds of one of a request's answers. The last update of an answer says why it ended."""
 
     choice: int
-    tokens: list[int]
+    rounds: list[Round]
     finish_reason: str | None
 
 
@@ -47,7 +48,7 @@ class ChoiceJob:
     """Otherwise its tokens come in one update, which spares waking the HTTP thread in every round."""
     recorded: bool
     arrived: float
-    unsent: list[int] = field(default_factory=list)
+    unsent: list[Round] = field(default_factory=list)
     has_begun: bool = False
 
 
@@ -197,10 +198,10 @@ class Worker:
         job = self._jobs[sequence]
         if sequence.error:
             cause = first_line(sequence.error)
-            log.warning("A request failed while its tokens were sampled: %s", cause)
-            self._fail(
-                job, ApiError(f"No token can be chosen with these sampling settings ({cause}). Use milder ones.")
-            )
+            is_grammars = isinstance(sequence.error, UserError)  # whose message may quote the client's text
+            log.warning("A request failed while its tokens were sampled: %s", "its grammar" if is_grammars else cause)
+            advice = f"No token can be chosen with these sampling settings ({cause}). Use milder ones."
+            self._fail(job, ApiError(cause if is_grammars else advice))
             return
 
         if job.has_begun:
@@ -208,7 +209,7 @@ class Worker:
         else:
             job.has_begun = True
             self.metrics.observe_first_token(sequence, time.monotonic() - job.arrived)
-        job.unsent += result.round.tokens
+        job.unsent.append(result.round)
         reason = sequence.finish_reason
         if job.streamed or reason:
             self._outbox.append((job.updates, TokenUpdate(job.choice, job.unsent, reason)))

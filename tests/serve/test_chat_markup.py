@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from tiny import START, STOP, TEMPLATE, make_tokenizer
 
+from draftsmith.engine.grammar import compiler_for
 from draftsmith.errors import UserError
 from draftsmith.serve.chat_prompt import ChatPrompter
 from draftsmith.serve.config import ServeConfig
@@ -80,14 +81,26 @@ def prompt_of(template, messages=(QUESTION,), **fields):
 
 
 def parse(template, said, **fields):
-    """What a client gets if the model says that."""
+    """What a client gets if the model says that. None if the request's grammar rules it out."""
     chat = chat_with(template)
-    target = SimpleNamespace(chat=chat, spec=SimpleNamespace(name="tiny"))
-    llm = SimpleNamespace(target=target, new_sequence=lambda *_: SimpleNamespace())
-    model = ServedModel(llm, ServeConfig(), 512, find_response_format(chat, None))
-    prepared = model.prepare(request_of(**fields))
+    spec = SimpleNamespace(name="tiny", vocab_size=len(chat.tokenizer))
+    target = SimpleNamespace(
+        chat=chat, spec=spec, stop_tokens=chat.with_end_of_turn({STOP, *chat.encode("<|return|>")})
+    )
+
+    def new_sequence(prompt, params):
+        return SimpleNamespace(grammar=params.is_constrained and compiler_for(target).grammar(params, prompt))
+
+    llm = SimpleNamespace(target=target, new_sequence=new_sequence)
+    prepared = ServedModel(llm, ServeConfig(), 512, find_response_format(chat, None)).prepare(request_of(**fields))
     assert prepared.warnings == []
-    return prepared.outputs[0].add(chat.encode(said), last=True)
+    tokens = chat.encode(said)
+    if grammar := prepared.sequences[0].grammar:
+        for token in tokens:
+            if not grammar.matcher.compute_logit_bias()[token]:
+                return None
+            grammar.matcher.consume_token(token)
+    return prepared.outputs[0].add(tokens, last=True)
 
 
 CASES = {
@@ -118,6 +131,50 @@ def test_the_chat_template_tells_how_answers_are_parsed(template, said, reasonin
     delta = parse(template, said, tools=TOOLS)
     made = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in delta.tool_calls]
     assert (delta.reasoning, delta.content, made) == (reasoning, content, calls)
+
+
+HERMES_EDIT = f'<tool_call>\n{{"name": "edit", "arguments": {AS_JSON}}}\n</tool_call>'
+THINKING_HARMONY = HARMONY.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<|channel|>analysis<|message|>{{ m.reasoning_content }}<|end|><|start|>assistant"
+    "<|channel|>final<|message|>{% endif %}{{ m.content }}",
+)
+#: A template, an answer with calls and how many, and an answer without.
+CONSTRAINED = {
+    "hermes": (HERMES, f"{HERMES_EDIT * 2}</s>", 2, "A <tool> {.</s>"),
+    "xml": (QWEN_3_5, f"Hm.</think>\n\n{HERMES_EDIT}\n{HERMES_EDIT}</s>", 2, "Hm.</think>\n\nHi.</s>"),
+    "llama": (LLAMA, CASES["llama"][1], 1, "Hi.<|eot_id|>"),
+    "nemo": (NEMO, CASES["nemo"][1], 1, "Hi.</s>"),
+    "mistral": (MISTRAL, CASES["mistral"][1], 2, "Hi.</s>"),
+    "gemma": (GEMMA, HERMES_EDIT.replace("<tool", "<|tool").replace("</tool_call", "<tool_call|"), 1, "Hi.</s>"),
+    "harmony": (
+        THINKING_HARMONY,
+        f"{THOUGHT} to=functions.edit<|channel|>commentary json<|message|>{AS_JSON}<|call|>",
+        1,
+        f"{THOUGHT}<|channel|>final<|message|>Hi.<|return|>",
+    ),
+}
+
+
+@pytest.mark.parametrize(("template", "calling", "count", "talking"), CONSTRAINED.values(), ids=CONSTRAINED)
+def test_forced_and_strict_calls_keep_to_their_schema_in_the_models_markup(template, calling, count, talking):
+    strict = {"tools": [{"function": TOOLS[0]["function"] | {"strict": True}}]}
+    required = {"tools": TOOLS, "tool_choice": "required"}
+    for fields in (strict, required):
+        calls = parse(template, calling, **fields).tool_calls
+        assert [call["function"] for call in calls] == [{"name": "edit", "arguments": AS_JSON}] * count
+        for right, wrong in ((": 3", ': "3"'), ("edit", "exit"), ('"line"', '"lane"')):
+            assert parse(template, calling.replace(right, wrong), **fields) is None
+    assert parse(template, talking, **strict).content
+    assert parse(template, talking, **required) is None
+    assert (parse(template, calling, **required, parallel_tool_calls=False) is None) == (count > 1)
+
+
+def test_beside_tools_an_answer_is_a_call_or_of_its_format():
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert parse(HERMES, f"{HERMES_EDIT}</s>", **fields).tool_calls
+    assert parse(HERMES, '{"a": 1}</s>', **fields).content == '{"a": 1}'
+    assert parse(HERMES, "Hi.</s>", **fields) is None
 
 
 def test_a_users_text_is_never_parsed_as_the_answer():
@@ -186,6 +243,8 @@ def test_template_variables_come_from_the_fields_that_stand_for_them():
 def test_tools_that_the_template_would_drop_are_refused():
     with pytest.raises(ApiError, match="takes no tools"):
         prompt_of(R1, tools=TOOLS)
+    forced = prompt_of(R1, tools=TOOLS, tool_choice="required")
+    assert json.dumps(PROPERTIES) in forced.text and "system message" in forced.warnings[0]
 
 
 def test_a_continued_message_ends_as_in_transformers_where_the_template_trims_it():
