@@ -128,7 +128,7 @@ def serve(workspace: Workspace) -> None:
     from draftsmith.run.serving import open_server  # late, so that no other command waits for FastAPI
 
     share_one_heap()
-    with open_server(workspace) as server, server.stopping_on_signals():
+    with open_server(workspace) as server, server.handling_signals():
         print(f"Serving at {server.url}/v1", flush=True)
         server.run()
 

@@ -1,12 +1,14 @@
 """A recording is a data store that a server adds to, and from which it removes the oldest shards.
 
 The server writes the manifest once and then only whole shards, so a kill at any moment leaves a valid store.
+Beside each shard lie its prompts as JSON Lines. What other weights recorded before lies in stores under `earlier/`.
 """
 
 import os
+import shutil
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +17,19 @@ from filelock import ReadWriteLock, Timeout
 
 from draftsmith.data.document import Document
 from draftsmith.data.manifest import MANIFEST
+from draftsmith.data.readers.recorded import EARLIER, MARK, prompts_beside, stores_in
 from draftsmith.data.shards import write_shard
 from draftsmith.data.sizes import bytes_per_token, size_in_words
 from draftsmith.data.store import FROZEN, SHARDS, Store
 from draftsmith.errors import UserError
-from draftsmith.files import differences, exclusive
+from draftsmith.files import differences, exclusive, write_text
 from draftsmith.ownership import can_hold_store
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.spec import TargetSpec
+from draftsmith.terminal import log
 
-#: The entry in a store's key that makes it a recording.
-MARK = "recorded"
+#: The folder of `serve.learn`.
+LEARNED = "learned"
 #: Training holds this lock for reading, and the server needs it for writing to remove a shard.
 READERS_LOCK = ".readers"
 #: What a killed writer may leave: our own scratch files, and safetensors'.
@@ -43,12 +47,12 @@ def is_recording(store: Store) -> bool:
 
 
 @contextmanager
-def kept_whole(folder: Path) -> Iterator[None]:
-    """If `folder` is a recording, its server removes nothing from it meanwhile."""
-    if not os.access(folder / READERS_LOCK, os.W_OK):
-        yield
-        return
-    with _readers_lock(folder) as lock, lock.read_lock():
+def kept_whole(*paths: str | Path | None) -> Iterator[None]:
+    """From those that are recordings, their servers remove nothing meanwhile."""
+    with ExitStack() as stack:
+        for folder in (Path(path).expanduser() for path in paths if path):
+            if os.access(folder / READERS_LOCK, os.W_OK):
+                stack.enter_context(stack.enter_context(_readers_lock(folder)).read_lock())
         yield
 
 
@@ -69,8 +73,9 @@ class RecordingPlan:
 
     @contextmanager
     def claimed(self, spec: TargetSpec) -> Iterator[None]:
-        """Check that the folder is free or a recording that fits, and keep other servers out of it."""
-        leftovers = [FROZEN] if (self.folder / READERS_LOCK).exists() else []  # of a start that was interrupted
+        """Check that the folder is free or a recording of such a model, and keep other servers out of it."""
+        # These are left if a start was interrupted.
+        leftovers = [FROZEN, EARLIER, LEARNED] if (self.folder / READERS_LOCK).exists() else []
         if Store.exists(self.folder):
             self._check_store(Store(self.folder), spec)
         elif not can_hold_store(self.folder, *leftovers):
@@ -83,7 +88,7 @@ class RecordingPlan:
     def _make_private(self) -> None:
         try:
             self.folder.chmod(FOLDER_MODE)
-            for shard in self.folder.glob(SHARDS):
+            for shard in self.folder.glob("shard-*"):
                 shard.chmod(SHARD_MODE)
         except OSError as error:
             raise UserError(
@@ -97,17 +102,20 @@ class RecordingPlan:
                 f"{self.folder} is a data store that no server recorded, and recording would remove its rows. "
                 "Give serve.record a new or empty folder."
             )
-        # Features in another precision serve training just as well.
+        if store.spec.shape != spec.shape:
+            raise UserError(
+                f"{self.folder} was recorded from {store.spec.name}, which has other shapes than {spec.name}. "
+                "Give serve.record another folder."
+            )
+
+    def changes_since(self, store: Store) -> list[str]:
+        """Why new rows do not belong in this store. Features in another precision serve training just as well."""
         target = self.key["target"] | {"dtype": store.key["target"]["dtype"]}
         data = store.key["data"] | {"top_k": self.key["data"]["top_k"]}
         changes = differences(store.key, store.key | {"target": target, "data": data})
         if not set(self.layers) <= set(store.layers):
             changes.append(f"it holds the layers {list(store.layers)}, and {list(self.layers)} are needed")
-        if changes:
-            raise UserError(
-                f"{self.folder} was recorded from {store.spec.name} with other settings: {'; '.join(changes)}. "
-                f"To record {spec.name} as it is now, give serve.record another folder."
-            )
+        return changes
 
 
 class Recording:
@@ -116,37 +124,69 @@ class Recording:
     def __init__(self, plan: RecordingPlan, target: TargetInfo) -> None:
         self.folder = plan.folder
         (self.folder / READERS_LOCK).touch()  # also in a copy of the folder, which may lack hidden files
+        if Store.exists(self.folder) and (changes := plan.changes_since(Store(self.folder))):
+            self._set_aside(Store(self.folder), changes)
         if not Store.exists(self.folder):
             Store.create(self.folder, target.spec, target.frozen, plan.key | {MARK: True}, plan.layers)
         for pattern in LEFTOVERS:
             for path in self.folder.glob(pattern):
                 path.unlink()
 
-        store = Store(self.folder)
+        *earlier, store = stores = [Store(folder) for folder in stores_in(self.folder)]
         self.layers = store.layers
         self.top_k: int = store.key["data"]["top_k"]
-        self.next_row = max(store.rows_done, default=-1) + 1
+        # Counted through all stores, so that no shard takes a name that another has had.
+        self.next_row = max((row for one in stores for row in one.rows_done), default=-1) + 1
+        #: Those that the store began with, and all that it has been given since.
+        self.supervised_tokens: int = store.counts()["supervised_tokens"]
         self._token_bytes = bytes_per_token(store.spec, self.layers, self.top_k)
         #: The bytes that shards may take.
-        self.room = plan.limit - sum((self.folder / name).stat().st_size for name in (FROZEN, MANIFEST))
-        #: The shards with their bytes, oldest first.
-        self._shards = deque((path, path.stat().st_size) for path in sorted(self.folder.glob(SHARDS)))
-        self._used = sum(size for _, size in self._shards)
+        self.room = plan.limit - _size(self.folder / FROZEN, self.folder / MANIFEST)
+        #: What may be removed, oldest first, with its bytes: shards, and after an earlier store's last the store.
+        self._removable: deque[tuple[Path, int]] = deque()
+        for one in stores:
+            self._removable += ((path, _size(path, prompts_beside(path))) for path in sorted(one.folder.glob(SHARDS)))
+            if one in earlier:
+                self._removable.append((one.folder, _size(one.folder / FROZEN, one.folder / MANIFEST)))
+        self._used = sum(size for _, size in self._removable)
         self._check_room(plan.limit)
 
     def document_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes + DOCUMENT_OVERHEAD
 
-    def write(self, documents: list[Document]) -> bool:
+    def write(self, documents: list[Document], prompts: str) -> bool:
         """False if there is no room, as training is reading the shards that would have to go."""
-        needed = SHARD_OVERHEAD + sum(self.document_bytes(len(document.tokens)) for document in documents)
+        needed = SHARD_OVERHEAD + len(prompts) + sum(self.document_bytes(len(one.tokens)) for one in documents)
         if self._used + needed > self.room and not self._remove_oldest(needed):
             return False
         path = write_shard(self.folder, documents, dropped={}, rank=0, seconds=0.0)
+        self._removable.append((path, _size(path) + len(prompts)))
+        self._used += self._removable[-1][1]
+        self.supervised_tokens += sum(document.supervised_tokens for document in documents)
         path.chmod(SHARD_MODE)
-        self._shards.append((path, path.stat().st_size))
-        self._used += self._shards[-1][1]
+        write_text(prompts_beside(path), prompts)
+        prompts_beside(path).chmod(SHARD_MODE)
         return True
+
+    def _set_aside(self, store: Store, changes: list[str]) -> None:
+        """Its features are of no use for the new target, but its prompts are. A kill leaves two valid stores."""
+        numbers = [int(folder.name) for folder in stores_in(self.folder)[:-1]]
+        aside = self.folder / EARLIER / f"{max(numbers, default=0) + 1:04d}"
+        try:
+            with _readers_lock(self.folder) as lock, lock.write_lock(timeout=0):
+                if store.entries:
+                    aside.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(self.folder / FROZEN, aside)
+                    store.write_manifest_in(aside)
+                    for path in sorted(self.folder.glob("shard-*")):
+                        path.rename(aside / path.name)
+                    log.info("The rows of %s are now in %s, as %s.", store.spec.name, aside, "; ".join(changes))
+                (self.folder / MANIFEST).unlink()
+        except Timeout:
+            raise UserError(
+                f"A run is reading {self.folder}, whose rows would have to move, as they are of {store.spec.name}. "
+                "Wait for it, or give serve.record another folder."
+            ) from None
 
     def _check_room(self, limit: float) -> None:
         if self.room <= SHARD_OVERHEAD:
@@ -154,7 +194,7 @@ class Recording:
                 f"serve.record_gb={limit / 1e9:g} leaves no room for conversations beside the model's embedding, "
                 f"which takes {size_in_words(limit - self.room)}. Raise it."
             )
-        if self._used > self.room:
+        if sum(size for path, size in self._removable if path.is_file()) > self.room:
             # A forgotten setting must not cost most of a recording.
             raise UserError(
                 f"{self.folder} holds {size_in_words(limit - self.room + self._used)}, which is more than "
@@ -164,11 +204,20 @@ class Recording:
     def _remove_oldest(self, needed: int) -> bool:
         try:
             with _readers_lock(self.folder) as lock, lock.write_lock(timeout=0):
-                while self._shards and self._used + needed > self.room:
-                    path, size = self._shards[0]
-                    path.unlink(missing_ok=True)
-                    self._shards.popleft()
+                while self._removable and self._used + needed > self.room:
+                    path, size = self._removable[0]
+                    is_store = path.parent == self.folder / EARLIER
+                    for file in (path / MANIFEST, path / FROZEN) if is_store else (prompts_beside(path), path):
+                        file.unlink(missing_ok=True)
+                    if is_store:
+                        with suppress(OSError):  # A user may have put files there.
+                            path.rmdir()
+                    self._removable.popleft()
                     self._used -= size
         except Timeout:
             return False
         return True
+
+
+def _size(*files: Path) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())

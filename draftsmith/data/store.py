@@ -90,6 +90,10 @@ class Store:
         self.manifest = Manifest(**dict(self.manifest) | changes)
         self.manifest.write(self.folder)
 
+    def write_manifest_in(self, folder: Path) -> None:
+        """For a store that is to hold some of these shards."""
+        Manifest(**dict(self.manifest) | target_record(self.spec, folder)).write(folder)
+
     def discard(self) -> None:
         """Remove a store that holds no document, so that other settings can be tried in its place."""
         for path in [*self.folder.glob(SHARDS), self.folder / MANIFEST]:

@@ -47,8 +47,13 @@ class _IdleEngine(NamedTuple):
 class LLM:
     """Decodes with one target, one mix of drafters and one kind of tree."""
 
-    def __init__(self, weights: DrafterWeights, tree: TreeConfig, names: list[str] | None = None) -> None:
-        """`names` picks from the drafters in `weights`: all of them by default, and none for plain decoding."""
+    def __init__(
+        self, weights: DrafterWeights, tree: TreeConfig, names: list[str] | None = None, like: "LLM | None" = None
+    ) -> None:
+        """`names` picks from the drafters in `weights`: all of them by default, and none for plain decoding.
+
+        If they have the shapes of those in `like`, its costs are not measured again.
+        """
         self.weights = weights
         self.target = weights.target
         self.tree = tree
@@ -62,8 +67,11 @@ class LLM:
         self._captures = self._captures and passes(self._try_capture, "Drafting without CUDA graphs, which failed")
         self.costs: Costs | None = None
         self.correction: Correction | None = None
+        like = like if like and like.setting() == self.setting() else None
         if tree.nodes == "auto" and self.names:
-            tuned = tuning.find_tuning(weights.named.tunings, self.setting())
+            tuned = tuning.find_tuning(weights.named.tunings, self.setting()) or (
+                like and (like.costs, like.correction)
+            )
             self.costs, self.correction = tuned or (self.measure_costs(), None)
         resting = self.costs.resting if self.costs else []
         for name in resting:
@@ -71,6 +79,8 @@ class LLM:
         running = [name for name in self.names if name not in resting]
         #: Measures the costs of a batch, the first time that it is called.
         self.batch_costs = functools.cache(functools.partial(_measure_batch_costs, weights, running, self._captures))
+        if like:
+            self.batch_costs = like.batch_costs
         #: The most nodes that a round verifies for one sequence, root included.
         self.tree_size = self.new_proposer(self.costs).shape.size
         #: The engine of the last generation, with its cache. Empty while a generation has it.

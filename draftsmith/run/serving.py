@@ -1,8 +1,12 @@
 """The `serve` stage: from the settings to a server that is listening."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
 
 from draftsmith.data.key import store_key
 from draftsmith.data.recording import Recording, RecordingPlan
@@ -12,17 +16,21 @@ from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.limits import Limits, default_sequences
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
+from draftsmith.heads.folder import load_head
 from draftsmith.paths import absolute
 from draftsmith.run.drafters import fastest_llm, named_drafters
+from draftsmith.run.learning import LearnedHeads, Learning
 from draftsmith.run.workspace import Workspace
 from draftsmith.serve.app import Api
 from draftsmith.serve.config import ServeConfig
+from draftsmith.serve.live_head import LiveHead
 from draftsmith.serve.metrics import ServerMetrics
 from draftsmith.serve.prepare import ServedModel
 from draftsmith.serve.recorder import Recorder
 from draftsmith.serve.response_format import find_response_format
 from draftsmith.serve.server import ApiServer, bound_socket, read_api_key
 from draftsmith.serve.worker import Worker
+from draftsmith.spec.accept import check_rule
 from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.terminal import log
 
@@ -37,8 +45,11 @@ def open_server(workspace: Workspace) -> Iterator[ApiServer]:
         api_key = read_api_key(options)
         listener = stack.enter_context(bound_socket(options))
         drafters = named_drafters(workspace)
+        given_head = drafters.head_folder
         source = workspace.source
         markup = find_response_format(source.chat, options.response_template)
+        if options.learn:
+            drafters = _with_learned_head(workspace, drafters)
         plan = _plan_recording(workspace, drafters)
         if plan:
             stack.enter_context(plan.claimed(source.spec))
@@ -54,13 +65,49 @@ def open_server(workspace: Workspace) -> Iterator[ApiServer]:
             log.info("Recording users' conversations in %s, up to %s.", plan.folder, size_in_words(plan.limit))
 
         limits = _limits(options, llm, capture)
-        worker = Worker(lambda: llm.new_engine(limits, capture), options.max_queue, metrics, recorder)
+        new_engine = methodcaller("new_engine", limits, capture)
+        worker = Worker(partial(new_engine, llm), options.max_queue, metrics, recorder)
+        live = LiveHead(llm, new_engine, worker, metrics)
+        learning = Learning(workspace, recording, live, given_head) if options.learn else None
+        if learning:
+            stack.enter_context(learning.running())
         with suppress(UserError):  # It holds the GIL for a second. Only the requests that need it get its error.
             compiler_for(llm.target)
         context = min(source.spec.context, limits.tokens)
         model = ServedModel(llm, options, context, markup)
         log.info("Drafters: %s. Context: %d tokens.", ", ".join(llm.names) or "none", context)
-        yield ApiServer(Api(model, worker, api_key).app, worker, listener, options)
+        reload = partial(_reload, workspace, live, learning)
+        yield ApiServer(Api(model, worker, api_key).app, worker, listener, options, reload)
+
+
+def _reload(workspace: Workspace, live: LiveHead, learning: Learning | None) -> None:
+    def find() -> Path:
+        if head := workspace.chosen_head():
+            return head
+        raise UserError("The server has no head to read again. Start it with drafter.head or output_dir.")
+
+    with live.lock:
+        if live.swap(find) and learning:
+            learning.start_from(live.folder)
+
+
+def _with_learned_head(workspace: Workspace, drafters: NamedDrafters) -> NamedDrafters:
+    """A server goes on with what it had learned, unless it has been given another head since."""
+    config = workspace.settings.config
+    source = workspace.source
+    if not hasattr(signal, "SIGSTOP"):
+        raise UserError("serve.learn needs Linux or macOS, where training can be paused. Leave it out.")
+    check_rule(config.tree.rule, ["head"])
+    folder = LearnedHeads(absolute(str(config.serve.record))).successor_of(drafters.head_folder)
+    if folder is None:
+        return drafters
+    try:
+        head = load_head(folder, source.spec, source.settings.trust_remote_code)
+    except UserError as error:
+        log.warning("Going on without the learned head. %s", error)
+        return drafters
+    log.info("Going on with the learned head in %s.", folder)
+    return replace(drafters, head=head, head_folder=folder)
 
 
 def _limits(options: ServeConfig, llm: LLM, capture: Capture | None) -> Limits:

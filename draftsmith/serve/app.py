@@ -98,6 +98,7 @@ class Api:
     async def _generate(self, http: Request, kind: type[GenerationRequest]) -> Response:
         arrived = time.monotonic()
         self._check_key(http)
+        self.worker.on_request()
         request = kind.parse(await self._read_body(http))
         self.model.check_name(request.model)
         self.worker.check_room(request.choices)
@@ -106,10 +107,8 @@ class Api:
         reply = await asyncio.get_running_loop().run_in_executor(threads, self.model.prepare, request)
         self._log_warnings(reply.warnings)
 
-        # What follows the end of an answer is nothing that a head should learn.
-        recorded = request.store is not False and not request.ignore_eos
         jobs = [
-            ChoiceJob(sequence, index, reply.updates, bool(request.stream), recorded, arrived)
+            ChoiceJob(sequence, index, reply.updates, bool(request.stream), reply.rows.get(index), arrived)
             for index, sequence in enumerate(reply.sequences)
         ]
         self.worker.submit(jobs)

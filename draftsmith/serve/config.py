@@ -35,10 +35,14 @@ class ServeConfig:
     """A folder that keeps users' conversations as a data store to train on."""
     record_gb: float = 10.0
     """The recording's size limit. The oldest conversations go first."""
+    learn: bool = False
+    """Train on `serve.record` while idle, and swap in each head that is clearly better."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= HIGHEST_PORT:
             raise UserError(f"serve.port must be from 0 to {HIGHEST_PORT}, not {self.port}.")
+        if self.learn and not self.record:
+            raise UserError("serve.learn trains on users' conversations. Name a folder for them with serve.record.")
         require_at_least(1, {"serve.max_sequences": self.max_sequences})
         require_at_least(2, {"serve.cache_tokens": self.cache_tokens})
         require_at_least(0, {"serve.max_queue": self.max_queue, "serve.record_gb": self.record_gb})

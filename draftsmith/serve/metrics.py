@@ -2,7 +2,15 @@
 
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+)
 
 from draftsmith.engine.generation import Round
 from draftsmith.engine.sequence import Sequence
@@ -33,6 +41,12 @@ class ServerMetrics:
         self.running = gauge("draftsmith_running", "Sequences in the batch")
         self.waiting = gauge("draftsmith_waiting", "Sequences in the queue")
         self.cache_tokens = gauge("draftsmith_cache_tokens", "Tokens in the KV cache")
+        self.head = Info(
+            "draftsmith_head", "The live head: its run or folder, and a hash of its weights", registry=self.registry
+        )
+        self.swaps = counter("draftsmith_head_swaps", "Heads offered to the server, by outcome", ["outcome"])
+        self.training = gauge("draftsmith_training", "1 while serve.learn has a head in training, paused or not")
+        self.trainings = counter("draftsmith_trainings", "Heads that serve.learn has trained, by outcome", ["outcome"])
 
         # Under vLLM's names, load tools and dashboards find these by themselves.
         self.rounds = counter("vllm:spec_decode_num_drafts", "Verification rounds, with or without drafts")

@@ -25,6 +25,7 @@ from draftsmith.serve.tool_grammar import ToolGrammar
 COMPLETION_TOKENS = 16
 #: These mean the same in a request and in `SamplingParams`.
 SAME_FIELDS = {"seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
+RECORDED_FIELDS = {"messages", "documents", "chat_template_kwargs", "reasoning_effort", "response_format", "regex"}
 UNPARSED_TOOLS = (
     "No response template is known for this model, so its tool calls may come as plain content. "
     "Start the server with serve.response_template."
@@ -70,7 +71,19 @@ class ServedModel:
         if request.top_count is not None:
             spell = compiler_for(self.llm.target).tokenizer.decode_bytes
             reply.logprobs = [LogprobsWriter(spell, one.stop.tokens, reply.is_chat) for one in reply.sequences]
+        # What follows the end of an answer is nothing that a head should learn.
+        if self.config.record and request.store is not False and not request.ignore_eos:
+            rows = [self._as_row(request, prompt) for prompt in prompts]
+            reply.rows = {index: rows[index // (request.n or 1)] for index in range(request.choices)}
         return reply
+
+    def _as_row(self, request: GenerationRequest, prompt: list[int]) -> dict[str, Any]:
+        """A chat keeps its messages, so that a model with another template can answer it too."""
+        row = request.model_dump(include=RECORDED_FIELDS, exclude_none=True, by_alias=True)
+        if isinstance(request, ChatRequest) and not request.continues and request.add_generation_prompt is not False:
+            return row | ({"tools": request.offered_tools} if request.offered_tools else {})
+        row.pop("messages", None)
+        return row | {"text": self.chat.decode(prompt, special=True)}
 
     def _completion_tokens(self, request: CompletionRequest, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):

@@ -1,5 +1,8 @@
 """Turns finished sequences into training documents, and writes them without holding up the engine."""
 
+import json
+from typing import Any
+
 from prometheus_client import Counter
 
 from draftsmith.data.document import Document
@@ -35,19 +38,21 @@ class Recorder:
         self.max_length = max_length
         self.outcomes = outcomes
         self._writer = ShardWriter(min(SHARD_BYTES, recording.room / FEWEST_SHARDS), SHARD_SECONDS)
+        #: For each unwritten row, its prompt as a line of JSON.
+        self._prompts: dict[int, str] = {}
         self._explained: set[str] = set()
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, prompt: dict[str, Any]) -> None:
         try:
-            self._add(sequence)
+            self._add(sequence, json.dumps(prompt) + "\n")
         except Exception as error:  # This is the engine's thread, and no recording is worth the server.
             self._skip("write_failed", detail=f" ({first_line(error)})")
 
-    def _add(self, sequence: Sequence) -> None:
+    def _add(self, sequence: Sequence, prompt: str) -> None:
         tokens = sequence.tokens[: self.max_length]
         loss_mask = [position >= sequence.prompt_length for position in range(len(tokens))]
         document = Document(self.recording.next_row, tokens, loss_mask)
-        size = self.recording.document_bytes(len(tokens))
+        size = self.recording.document_bytes(len(tokens)) + len(prompt)
         room = self.recording.room - SHARD_OVERHEAD
         if not document.supervised_tokens:
             return self._skip("too_long" if len(tokens) < len(sequence.tokens) else "too_short")
@@ -61,6 +66,7 @@ class Recorder:
         signals = sequence.signals()
         assert signals is not None
         document.signals = signals.rows(0, len(tokens) - 1)
+        self._prompts[document.row] = prompt
         self._writer.add([document], size)
         self.recording.next_row += 1
         return self.write_if_due()
@@ -76,8 +82,9 @@ class Recorder:
         self._writer.wait()
 
     def _write(self, documents: list[Document]) -> None:
+        prompts = "".join(self._prompts.pop(document.row) for document in documents)
         try:
-            written = self.recording.write(documents)
+            written = self.recording.write(documents, prompts)
         except Exception as error:  # A full disk must not end the serving.
             self._skip("write_failed", len(documents), f" ({first_line(error.__cause__ or error)})")
             return

@@ -37,6 +37,8 @@ class ApiReply:
         self.warnings = warnings
         #: One for each choice, if the request asks for them.
         self.logprobs: list[LogprobsWriter] = []
+        #: For each choice that is to be recorded, its prompt as a row of data.
+        self.rows: dict[int, Json] = {}
         self.updates = Updates()
         prefix = "chatcmpl" if self.is_chat else "cmpl"
         self.heading = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}

@@ -3,10 +3,11 @@
 import asyncio
 import ipaddress
 import os
+import queue
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
@@ -75,8 +76,13 @@ def _explaining(config: ServeConfig) -> Iterator[None]:
 class ApiServer:
     """A server that is listening, and answers once `run` is called."""
 
-    def __init__(self, app: FastAPI, worker: Worker, listener: socket.socket, config: ServeConfig) -> None:
+    def __init__(
+        self, app: FastAPI, worker: Worker, listener: socket.socket, config: ServeConfig, reload: Callable[[], None]
+    ) -> None:
+        """`reload` swaps in the head that the settings name now."""
         self.worker = worker
+        self.reload = reload
+        self._reloads: queue.SimpleQueue[None] = queue.SimpleQueue()  # which a signal handler may use
         self.listener = listener
         with _explaining(config):
             listener.listen()
@@ -101,10 +107,12 @@ class ApiServer:
         """
         http = threading.Thread(target=self._serve_http, name="http", daemon=True)
         http.start()
+        threading.Thread(target=self._reload_when_asked, name="reloads", daemon=True).start()
         try:
             self.worker.run()
         finally:
             self._uvicorn.should_exit = True
+            self._reloads.put(None)
             if self.worker.recorder:
                 self.worker.recorder.flush()  # while the connections close, and before any kill for being slow
             http.join()
@@ -114,13 +122,19 @@ class ApiServer:
         self.worker.stop(0 if self.worker.stopping else GRACE_SECONDS)
 
     @contextmanager
-    def stopping_on_signals(self) -> Iterator[None]:
+    def handling_signals(self) -> Iterator[None]:
         earlier = {number: signal.signal(number, lambda *_: self.stop()) for number in STOP_SIGNALS}
+        if hasattr(signal, "SIGHUP"):
+            earlier[signal.SIGHUP] = signal.signal(signal.SIGHUP, lambda *_: self._reloads.put(None))
         try:
             yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
+
+    def _reload_when_asked(self) -> None:
+        while self._reloads.get() is None and not self.worker.stopping:
+            self.reload()
 
     def _serve_http(self) -> None:
         try:

@@ -7,8 +7,9 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from draftsmith.engine.engine import Engine, StepResult
 from draftsmith.engine.generation import Round
@@ -35,6 +36,7 @@ class TokenUpdate(NamedTuple):
 
 
 Updates = asyncio.Queue[TokenUpdate | ApiError]
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -46,7 +48,8 @@ class ChoiceJob:
     updates: Updates
     streamed: bool
     """Otherwise its tokens come in one update, which spares waking the HTTP thread in every round."""
-    recorded: bool
+    recorded: dict[str, Any] | None
+    """Its prompt as a row of data, if it may be recorded."""
     arrived: float
     unsent: list[Round] = field(default_factory=list)
     has_begun: bool = False
@@ -67,6 +70,8 @@ class Worker:
         self.most_running_per_request = max(1, self.engine.limits.sequences * 3 // 4)
         self.metrics = metrics
         self.recorder = recorder
+        #: Is called as soon as a request arrives, and again when it is queued.
+        self.on_request: Callable[[], None] = lambda: None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: list[tuple[Updates, TokenUpdate | ApiError]] = []
         self._http_loop: asyncio.AbstractEventLoop | None = None
@@ -82,6 +87,10 @@ class Worker:
     @property
     def stopping(self) -> bool:
         return self._deadline is not None
+
+    @property
+    def has_requests(self) -> bool:
+        return self._unfinished > 0
 
     def check_room(self, count: int) -> None:
         """Refuse `count` more sequences if they would not be taken now."""
@@ -99,6 +108,32 @@ class Worker:
             self.check_room(len(jobs))
             self._unfinished += len(jobs)
             self._inbox.put(lambda: self._backlog.extend(jobs))
+        self.on_request()
+
+    def call(self, function: Callable[[], Result]) -> Future[Result]:
+        """Have the engine's thread call it between two steps."""
+        future: Future[Result] = Future()
+
+        def task() -> None:
+            try:
+                if self.stopping:
+                    raise shutting_down()
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        with self._counting:
+            if self.stopping:
+                raise shutting_down()
+            self._inbox.put(task)
+        return future
+
+    def change_engine(self, new_engine: Callable[[], Engine]) -> None:
+        """On the engine's thread. Running sequences are prefilled again, as after a preemption."""
+        for sequence in self._jobs:
+            self.engine.abort(sequence)
+            sequence.finish_reason = None
+        self._start_engine(new_engine, list(self._jobs))
 
     def cancel(self, jobs: list[ChoiceJob]) -> None:
         """Free those of `jobs` that have not finished."""
@@ -126,7 +161,8 @@ class Worker:
                     release_freed_memory()
                     released_at = time.monotonic()
         finally:
-            self.stop(0)
+            with self._counting:
+                self.stop(0)
             self._read_inbox(wait=False)
             self._abort([*self._jobs.values(), *self._backlog], shutting_down())
             self._send()
@@ -188,10 +224,21 @@ class Worker:
             waiting = waiting[1:]  # it failed as it let the first one in
         for sequence in self._jobs.keys() - set(waiting):
             self._fail(self._jobs[sequence], failed())
+        self._start_engine(self.new_engine, waiting)
+
+    def _start_engine(self, new_engine: Callable[[], Engine], sequences: list[Sequence]) -> None:
+        """If it cannot be made, one like the last takes its place."""
         del self.engine  # Its memory is for the next.
-        self.engine = self.new_engine()
-        for sequence in waiting:
-            self.engine.add(sequence)
+        try:
+            self.engine = new_engine()
+            self.new_engine = new_engine
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold its memory.
+            self.engine = self.new_engine()
+            raise
+        finally:
+            for sequence in sequences:
+                self.engine.add(sequence)
 
     def _take(self, result: StepResult) -> None:
         sequence = result.sequence
@@ -217,7 +264,7 @@ class Worker:
         if reason:
             self._retire(job, reason)
             if self.recorder and job.recorded:
-                self.recorder.add(sequence)
+                self.recorder.add(sequence, job.recorded)
 
     def _fail(self, job: ChoiceJob, error: ApiError, reason: str = "error") -> None:
         self._retire(job, reason)

@@ -1,5 +1,6 @@
 import signal
 import socket
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -8,12 +9,14 @@ import pytest
 import torch
 from conftest import PINNED
 from serving import ask, metric, serving, wait_for
-from tiny import annotate, save_model, spawn
+from tiny import TEMPLATE, annotate, save_model, spawn
+from transformers import AutoTokenizer
 
 import draftsmith
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.serve import recorder
+from draftsmith.target.chat import Chat
 from draftsmith.terminal import console, log
 
 STEPS = ["train.batch_tokens=128", "train.lr=0.02", *PINNED]
@@ -115,10 +118,45 @@ def test_a_recording_is_one_servers_of_one_model_and_takes_no_other_rows(model_d
         converse(served, [0])
         assert "Another run is using" in cli("serve", *words, status=2).err
     other = save_model(tmp_path / "other", seed=1)
-    assert "target.revision was" in cli("serve", *words, f"target.name={other}", status=2).err
+    wider = save_model(tmp_path / "wider", hidden_size=64)
+    assert "other shapes" in cli("serve", *words, f"target.name={wider}", status=2).err
     assert "weights differ" in cli("train", *words, f"data.store={folder}", f"target.name={other}", status=2).err
     assert "trained on as it is" in cli("data", *words, f"data.store={folder}", "data.temperature=1", status=2).err
     assert rows(folder) == [0]
+
+
+def prompts_in(store):
+    documents = [store.read(entry) for entry in store.entries]
+    return sorted(document.tokens[: document.last_answer.start] for document in documents)
+
+
+def test_new_weights_record_beside_the_old_rows_and_any_target_answers_them_all(model_dir, tmp_path, at_once):
+    folder = tmp_path / "traffic"
+    tuned = save_model(tmp_path / "tuned", seed=1)
+    for model, numbers in ((model_dir, [0, 1]), (tuned, [2])):
+        with serving(f"target.name={model}", f"serve.record={folder}") as served:
+            converse(served, numbers)
+    assert (rows(folder / "earlier/0001"), rows(folder)) == ([0, 1], [2])
+    assert Store(folder / "earlier/0001").spec.model == str(model_dir)
+
+    other = save_model(tmp_path / "other", template=TEMPLATE.replace("<s>", "<s>#"), hidden_size=64)
+    run = draftsmith.Run(tmp_path / "run", other, settings={"data.path": folder, "data.max_new_tokens": 4})
+    chat = Chat(AutoTokenizer.from_pretrained(other))
+    assert prompts_in(Store(run.make_data().folder)) == sorted(chat.prompt_tokens(f"Question {n}") for n in range(3))
+
+    # The earlier store is the first to go, and goes whole.
+    with serving(f"target.name={tuned}", f"serve.record={folder}", "serve.record_gb=0.00018") as served:
+        converse(served, range(3, 9))
+    assert not list((folder / "earlier").iterdir()) and rows(folder)[-1] == 8
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 180_000
+    assert {path.stem for path in folder.glob("*.jsonl")} == {path.stem for path in folder.glob("shard-*.safetensors")}
+
+
+def test_a_recording_of_tokens_alone_is_prompts_too(tmp_path):
+    released = Path(__file__).parents[1] / "released"
+    recording = released / "b825711/recording"
+    run = draftsmith.Run(tmp_path, released / "model", settings={"data.path": recording, "data.max_new_tokens": 4})
+    assert prompts_in(Store(run.make_data().folder)) == prompts_in(Store(recording))
 
 
 def test_a_disk_that_fails_does_not_end_the_serving(model_dir, tmp_path, at_once, monkeypatch, caplog):
@@ -155,7 +193,7 @@ def test_a_recording_is_private_in_a_folder_that_was_not(model_dir, tmp_path):
             path.chmod(0o755)
         with serving(f"target.name={model_dir}", f"serve.record={tmp_path}") as served:
             ask(served)
-        assert modes() == [0o700] + [0o600] * shards
+        assert modes() == [0o700] + [0o600] * 2 * shards
 
 
 def test_the_command_completes_its_recording_on_sigterm_and_goes_on_after_a_kill(model_dir, tmp_path, at_once):
@@ -175,6 +213,8 @@ def test_the_command_completes_its_recording_on_sigterm_and_goes_on_after_a_kill
             ):
                 stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
                 ask(SimpleNamespace(client=client))
+                process.send_signal(signal.SIGHUP)
+                assert "no head to read again" in process.stdout.readline()
                 process.send_signal(signal.SIGTERM)
                 assert (process.communicate(timeout=60)[0], process.returncode) == ("", 0)
         finally:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftsmith.data.config import Source
+from draftsmith.data.readers.recorded import recorded_files
 from draftsmith.errors import UserError
 from draftsmith.layout import GIVEN_PROMPTS
 from draftsmith.ownership import without_own_files
@@ -41,7 +42,7 @@ def source_files(source: Source) -> list[Path] | None:
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = _folder_files(path, source.split)
+        files = recorded_files(path) or _folder_files(path, source.split)
     elif HUB_NAME.fullmatch(name) and kind_of(path) not in KINDS:
         return None
     else:

@@ -18,8 +18,10 @@ from draftsmith.data.config import Source
 from draftsmith.data.readers.columns import prompt_columns
 from draftsmith.data.readers.finding import KINDS, kind_of, source_files
 from draftsmith.data.readers.json_rows import parse_line, read_json_values, spans_lines
+from draftsmith.data.readers.recorded import read_shard
 from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Record, bounded_lines, from_arrow
 from draftsmith.data.readers.tables import read_table
+from draftsmith.data.store import SHARDS
 from draftsmith.errors import UserError, first_line
 
 MARKDOWN_FENCE = re.compile(r"\s*```\w*[ \t]*\n")
@@ -63,6 +65,9 @@ def _shuffled(read: Callable[[], Iterator[Record]], seed: int) -> Iterator[Recor
 
 def _read_file(path: Path, source: Source) -> Iterator[Record]:
     kind = kind_of(path)
+    if path.match(SHARDS):
+        yield from read_shard(path)
+        return
     if kind not in KINDS:
         raise UserError(f"{path} has an ending that draftsmith does not read. Use one of: {', '.join(KINDS)}.")
     if kind in ("parquet", "arrow"):

@@ -1,0 +1,183 @@
+"""`serve.learn`: when to train on the recording, and what becomes of the head. `retraining.py` does the work."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from subprocess import PIPE, Popen
+
+from draftsmith.conf.schema import within, without
+from draftsmith.data.recording import LEARNED, Recording
+from draftsmith.errors import UserError, first_line
+from draftsmith.eval.engines import supervisor
+from draftsmith.files import atomic, read_json, recover, write_json, write_text
+from draftsmith.heads.folder import weights_digest
+from draftsmith.layout import RunFolder
+from draftsmith.run.retraining import JOB, MOST_BATCHES, VERDICT, Job, Verdict
+from draftsmith.run.workspace import Workspace
+from draftsmith.serve.live_head import LiveHead
+from draftsmith.terminal import log
+from draftsmith.train.plan import resolve_training
+
+POLL_SECONDS = 0.1
+#: Training goes on once no request has come or run for this long.
+QUIET_SECONDS = 0.3
+#: It starts anew when the new answers fill so many batches, and are this share of what it last trained on.
+LEAST_BATCHES = 25
+LEAST_GROWTH = 1 / 3
+#: The learner sets these itself.
+OWN_SETTINGS = ("train.max_steps", "train.init_from", "train.proxy", "train.evaluations")
+
+
+class LearnedHeads:
+    """The folder `learned/` of a recording."""
+
+    def __init__(self, recording: Path) -> None:
+        self.root = recording / LEARNED
+        self.head = RunFolder(self.root).head
+        self.previous = self.root / "previous"
+        self.scratch = self.root / "training"
+        self.log = self.root / "log.txt"
+        #: Holds the digest of the user's own head, from which these descend.
+        self._origin = self.root / "origin.txt"
+
+    def successor_of(self, given: Path | None) -> Path | None:
+        """What was learned since the user last gave a head, if that was this one."""
+        recover(self.head)
+        is_same = self._origin.exists() and self._origin.read_text() == _digest(given)
+        return self.head if is_same and self.head.exists() else None
+
+    def adopt(self, head: Path, origin: str) -> Path:
+        if self.head.exists():
+            _copy(self.head, self.previous)
+        _copy(head, self.head)
+        write_text(self._origin, origin)
+        return self.head
+
+    def disown(self) -> None:
+        self._origin.unlink(missing_ok=True)
+
+
+class Learning:
+    """Runs one training process at a time, which is stopped whenever the server has a request."""
+
+    def __init__(self, workspace: Workspace, recording: Recording, live: LiveHead, given: Path | None) -> None:
+        """`given` is the user's own head."""
+        source = workspace.source
+        self.settings = without(within(workspace.overrides, "target", "head", "train", "seed"), *OWN_SETTINGS)
+        self.batch_tokens = resolve_training(workspace.settings.config.train, source.device, source.spec).batch_tokens
+        self.recording = recording
+        self.heads = LearnedHeads(recording.folder)
+        self.live = live
+        self._origin = _digest(given)
+        self._closing = threading.Event()
+        self._signalling = threading.Lock()
+        #: The process group that trains, if there is one.
+        self._group: int | None = None
+        self._is_paused = False
+        self._busy_at = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.live.worker.on_request = self.pause
+        thread = threading.Thread(target=self._run, name="learning", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing.set()
+            thread.join()
+
+    def pause(self) -> None:
+        """Any thread may call it."""
+        with self._signalling:
+            self._busy_at = time.monotonic()
+            self._set_paused(True)
+
+    def start_from(self, given: Path | None) -> None:
+        """The user has swapped in a head of their own."""
+        self._origin = _digest(given)
+        self.heads.disown()
+
+    def _run(self) -> None:
+        tried_at = 0
+        while not self._closing.wait(POLL_SECONDS):
+            tokens = self.recording.supervised_tokens
+            window = min(tried_at, MOST_BATCHES * self.batch_tokens)
+            if (
+                tokens - tried_at < max(LEAST_BATCHES * self.batch_tokens, LEAST_GROWTH * window)
+                or not self._is_quiet()
+            ):
+                continue
+            tried_at = tokens
+            try:
+                outcome = self._learn()
+            except Exception as error:  # No head is worth the server.
+                log.warning("Training on the recording failed, and is tried again later. %s", first_line(error))
+                outcome = "failed"
+            shutil.rmtree(self.heads.scratch, ignore_errors=True)
+            self.live.metrics.trainings.labels(outcome).inc()
+
+    def _learn(self) -> str:
+        rival, folder = self.live.llm, self.live.folder
+        scratch = self.heads.scratch
+        shutil.rmtree(scratch, ignore_errors=True)
+        settings = without(self.settings, "head") if folder else without(self.settings, "train.lora_rank")
+        lookup = "lookup" in rival.names
+        job = Job(str(self.recording.folder), folder and str(folder), lookup, self.batch_tokens, settings)
+        write_json(scratch / JOB, job._asdict())
+        if not self._train([sys.executable, "-P", "-m", Job.__module__, str(scratch)]):
+            return "stopped"
+
+        verdict = Verdict(**read_json(scratch / VERDICT))
+        log.info("%s", verdict.in_words())
+        with self.live.lock:
+            if not verdict.is_better or self.live.llm is not rival:  # The user may have swapped in another.
+                return "no_better"
+            is_swapped = self.live.swap(lambda: self.heads.adopt(RunFolder(scratch).head, self._origin))
+        return "better" if is_swapped else "failed"
+
+    def _train(self, command: list[str]) -> bool:
+        """False if the server has stopped first. However the server ends, the supervisor ends the command."""
+        supervised = [sys.executable, "-I", supervisor.__file__, "0", *command]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
+        with (
+            self.heads.log.open("wb") as output,
+            Popen(
+                supervised, stdin=PIPE, stdout=PIPE, stderr=output, env=environment, start_new_session=True
+            ) as process,
+            self.live.metrics.training.track_inprogress(),
+        ):
+            assert process.stdout is not None
+            self._group, self._is_paused = int(process.stdout.readline()), False
+            while process.poll() is None and not self._closing.wait(POLL_SECONDS):
+                with self._signalling:
+                    self._set_paused(not self._is_quiet())
+            self._group = None
+        if process.returncode and not self._closing.is_set():
+            raise UserError(f"Its status was {process.returncode}. See {self.heads.log}.")
+        return not self._closing.is_set()
+
+    def _is_quiet(self) -> bool:
+        if self.live.worker.has_requests:
+            self._busy_at = time.monotonic()
+        return time.monotonic() - self._busy_at > QUIET_SECONDS
+
+    def _set_paused(self, paused: bool) -> None:
+        if (group := self._group) and paused != self._is_paused:
+            supervisor.signal_group(group, signal.SIGSTOP if paused else signal.SIGCONT)
+            self._is_paused = paused
+
+
+def _digest(head: Path | None) -> str:
+    return weights_digest(head) if head else "none"
+
+
+def _copy(head: Path, destination: Path) -> None:
+    with atomic(destination) as scratch:
+        shutil.copytree(head, scratch)
