@@ -92,7 +92,7 @@ def export(workspace: Workspace) -> None:
 def generate(workspace: Workspace) -> None:
     config = workspace.settings.config
     options = config.generate
-    params = SamplingParams(options.max_new_tokens, options.temperature, options.top_k, options.top_p, config.seed)
+    params = SamplingParams(**vars(options), seed=config.seed)
     chat = workspace.source.chat
     prompt = chat.prompt_tokens(_prompt_text(config.prompt))
     check_prompt(prompt, workspace.source.spec)

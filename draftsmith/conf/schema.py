@@ -82,6 +82,10 @@ class GenerateConfig:
     """Top-k sampling. Unset, the model's own."""
     top_p: float | None = None
     """Nucleus sampling. Unset, the model's own."""
+    json_schema: str | None = None
+    """A JSON schema that the answer keeps to, as a file or as JSON."""
+    regex: str | None = None
+    """A regular expression that the answer matches."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"generate.max_new_tokens": self.max_new_tokens})

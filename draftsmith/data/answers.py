@@ -10,6 +10,7 @@ from draftsmith.data.document import Document
 from draftsmith.data.synthesis import MIN_CANDIDATES, PROMPT_TEMPERATURE, Synthesizer, row_rng
 from draftsmith.engine.capture import Capture
 from draftsmith.engine.engine import Engine
+from draftsmith.engine.grammar import Grammar
 from draftsmith.engine.limits import Limits, fit_limits
 from draftsmith.engine.sequence import Sampling, Sequence, Stop
 from draftsmith.spec.config import TreeConfig
@@ -72,7 +73,10 @@ class _Example(Sequence):
         else:
             self.stop = Stop(min(config.max_length, start + config.max_new_tokens), self.answerer.stops)
         temperature = PROMPT_TEMPERATURE if span else config.temperature
-        self.sampling = Sampling(temperature=temperature, top_k=max(config.top_k, MIN_CANDIDATES), seed=self.seed)
+        grammar = None if span else self.answerer.grammar_of(self.row, self.tokens)
+        self.sampling = Sampling(
+            grammar, temperature=temperature, top_k=max(config.top_k, MIN_CANDIDATES), seed=self.seed
+        )
 
     def document(self) -> Document:
         """With its signals, if they are to be stored."""
@@ -83,8 +87,16 @@ class _Example(Sequence):
 class Answerer:
     """Writes documents with the local target. With `layers`, they come with their signals."""
 
-    def __init__(self, target: Target, config: ResolvedDataConfig, layers: tuple[int, ...], seed: int) -> None:
+    def __init__(
+        self,
+        target: Target,
+        config: ResolvedDataConfig,
+        layers: tuple[int, ...],
+        seed: int,
+        grammar_of: Callable[[int, list[int]], Grammar | None] = lambda row, prompt: None,
+    ) -> None:
         self.target = target
+        self.grammar_of = grammar_of
         self.config = config
         self.layers = layers
         self.seed = seed

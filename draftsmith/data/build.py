@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from draftsmith.data.answers import Answerer, NumberedPrompt
 from draftsmith.data.config import ResolvedDataConfig
@@ -16,6 +17,9 @@ from draftsmith.data.report import DataReport
 from draftsmith.data.server import ServerAnswerer
 from draftsmith.data.sources import Row, row_digest
 from draftsmith.data.turns import RowUnderWay
+from draftsmith.engine.grammar import Grammar, compiler_for
+from draftsmith.engine.params import SamplingParams
+from draftsmith.errors import UserError
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.signals import TargetSignals
@@ -66,6 +70,8 @@ class Builder:
         self.report = DataReport()
         self._under_way: dict[int, RowUnderWay] = {}
         self._rows_named = 0
+        self.constraint = config.constraint
+        self._grammar(self.constraint, [])  # A wrong one shows at once.
 
     @property
     def rows_under_way(self) -> int:
@@ -161,6 +167,13 @@ class Builder:
             return row, None
         if self.config.regenerate:
             state.prompts = self.preparer.prompts(content, report, state.documents)
+            # A request with tools may be answered by a call, which its format does not allow for.
+            if (
+                content.constraint
+                and self.config.may_constrain
+                and not (content.tools or self.constraint.is_constrained)
+            ):
+                state.constraint = self._checked(content.constraint)
             return row, next(state.prompts)
         documents = self.preparer.documents(content, row, report)
         last = documents[-1]
@@ -173,7 +186,20 @@ class Builder:
         if self.config.server.url:
             return ServerAnswerer(self.target, self.config, self.seed, self._drop).answer(prompts, out_of_time)
         assert isinstance(self.target, Target)
-        return Answerer(self.target, self.config, self.layers, self.seed).answer(prompts, out_of_time)
+        return Answerer(self.target, self.config, self.layers, self.seed, self._grammar_of).answer(prompts, out_of_time)
+
+    def _grammar_of(self, row: int, prompt: list[int]) -> Grammar | None:
+        return self._grammar(self._under_way[row].constraint or self.constraint, prompt)
+
+    def _grammar(self, constraint: SamplingParams, prompt: list[int]) -> Grammar | None:
+        return compiler_for(self.target).grammar(constraint, prompt) if constraint.is_constrained else None
+
+    def _checked(self, fields: dict[str, Any]) -> SamplingParams:
+        try:
+            self._grammar(constraint := SamplingParams(**fields), [])
+        except UserError as error:
+            raise Dropped("a schema or regex that is not supported", str(error)) from error
+        return constraint
 
     def _note_ending(self, document: Document) -> None:
         """An answer that the model did not end met a limit."""

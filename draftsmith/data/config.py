@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from draftsmith.engine.params import SamplingParams
 from draftsmith.errors import UserError, require_at_least, require_at_most, require_choice
 from draftsmith.target.config import SLOW_DEVICES, THINKING_FACTOR
 
@@ -108,6 +109,10 @@ class DataConfig:
     """The most tokens in an answer. Unset, 160 on a CPU or Mac and 1,024 elsewhere; 4x for a thinking model."""
     temperature: float = 0.0
     """The answers' temperature."""
+    json_schema: str | None = None
+    """A JSON schema that answers keep to, as a file or as JSON."""
+    regex: str | None = None
+    """A regular expression that answers match."""
     batch_size: int | None = None
     """Sequences generated at once. Unset, what memory allows."""
     features: str = "auto"
@@ -133,6 +138,11 @@ class DataConfig:
         require_at_most(MOST_TEMPERATURE, {"data.temperature": self.temperature})
         if self.share is not None and not 0 < self.share < 1:
             raise UserError(f"data.share is the part of the budget spent on data, between 0 and 1, not {self.share}.")
+        if (self.json_schema or self.regex) and not self.may_constrain:
+            raise UserError(
+                "data.json_schema and data.regex are for answers that the target writes here. "
+                "Leave out data.server.url and data.regenerate=false."
+            )
         if self.mix and self.path:
             raise UserError("Give data.path or data.mix, not both. Add the path to the mix.")
         if self.store and self.store.startswith("[") and self.store.endswith("]"):
@@ -150,6 +160,14 @@ class DataConfig:
     def generates(self) -> bool:
         """Whether the target, or its server, writes any answers."""
         return self.regenerate or self.has_synthetic_prompts
+
+    @property
+    def may_constrain(self) -> bool:
+        return self.regenerate and not self.server.url
+
+    @property
+    def constraint(self) -> SamplingParams:
+        return SamplingParams(json_schema=self.json_schema, regex=self.regex)
 
     @property
     def skips_broken_rows(self) -> bool:

@@ -41,4 +41,6 @@ def store_key(
     data["sources"] = sources
     if config.system:
         data["system"] = digest(config.system)
+    if (constraint := config.constraint).is_constrained:
+        data["grammar"] = digest([constraint.json_schema, constraint.regex])
     return {"target": target, "data": data, "seed": seed}

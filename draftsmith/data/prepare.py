@@ -6,6 +6,7 @@ from dataclasses import replace
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document
 from draftsmith.data.exchange import answer_text, render
+from draftsmith.data.readers.columns import GRAMMAR_FIELDS
 from draftsmith.data.readers.formats import Conversation, Dropped
 from draftsmith.data.render import (
     MIN_ANSWER_TOKENS,
@@ -130,6 +131,8 @@ class Preparer:
 
     def _report_columns(self, conversation: Conversation, report: DataReport, unused_parts: list[str]) -> None:
         unused = {*unused_parts, "category", *(["answer"] if self.config.regenerate else [])}
+        if not self.config.may_constrain or self.config.json_schema or self.config.regex or conversation.tools:
+            unused |= set(GRAMMAR_FIELDS)
         columns = conversation.columns
         if columns.keys() <= unused:  # a preference's one column holds the prompt too
             unused.discard("answer")

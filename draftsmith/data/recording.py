@@ -17,7 +17,7 @@ from filelock import ReadWriteLock, Timeout
 
 from draftsmith.data.document import Document
 from draftsmith.data.manifest import MANIFEST
-from draftsmith.data.readers.recorded import EARLIER, MARK, prompts_beside, stores_in
+from draftsmith.data.readers.recorded import EARLIER, prompts_beside, stores_in
 from draftsmith.data.shards import write_shard
 from draftsmith.data.sizes import bytes_per_token, size_in_words
 from draftsmith.data.store import FROZEN, SHARDS, Store
@@ -28,6 +28,8 @@ from draftsmith.target.info import TargetInfo
 from draftsmith.target.spec import TargetSpec
 from draftsmith.terminal import log
 
+#: The entry in a store's key that makes it a recording.
+MARK = "recorded"
 #: The folder of `serve.learn`.
 LEARNED = "learned"
 #: Training holds this lock for reading, and the server needs it for writing to remove a shard.

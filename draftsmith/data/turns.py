@@ -9,6 +9,7 @@ from draftsmith.data.document import Document
 from draftsmith.data.readers.formats import Conversation, Dropped
 from draftsmith.data.render import asked_turns
 from draftsmith.data.report import DataReport
+from draftsmith.engine.params import SamplingParams
 from draftsmith.target.signals import TargetSignals
 
 
@@ -34,6 +35,7 @@ class RowUnderWay:
     digest: int | None
     report: DataReport = field(default_factory=DataReport)
     prompts: Iterator[list[int]] = field(default_factory=lambda: iter(()))
+    constraint: SamplingParams | None = None
     documents: list[Document] = field(default_factory=list)
 
     def add(self, document: Document) -> None:

@@ -27,7 +27,7 @@ from draftsmith.terminal import log
 
 
 class Constraint(TypedDict, total=False):
-    """What an answer must match: a JSON schema, as a dict, its JSON or a pydantic model, or else a regex."""
+    """What an answer must match: a JSON schema, as a dict, its JSON, a file or a pydantic model, or else a regex."""
 
     json_schema: Any
     regex: str | None

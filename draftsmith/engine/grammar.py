@@ -22,8 +22,8 @@ from draftsmith.errors import UserError, explained
 from draftsmith.ops.batch import Integers
 from draftsmith.spec.tree import GRAMMAR, PADDING, SOURCES, DraftTree
 from draftsmith.target.chat import HEADER_TOKENS, Chat, shared_length
+from draftsmith.target.info import TargetInfo
 from draftsmith.target.reasoning import TAG, Reasoning
-from draftsmith.target.target import Target
 from draftsmith.transfers import send
 
 #: As `json.dumps` writes. Free whitespace would leave little to force, and lets a model write blanks without end.
@@ -51,6 +51,11 @@ class Grammar:
         if self.matcher.is_error():
             raise UserError(f"The grammar cannot go on ({_fault(self.matcher)}). Simplify it.")
         logits.masked_fill_(send(allowed[: len(logits)] == 0, logits.device), -torch.inf)
+
+    def as_processor(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """The mask for transformers' `generate`, one token at a time."""
+        self.mask(scores[0], input_ids[0].tolist(), [])
+        return scores
 
     def revise(self, tokens: list[int], tree: DraftTree[np.ndarray], max_depth: int) -> None:
         """Grow one `tree` again, best first and in place, from its allowed drafts and the forced tokens."""
@@ -184,7 +189,7 @@ class GrammarCompiler:
 _compiler = functools.lru_cache(maxsize=2)(GrammarCompiler)
 
 
-def compiler_for(target: Target) -> GrammarCompiler:
+def compiler_for(target: TargetInfo) -> GrammarCompiler:
     """The first call for a target takes about a second."""
     return _compiler(target.chat, target.spec.vocab_size, frozenset(target.stop_tokens))
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import UserError, explained, require_at_least
@@ -51,7 +52,7 @@ class SamplingParams:
     ignore_eos: bool = False
     """Go on past stop tokens."""
     json_schema: Any = None
-    """The answer is JSON of this schema: a dict, its JSON, or a pydantic model. It is kept as JSON."""
+    """The answer is JSON of this schema: a dict, its JSON, a file, or a pydantic model. It is kept as JSON."""
     regex: str | None = None
     """The whole answer matches this."""
     lark: str | None = None
@@ -85,7 +86,7 @@ class SamplingParams:
         if not isinstance(self.regex, str | None):
             raise UserError(f"regex must be a string, not {self.regex!r}.")
         if self.json_schema is not None and self.regex is not None:
-            raise UserError("An answer can keep to a json_schema or to a regex. Give only one.")
+            raise UserError("json_schema and regex each describe the whole answer. Give only one.")
         if self.is_constrained and (self.min_new_tokens or self.ignore_eos):
             raise UserError("A grammar decides where its answer may end. Leave out min_tokens and ignore_eos.")
 
@@ -146,12 +147,13 @@ def _check_seed(seed: int) -> None:
 
 
 def _schema_text(schema: Any) -> str:
-    advice = "Give a dict, its JSON, or a pydantic model."
-    with explained("json_schema is not JSON", advice, ValueError, TypeError, RecursionError):
+    advice = "Give a JSON file, the JSON itself, or in Python a dict or a pydantic model."
+    with explained("json_schema cannot be read as JSON", advice, OSError, ValueError, TypeError, RecursionError):
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
-        elif isinstance(schema, str):
-            schema = json.loads(schema)
+        elif isinstance(schema, str | Path):
+            is_json = str(schema).lstrip().startswith("{")
+            schema = json.loads(str(schema) if is_json else Path(schema).expanduser().read_bytes())
         if not isinstance(schema, dict):
             raise UserError(f"json_schema is no JSON object. {advice}")
         return json.dumps(schema, allow_nan=False)

@@ -50,6 +50,10 @@ class EvalConfig:
     """Top-k sampling; `0` keeps all. Unset, the model's own."""
     top_p: float | None = None
     """Nucleus sampling. Unset, the model's own."""
+    json_schema: str | None = None
+    """A JSON schema that every answer keeps to, as a file or as JSON."""
+    regex: str | None = None
+    """A regular expression that every answer matches."""
     drafters: list[str] = field(default_factory=list)
     """Mixes of `head`, `model` and `lookup` to compare, as in `[head,head+lookup]`. Unset, all together, and
     a head and a small model each without the other."""
@@ -115,7 +119,13 @@ class EvalConfig:
 
     def sampling(self, temperature: float, seed: int | None = None) -> SamplingParams:
         return SamplingParams(
-            max_new_tokens=self.max_new_tokens, temperature=temperature, top_k=self.top_k, top_p=self.top_p, seed=seed
+            self.max_new_tokens,
+            temperature,
+            self.top_k,
+            self.top_p,
+            seed,
+            json_schema=self.json_schema,
+            regex=self.regex,
         )
 
     def _check_engine(self) -> None:
@@ -142,6 +152,11 @@ class EvalConfig:
             except UserError as error:
                 # Each of these messages starts with the name of its field.
                 raise UserError(f"eval.{error}") from None
+        if self.sampling(0).is_constrained and (self.engine or set(self.baselines) - {"generate"}):
+            raise UserError(
+                "Under eval.json_schema or eval.regex, only draftsmith and plain generate are measured. "
+                "Leave out eval.engine and the other eval.baselines."
+            )
 
 
 def _counts(key: str, value: Any) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.engine.generation import Generation
+from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.hf_generate import generate_arguments, stop_arguments
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
@@ -128,6 +129,8 @@ class TransformersVariant(Variant):
     def answer(self, prompt: list[int], seed: int) -> TimedAnswer:
         target = self.target
         sampling = generate_arguments(target, self.temperature, self.config.top_k, self.config.top_p)
+        if (params := self.config.sampling(self.temperature)).is_constrained:
+            sampling["logits_processor"] = [compiler_for(target).grammar(params, prompt).as_processor]
         room = target.spec.context + 1 - len(prompt)
         input_ids = torch.tensor([prompt], device=target.device)
         stopwatch = _Stopwatch(target.device)

@@ -14,6 +14,7 @@ NEARLY_ALL = 0.95
 MEANINGS = {
     "target.template": "the chat template differs",
     "target.vocabulary": "the tokenizer differs",
+    "data.grammar": "data.json_schema or data.regex differs",
     "data.system": "data.system differs",
     "data.sources.0.path": "its prompts are not those of data.path",
 }

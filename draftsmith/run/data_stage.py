@@ -197,7 +197,11 @@ def _check_recording(workspace: Workspace, store: Store, data: ResolvedDataConfi
             "settings, or choose another data.store."
         )
     key = store.key | {"target": _key_beside(workspace, store, data, {})["target"]}
-    _refuse(store, conflicts(store.key, key, "target.dtype", "target.quantization"))
+    if changes := conflicts(store.key, key, "target.dtype", "target.quantization"):
+        raise UserError(
+            f"{store.folder} was recorded from {store.spec.name}, and does not fit this run: {'; '.join(changes)}. "
+            "To have this target answer its prompts again, give it as data.path in place of data.store."
+        )
     if data.rows:
         log.warning("data.rows is ignored, as a recording is trained on whole.")
 

@@ -34,7 +34,7 @@ NEVER_SAVED = (
 #: Settings that name something on disk or on the hub, and settings that name a folder which may not exist yet.
 NAMES = (
     *("target.name", "target.adapter", "data.path", "data.validation_path", "train.init_from", "train.proxy"),
-    *("drafter.head", "drafter.model", "eval.path"),
+    *("drafter.head", "drafter.model", "eval.path", "data.json_schema", "eval.json_schema"),
 )
 FOLDERS = ("output_dir", "data.store", "export.path")
 

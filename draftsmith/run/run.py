@@ -61,8 +61,13 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
     """Make the data that is missing, and train a new head or go on from the newest checkpoint."""
     folder = workspace.folder
     _check_before_training(workspace)
+    paths = [source.path for source in workspace.settings.config.data.sources]
     # A program that calls us keeps its own random state.
-    with workspace.processes.locked(folder.root), kept_whole(workspace.store_folder), torch.random.fork_rng(devices=[]):
+    with (
+        workspace.processes.locked(folder.root),
+        kept_whole(workspace.store_folder, *paths),
+        torch.random.fork_rng(devices=[]),
+    ):
         proxy = ProxyPhase.of(workspace)
         if proxy and proxy.is_due:
             _train_on_proxy(proxy, on_step)
@@ -158,7 +163,7 @@ def make_data(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Dat
     """`draftsmith data`: the first stage alone. `prompts` are added to the folder that `data.path` names."""
     config = workspace.settings.config
     _check_data_folders(workspace)
-    with workspace.processes.locked(workspace.folder.root):
+    with workspace.processes.locked(workspace.folder.root), kept_whole(*(one.path for one in config.data.sources)):
         checkpoint = Checkpoints(workspace.folder.checkpoints).newest()
         if not checkpoint:
             workspace.sketch_head(workspace.source.spec)

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 import torch
+from conftest import PINNED
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 from pydantic import BaseModel
@@ -13,6 +14,7 @@ from scripted import Oracle
 from tiny import STOP, TEMPLATE, make_head, make_target, make_tokenizer
 
 import draftsmith
+from draftsmith.data.store import Store
 from draftsmith.engine.grammar import JSON_LAYOUT, compiler_for
 from draftsmith.engine.params import SamplingParams
 from draftsmith.heads.folder import save_head
@@ -112,7 +114,7 @@ def test_the_grammar_starts_after_a_thought(target):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"json_schema": "{"}, "not JSON"),
+        ({"json_schema": "{"}, "cannot be read as JSON"),
         ({"json_schema": [1]}, "no JSON object"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
@@ -125,3 +127,19 @@ def test_the_grammar_starts_after_a_thought(target):
 def test_what_cannot_be_kept_to_is_refused(target, options, message):
     with pytest.raises(draftsmith.UserError, match=message):
         load(target).generate(PROMPT, **options)
+
+
+def test_a_run_makes_data_trains_and_evaluates_under_a_schema(model_dir, target, tmp_path, cli):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    words = [f"target.name={model_dir}", f"output_dir={tmp_path / 'run'}", *PINNED]
+    sizes = ["data.rows=6", "train.max_steps=2", "train.batch_tokens=128"]
+    cli("train", *words, *sizes, f"data.json_schema={tmp_path / 'schema.json'}")
+    store = Store(tmp_path / "run/data")
+    for document in map(store.read, store.entries):
+        jsonschema.validate(json.loads(target.chat.decode(document.tokens[document.last_answer.start :])), SCHEMA)
+    assert "data.regex differs" in cli("data", *words, "data.json_schema=null", "data.regex=a+", status=2).err
+
+    run = draftsmith.Run(tmp_path / "run", settings={"eval.json_schema": json.dumps(SCHEMA), "tree.nodes": 8})
+    (entry,) = run.evaluate(["One", "Two"]).results
+    assert entry.identical_to_generate == 2 and entry.acceptance_length > 2
+    assert cli("generate", *words, "tree.nodes=4", "prompt=Hi", "generate.regex=yes").out == "yes\n"

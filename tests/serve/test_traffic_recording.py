@@ -159,6 +159,27 @@ def test_a_recording_of_tokens_alone_is_prompts_too(tmp_path):
     assert prompts_in(Store(run.make_data().folder)) == prompts_in(Store(recording))
 
 
+def test_a_store_is_prompts_for_another_template(model_dir, tmp_path):
+    system = {"role": "system", "content": "Be brief."}
+    chats = [[{"role": "user", "content": "Hi"}], [system, {"role": "user", "content": "Bye"}]]
+    store = draftsmith.Run(tmp_path / "first", model_dir, settings={"data.max_new_tokens": 4}).make_data(chats).folder
+    other = save_model(tmp_path / "other", template=TEMPLATE.replace("<s>", "<s>#"))
+    run = draftsmith.Run(tmp_path / "second", other, settings={"data.path": store, "data.max_new_tokens": 4})
+    chat = Chat(AutoTokenizer.from_pretrained(other))
+    assert prompts_in(Store(run.make_data().folder)) == sorted(map(chat.prompt_tokens, chats))
+
+
+def test_recorded_requests_are_answered_again_in_their_own_format(model_dir, target, tmp_path):
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [1, 2]}}}
+    with serving(f"target.name={model_dir}", f"serve.record={tmp_path / 'traffic'}") as served:
+        ask(served, "A", response_format=schema)
+        ask(served, "B", extra_body={"regex": "yes"})
+    run = draftsmith.Run(tmp_path / "run", model_dir, settings={"data.path": tmp_path / "traffic"})
+    store = Store(run.make_data().folder)
+    answers = {target.chat.decode(one.tokens[one.last_answer.start :]) for one in map(store.read, store.entries)}
+    assert answers == {"[1, 2]", "yes"}
+
+
 def test_a_disk_that_fails_does_not_end_the_serving(model_dir, tmp_path, at_once, monkeypatch, caplog):
     def full(*arguments):
         raise OSError("No space left on device")

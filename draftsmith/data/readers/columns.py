@@ -32,6 +32,8 @@ PROMPT_KEYS = {*KEYS["messages"], *KEYS["turns"], *KEYS["prompt"]}
 REQUEST_KEYS = ("request", "body", "request_body", "payload", "params", "input")
 # A request's own fields that servers pass to the chat template.
 TEMPLATE_FIELDS = ("reasoning_effort", "enable_thinking")
+# Those that constrain its answer. A data set's own `regex` may well be an answer, so it counts only beside messages.
+GRAMMAR_FIELDS = ("response_format", "regex")
 
 KeyPath = tuple[str, ...]
 
@@ -124,7 +126,7 @@ class Columns:
                 names = " and ".join(column.name for column in filled)
                 raise UserError(f"{names} could each be the {part}. Choose with data.columns.{part}=<column>")
             parts[part] = (filled or present)[0]
-        return parts | {key: free[key] for key in TEMPLATE_FIELDS if key in free}
+        return parts | {key: free[key] for key in (*TEMPLATE_FIELDS, *GRAMMAR_FIELDS) if key in free}
 
 
 def _is_empty(value: object) -> bool:

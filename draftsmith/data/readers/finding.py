@@ -10,7 +10,7 @@ from draftsmith.data.config import Source
 from draftsmith.data.readers.recorded import recorded_files
 from draftsmith.errors import UserError
 from draftsmith.layout import GIVEN_PROMPTS
-from draftsmith.ownership import without_own_files
+from draftsmith.ownership import is_ours, without_own_files
 from draftsmith.paths import absolute
 
 KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt", "parquet", "arrow")
@@ -42,7 +42,10 @@ def source_files(source: Source) -> list[Path] | None:
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = recorded_files(path) or _folder_files(path, source.split)
+        # A store stands for its prompts, unless the user has put files of their own into it.
+        others = (file for file in path.iterdir() if not (file.match("shard-*") or is_ours(file)))
+        stored = None if any(kind_of(file) in KINDS for file in others) else recorded_files(path)
+        files = stored or _folder_files(path, source.split)
     elif HUB_NAME.fullmatch(name) and kind_of(path) not in KINDS:
         return None
     else:

@@ -45,6 +45,8 @@ class Conversation:
     tools: list[Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     """The row's own arguments for the chat template, its documents among them."""
+    constraint: dict[str, Any] = field(default_factory=dict)
+    """The `json_schema` or `regex` that a request holds its answer to."""
     category: str | None = None
     label: Any = None
     """The row's own `question_id`, as in Spec-Bench."""
@@ -230,6 +232,13 @@ def _add_context(conversation: Conversation, row: Columns) -> None:
         if isinstance(row.peek(name), str | bool) and row.peek(name) != "":
             value = row.take(name)
             conversation.arguments[name] = {"true": True, "false": False}.get(normal_key(value), value)
+    form = decoded(row.peek("response_format"))
+    if isinstance(form, dict) and form.get("type") in ("json_object", "json_schema"):
+        named = decoded(row.take("response_format")).get("json_schema")
+        schema = (named if isinstance(named, dict) else form).get("schema")
+        conversation.constraint = {"json_schema": schema if isinstance(schema, dict) else {"type": "object"}}
+    elif "messages" in row.used and isinstance(row.peek("regex"), str) and row.peek("regex"):
+        conversation.constraint = {"regex": row.take("regex")}
     if documents := _optional(row, "documents", _read_documents):
         conversation.arguments["documents"] = documents
     if template_args := row.take("template_args"):
