@@ -1,27 +1,24 @@
 """Blocks of a fixed pool, and the keys by which the prefix cache finds them."""
 
 import hashlib
+import itertools
 from collections import OrderedDict
 
-import numpy as np
-
 from draftsmith.kernel.binding import BLOCK_SIZE
-
-TOKEN_BYTES = 4
-DIGEST_BYTES = 32
+from draftsmith.target.vision.spans import token_key
 
 
 def extend_prefix_keys(keys: list[bytes], tokens: list[int], salt: str | None) -> None:
     """Add to `keys`, so that `keys[t]` stands for the positions up to t, for all but the last of `tokens`.
 
-    A key is the hash of all earlier blocks, and then its own block's tokens. It covers token t + 1 too, as a head
-    reads that at position t.
+    A key is the hash of all earlier blocks, and then its own block's tokens and images. It covers token t + 1 too,
+    as a head reads that at position t.
     """
     del keys[len(keys) - len(keys) % BLOCK_SIZE :]
     for start in range(len(keys), len(tokens) - 1, BLOCK_SIZE):
         earlier = hashlib.sha256(keys[-1] if keys else ascii(salt).encode()).digest()
-        whole = earlier + np.array(tokens[start : start + BLOCK_SIZE + 1], dtype=np.int32).tobytes()
-        keys += [whole[:end] for end in range(DIGEST_BYTES + 2 * TOKEN_BYTES, len(whole) + 1, TOKEN_BYTES)]
+        first, *following = (b"%x," % token_key(token) for token in tokens[start : start + BLOCK_SIZE + 1])
+        keys += list(itertools.accumulate(following, initial=earlier + first))[1:]
 
 
 class BlockPool:

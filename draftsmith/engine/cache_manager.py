@@ -117,6 +117,7 @@ class CacheManager:
     def reset_prefix_cache(self) -> None:
         self.blocks.clear()
         self.snapshots.clear()
+        self.runner.images.cache.clear()
 
     def _blocks_needed(self, sequence: Sequence) -> int:
         return blocks_for(len(sequence.tokens) + self.size.lookahead)

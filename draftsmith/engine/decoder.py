@@ -156,6 +156,7 @@ def load(
     runtime: str = "auto",
     quantization: str = "none",
     template_args: dict[str, Any] | None = None,
+    processor_args: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Decoder:
     """Load a model, by hub id, folder or as a transformers object, with any mix of drafters.
@@ -174,6 +175,7 @@ def load(
         quantization=quantization,
         trust_remote_code=trust_remote_code,
         template_args=template_args or {},
+        processor_args=processor_args or {},
     )
 
     # Everything that is quick to check comes before the target's weights.

@@ -113,7 +113,8 @@ class Engine:
         drafted_at = steady_clock()
 
         # 2. Verify all nodes in one pass, and follow the target's choices through each tree.
-        output = self.runner.run(batch)
+        images, salts = zip(*((one.images, one.cache_salt) for one in schedule.sequences), strict=True)
+        output = self.runner.run(self.runner.images.add_to(batch, images, salts))
         sampler = Sampler(ready, proposal, self.proposer.rule, self.history, batch.layout.block_tables)
         choices, accepted = sampler.verify(output.logits)
         rounds, sampled_at = _append(ready, proposal.trees, choices, accepted)

@@ -42,7 +42,7 @@ from draftsmith.target.selfcheck import TOLERANCE
 from draftsmith.target.target import Target
 
 UNSUPPORTED_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-UNSUPPORTED_INPUT_PREFIXES = ("inputs_embeds", "pixel", "input_features")
+UNSUPPORTED_INPUT_PREFIXES = ("inputs_embeds", "pixel", "input_features", "mm_encoder_outputs")
 
 #: The processors that end `generate`'s list, last first, each with its value's name there and in `Sampling`.
 WARPERS = (

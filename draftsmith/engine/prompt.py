@@ -38,7 +38,7 @@ def encode_prompt(chat: Chat, prompt: Prompt, tools: Sequence[Tool] | None = Non
     if not chat.templated:
         raise UserError("This model has no chat template to pass tools to. Describe them in the prompt instead.")
     text = chat.render(messages, reply=True, tools=list(tools))
-    without_tools = Chat(chat.tokenizer, chat.arguments | {"tools": None})
+    without_tools = Chat(chat.tokenizer, chat.arguments | {"tools": None}, chat.processor)
     if text == without_tools.render(messages, reply=True):
         raise UserError("This model's chat template does not use tools. Describe them in the prompt instead.")
     return chat.encode(text)

@@ -14,13 +14,14 @@ from draftsmith.spec.drafters.base import DraftBatch
 from draftsmith.spec.proposer import Proposer
 from draftsmith.spec.tree import DraftTree
 from draftsmith.target.backends.base import Backend, Caches
+from draftsmith.target.vision.spans import without_images
 from draftsmith.transfers import send
 
 
 def replay(proposer: Proposer, tokens: list[int], answer: range, features: Tensor) -> list[Round]:
     """The verification rounds that write the positions `answer` of `tokens`. `features` hold the drafters' taps."""
     engine = Engine(_ReplayBackend(tokens, features), proposer, Limits(sequences=1, tokens=answer.stop))
-    sequence = Sequence(tokens[: answer.start], Sampling(), Stop(max_length=answer.stop))
+    sequence = Sequence(without_images(tokens[: answer.start]), Sampling(), Stop(max_length=answer.stop))
     _, *rounds = (round_ for _, round_ in engine.run([sequence]))
     return rounds
 
@@ -29,7 +30,7 @@ def draft_after(proposer: Proposer, tokens: list[int], features: Tensor) -> Draf
     """The tree whose root is the last of `tokens`, with `features` for those before it."""
     room = len(tokens) + proposer.shape.size
     engine = Engine(_ReplayBackend(tokens, features), proposer, Limits(sequences=1, tokens=room))
-    engine.add(Sequence(tokens[:-1], Sampling(), Stop(max_length=room)))
+    engine.add(Sequence(without_images(tokens[:-1]), Sampling(), Stop(max_length=room)))
     while not engine.step():
         pass
     layout = engine.scheduler.schedule().layout

@@ -12,6 +12,7 @@ from draftsmith.engine.sequence import Sequence
 from draftsmith.kernel.binding import BLOCK_SIZE
 from draftsmith.ops.batch import PREFILL_ROWS, Layout
 from draftsmith.ops.kv_cache import KVCache
+from draftsmith.target.vision.spans import chunk_end
 
 #: torch's attention copies a layer's keys, padded to the longest sequence. That may be this many times its cache.
 MOST_PADDED_CACHES = 4
@@ -49,10 +50,10 @@ class Scheduler:
 
         prefilling = deque([sequence for sequence in self.running if not sequence.decoding])
         rows_left = self.limits.prefill_rows if num_decodes else PREFILL_ROWS
-        while rows_left and (sequence := prefilling.popleft() if prefilling else self._admit()):
+        while rows_left > 0 and (sequence := prefilling.popleft() if prefilling else self._admit()):
             end = sequence.branch_point if sequence.branch_point > sequence.computed else len(sequence.tokens)
             sequences.append(sequence)
-            counts.append(min(end - sequence.computed, rows_left))
+            counts.append(chunk_end(sequence.images, min(end, sequence.computed + rows_left)) - sequence.computed)
             rows_left -= counts[-1]
             if sequence.computed + counts[-1] < len(sequence.tokens):
                 break

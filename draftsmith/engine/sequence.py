@@ -11,6 +11,7 @@ from torch import Tensor
 from draftsmith.engine.grammar import Grammar
 from draftsmith.engine.streaming import StopStrings
 from draftsmith.target.signals import TargetSignals
+from draftsmith.target.vision.spans import Spans, spans_in
 
 #: transformers' own. It takes the tokens so far, `[1, length]`, and scores, `[1, vocabulary]`.
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -99,6 +100,16 @@ class Sequence:
         #: What the engine has captured for training, in pieces, and of how many positions.
         self.captured: list[TargetSignals] = []
         self.captured_length = 0
+
+    @functools.cached_property
+    def images(self) -> Spans:
+        """Those of its prompt."""
+        return spans_in(self.tokens)
+
+    @functools.cached_property
+    def position_offset(self) -> int:
+        """After the prompt, a token's rotary position is its column plus this."""
+        return sum(span.position_offset for span in self.images.values())
 
     @property
     def finished(self) -> bool:

@@ -149,6 +149,7 @@ class Pass(ctypes.Structure):
         ("block_tables", POINTER(c_int64)),
         ("parents", POINTER(c_int64)),
         ("positions", POINTER(c_int64)),
+        ("sees_ahead", POINTER(c_int64)),
         ("segment_count", c_int64),
         ("table_blocks", c_int64),
         ("tree_nodes", c_int64),

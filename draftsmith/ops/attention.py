@@ -30,6 +30,7 @@ class AttentionMetadata(NamedTuple):
     #: `[sequences, 1]`: the column of each tree's first node.
     tree_starts: Tensor | None = None
     parents: Tensor | None = None  # [sequences, nodes]
+    sees_ahead: Tensor | None = None  # [rows], as in `ForwardBatch`
 
 
 class PaddedShape(NamedTuple):
@@ -99,7 +100,7 @@ class PagedAttention:
         self.cache = cache
         self.metadata = metadata
         self.span = span
-        block_tables, columns, *_, parents = metadata
+        block_tables, columns, *_, parents, _ = metadata
         self.slots = self.as_rows(cache.slots[block_tables.gather(1, columns // BLOCK_SIZE), columns % BLOCK_SIZE])
         #: `[sequences, queries, nodes]`: the nodes that lead to each query, itself included. None without trees.
         self.on_path: Tensor | None = None
@@ -122,7 +123,9 @@ class PagedAttention:
 
     def sees_columns(self, columns: Tensor) -> Tensor:
         """`[sequences, queries, count]`, for `columns` `[sequences, count]`."""
-        visible = columns[:, None] <= self.metadata.columns[..., None]
+        ahead = self.metadata.sees_ahead
+        last_seen = self.metadata.columns if ahead is None else self.metadata.columns + self.as_padded(ahead)
+        visible = columns[:, None] <= last_seen[..., None]
         if self.on_path is None or self.metadata.tree_starts is None:
             return visible
         committed = columns < self.metadata.tree_starts

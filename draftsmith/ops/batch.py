@@ -8,7 +8,7 @@ keys: accepting a node swaps slots, and so moves no key.
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,11 +97,18 @@ class Layout:
         return destinations, order[destinations]
 
 
-def prefill_chunks(whole: Layout, rows: int = PREFILL_ROWS) -> Iterator[Layout]:
-    """Cut a causal layout into passes of at most `rows`. Their rows, one pass after another, are those of `whole`."""
+def prefill_chunks(
+    whole: Layout, rows: int = PREFILL_ROWS, extend: Callable[[Integers], Integers] | None = None
+) -> Iterator[Layout]:
+    """Cut a causal layout into passes of `rows`. Their rows, one pass after another, are those of `whole`.
+
+    `extend` may move the ends of a pass's chunks further on.
+    """
     starts = whole.starts
     while (left := whole.ends - starts).any():
         counts = np.minimum(left, (rows - left.cumsum() + left).clip(min=0))
+        if extend:
+            counts = np.minimum(left, extend(starts + counts) - starts)
         logit_counts = np.minimum(counts, (whole.logit_counts - left + counts).clip(min=0))
         chunk = Layout(whole.indices, whole.block_tables, starts, counts, logit_counts, whole.tree_sizes)
         yield chunk if counts.all() else chunk.select(counts > 0)
@@ -116,12 +123,14 @@ class ForwardBatch:
     tokens: Tensor  # [rows]
     #: `[sequences, nodes]`: each node's parent, which comes before it. A node with -1 follows the committed tokens.
     parents: Tensor | None = None
-    #: `[rows, width]`, in place of the embeddings of `tokens`.
+    #: `[rows, width]`, in place of the embeddings of `tokens`. Further widths are added after the first layers.
     embeddings: Tensor | None = None
-    #: `[rows]`, for the rotary embedding, in place of the positions in the text.
+    #: `[rows]` or with M-RoPE `[rows, 3]`, for the rotary embedding, in place of the positions in the text.
     positions: Tensor | None = None
     #: `[rows with logits, vocabulary]`: the tokens that may come next.
     token_mask: Tensor | None = None
+    #: `[rows]`, on the host: how many of the following rows each one sees.
+    sees_ahead: Tensor | None = None
 
     def groups(self) -> Iterator["ForwardBatch"]:
         """The batch in runs of sequences that are worth padding to one length: trees, or prompts of like size."""
@@ -145,6 +154,9 @@ class ForwardBatch:
                 self.parents[first:end] if self.parents is not None and group.tree_sizes.any() else None,
                 None if self.embeddings is None else self.embeddings[rows],
                 None if self.positions is None else self.positions[rows],
+                sees_ahead=None
+                if self.sees_ahead is None or not self.sees_ahead[rows].any()
+                else self.sees_ahead[rows],
             )
 
 

@@ -60,7 +60,8 @@ class CpuCache(Cache):
             raise TypeError(
                 "The kernel needs float32 states on the CPU. Load the decoder again after changing its model."
             )
-        forward_pass = self.describe_cache(longest if batch.positions is None else int(batch.positions.max()) + 1)
+        positions = batch.positions
+        forward_pass = self.describe_cache(longest if positions is None else int(positions.max()) + 1)
         forward_pass.segments = integers(
             np.array([layout.first_rows, layout.counts, layout.starts, layout.tree_sizes]).T
         )
@@ -69,8 +70,15 @@ class CpuCache(Cache):
         if batch.parents is not None:
             forward_pass.parents = integers(batch.parents.numpy())
             forward_pass.tree_nodes = batch.parents.shape[1]
-        if batch.positions is not None:
-            forward_pass.positions = integers(batch.positions.numpy())
+        if positions is not None and positions.ndim == 2:
+            # No table has the angles of M-RoPE, so this pass gets one with a line for each row.
+            self._own_rope = [table.float().contiguous() for table in self.rotary(positions)]
+            forward_pass.cos, forward_pass.sin = (table.data_ptr() for table in self._own_rope)
+            positions = torch.arange(len(positions))
+        if positions is not None:
+            forward_pass.positions = integers(positions.numpy())
+        if batch.sees_ahead is not None:
+            forward_pass.sees_ahead = integers(batch.sees_ahead.numpy())
         forward_pass.rows = shape[0]
         forward_pass.hidden = hidden.data_ptr()
         return forward_pass

@@ -1,14 +1,27 @@
 """Turn a prompt into the exact tokens that the target would be given."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from draftsmith.errors import UserError
-from draftsmith.target.messages import Message, refuse_media, text_of
+from draftsmith.target.messages import (
+    Message,
+    NotText,
+    image_name,
+    listed,
+    parts_of,
+    refuse_media,
+    text_of,
+    with_content,
+)
 from draftsmith.target.template import ANSWER, PROBE, QUESTION, Refusal, Template
+from draftsmith.target.vision.image import Image
+from draftsmith.target.vision.processor import ImageProcessor
 
 #: One user turn, a list of messages, or token ids.
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -29,14 +42,35 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return min(len(first), len(second))
 
 
+class TextWithImages(str):
+    """A rendered conversation that has the placeholders of these images."""
+
+    images: list[Image]
+
+
 class Chat:
     """A tokenizer with its chat template's arguments. A base model sees the turns as plain text."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        arguments: dict[str, Any] | None = None,
+        processor: ImageProcessor | None = None,
+    ) -> None:
+        self.processor = processor
         self.tokenizer = tokenizer
         self.arguments = dict(arguments or {})
         self.templated = bool(tokenizer.chat_template)
         self._template = Template(tokenizer, self.arguments)
+
+    def processor_for(self, name: str) -> ImageProcessor:
+        """Raises `NotText` if the model reads no images. `name` is what a message calls its image."""
+        if self.processor and self.processor.reads_images and self.templated:
+            return self.processor
+        kind = self.processor.config.model_type if self.processor else "such"
+        raise NotText(
+            name, f"text with {kind} models. Images need a chat model of SmolVLM, Qwen-VL, Qwen3.5 or Gemma 3"
+        )
 
     def render(
         self,
@@ -48,12 +82,14 @@ class Chat:
         """The conversation as text; with `reply`, up to where the assistant starts to write.
 
         `arguments` go to the template, over the chat's own. Raises `Refusal`, also if the question would be lost,
-        and `NotText` for an image or the like.
+        and `NotText` for what the model cannot read.
         """
         if not all(isinstance(message, dict) for message in messages):
             raise Refusal("each message needs a role and content")
         for message in messages:
             refuse_media(message)
+        name = next(filter(None, map(image_name, messages)), None)
+        processor = self.processor_for(name) if name else None
         if not self.templated:
             if not all("content" in message for message in messages):
                 raise Refusal("each message needs content")
@@ -61,10 +97,33 @@ class Chat:
         if not all(message.get("role") for message in messages):
             raise Refusal("each message needs a role")
         arguments = (arguments or {}) | ({"tools": tools} if tools else {})
+        if processor:
+            return self._render_with_images(processor, messages, reply, arguments)
         text = self._template.render(messages, reply, arguments)
         if reply and self._loses_question(text, messages, arguments):
             raise Refusal("it leaves out the user's words")
         return text
+
+    def _render_with_images(
+        self, processor: ImageProcessor, messages: Sequence[Message], reply: bool, arguments: dict[str, Any]
+    ) -> TextWithImages:
+        messages = [with_content(one, parts_of(one, Path())) if image_name(one) else one for one in messages]
+        images = [part for message in messages for part in listed(message.get("content")) if isinstance(part, Image)]
+        written = self._image_template.render(messages, reply, arguments)
+        if written.count(processor.placeholder) != len(images):
+            raise Refusal(f"it must write {processor.placeholder} once for each image, and no text may hold that")
+        text = TextWithImages(processor.expand(written, images))
+        text.images = images
+        return text
+
+    @functools.cached_property
+    def _image_template(self) -> Template:
+        """A tokenizer's template may be for text alone. The processor then has another."""
+        assert self.processor
+        with contextlib.suppress(Refusal):
+            if self.processor.placeholder in self._template.render([ASKED | {"content": [Image()]}], reply=True):
+                return self._template
+        return Template(self.tokenizer, self.arguments | {"chat_template": self.processor.processor.chat_template})
 
     def probe(self, messages: Sequence[Message], reply: bool = True, **arguments: Any) -> str:
         """Like `render`, for finding out what the template does. Empty if it refuses."""
@@ -85,10 +144,17 @@ class Chat:
         return text == self._template.render(changed, True, arguments)
 
     def encode(self, text: str, opening: bool = True) -> list[int]:
-        """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first."""
-        if opening:
-            return self._tokenize(text, add_start_token=not self.templated)  # A template writes its own.
-        return self.encode_after("\n", text)
+        """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first.
+
+        A template writes its own.
+        """
+        if not opening:
+            return self.encode_after("\n", text)
+        return self.with_images(self._tokenize(text, add_start_token=not self.templated), text)
+
+    def with_images(self, tokens: list[int], text: str) -> list[int]:
+        """The `tokens` of a text from `render`, carrying its images."""
+        return self.processor_for("image").attach(tokens, text.images) if isinstance(text, TextWithImages) else tokens
 
     def encode_after(self, context: str, text: str) -> list[int]:
         """The tokens with which `text` goes on from the tokens of `context`.

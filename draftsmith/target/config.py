@@ -35,6 +35,8 @@ class TargetConfig:
     """Run the model's own code, and import the class that a stored head or run names."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Chat template arguments, as in `target.template_args.enable_thinking=false`."""
+    processor_args: dict[str, Any] = field(default_factory=dict)
+    """Image processor arguments, as in `target.processor_args.do_image_splitting=false`."""
     quantization: str = "none"
     """Quantise the weights to `int8` or `int4`, or on a GPU that has it to `fp8`. `none` uses them as stored."""
 

@@ -1,10 +1,13 @@
 """What a message may hold. Prompts, requests and rows of data all follow these rules."""
 
+import itertools
 import json
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import UserError
+from draftsmith.target.vision.image import Image, read_image
 
 Message = dict[str, Any]
 
@@ -13,18 +16,23 @@ SYSTEM_ROLES = ("system", "developer")
 PART_SEPARATOR = "\n"
 TEXT_PART_TYPES = (None, "text", "input_text", "output_text", "refusal")
 TEXT_PART_KEYS = ("text", "value", "content", "refusal")
+IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 #: Where Ollama's messages, and the rows of many data sets, keep what is not text.
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+IMAGE_KEYS = ("image", "images", "image_url")
+MEDIA_KEYS = ("video", "videos", "audio", "audios")
+#: Where a message's text has the next of its `images`. It is a Unicode noncharacter.
+IMAGE_MARK = "\ufdd2"
 LONGEST_NAME = 40
 BROKEN_ARGUMENTS = "a tool call's arguments are not a JSON object, and count as {}"
 
 
 class NotText(UserError):
-    """An image or another part that the model would never see. `name` is its type or its key."""
+    """A part that the model would never see. `name` is its type or its key."""
 
-    def __init__(self, name: object) -> None:
+    def __init__(self, name: object, reads: str = "text, and a user's images") -> None:
         self.name = ascii(str(name)[:LONGEST_NAME])
-        super().__init__(f"A message holds {self.name}, and draftsmith reads only text. Leave it out.")
+        self.clause = f"holds {self.name}, and draftsmith reads only {reads}"
+        super().__init__(f"A message {self.clause}. Leave it out.")
 
 
 def part_text(part: object) -> str:
@@ -37,28 +45,61 @@ def part_text(part: object) -> str:
     if not isinstance(text, str) or part.get("type") not in TEXT_PART_TYPES:
         # Gemini's parts have no type, only a key such as `inlineData`.
         raise NotText(part.get("type") or next(iter(part), "an empty part"))
-    refuse_media(part)
+    refuse_media(part, (*IMAGE_KEYS, *MEDIA_KEYS))
     return text
 
 
-def text_parts(content: object) -> list[str]:
-    """The texts in a message's content, which may be missing, a string or a list of parts."""
-    if content is None:
-        return []
-    return [part_text(part) for part in (content if isinstance(content, list | tuple) else [content])]
+def listed(value: object) -> list[Any]:
+    """What may be missing, one thing or a list of things."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None or (isinstance(value, str) and not value) else [value]
 
 
 def text_of(content: object) -> str:
-    return PART_SEPARATOR.join(text_parts(content))
+    return PART_SEPARATOR.join(map(part_text, listed(content)))
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
+def refuse_media(fields: Mapping[str, Any], keys: tuple[str, ...] = MEDIA_KEYS) -> None:
     """Refuse a message or a row that has media beside its text."""
-    for key in MEDIA_KEYS:
-        value = fields.get(key)
-        is_empty = value is None or (isinstance(value, str | list | tuple) and not value)
-        if not is_empty:
+    for key in keys:
+        if listed(fields.get(key)):
             raise NotText(key)
+
+
+def is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_PART_TYPES
+
+
+def image_name(message: Message) -> str | None:
+    """The type or the key of the message's first image, if it has any."""
+    types = (part["type"] for part in listed(message.get("content")) if is_image(part))
+    return next(types, None) or next((key for key in IMAGE_KEYS if listed(message.get(key))), None)
+
+
+def parts_of(message: Message, folder: Path | None) -> list[str | Image]:
+    """Its texts and images. Those beside the content go to its `IMAGE_MARK`s, or else first."""
+    beside = [read_image(source, folder) for key in IMAGE_KEYS for source in listed(message.get(key))]
+    content = message.get("content")
+    if isinstance(content, str) and content.count(IMAGE_MARK) == len(beside):
+        first, *texts = content.split(IMAGE_MARK)
+        return [part for part in (first, *itertools.chain(*zip(beside, texts, strict=True))) if part]
+    return [*beside, *(read_image(part, folder) if is_image(part) else part_text(part) for part in listed(content))]
+
+
+def with_content(message: Message, content: object) -> Message:
+    """The message with no images beside its new content."""
+    return {key: value for key, value in message.items() if key not in IMAGE_KEYS} | {"content": content}
+
+
+def flattened(message: Message, folder: Path | None) -> Message:
+    """The message with one text, and with any images that this marks under `images`."""
+    parts = parts_of(message, folder)
+    images = [part for part in parts if isinstance(part, Image)]
+    texts = (IMAGE_MARK if isinstance(part, Image) else part.replace(IMAGE_MARK, "") for part in parts)
+    runs = itertools.groupby(texts, key=lambda text: text == IMAGE_MARK)
+    text = "".join(("" if are_marks else PART_SEPARATOR).join(run) for are_marks, run in runs)
+    return with_content(message, text) | ({"images": images} if images else {})
 
 
 def parsed_arguments(arguments: object) -> dict[str, Any] | None:

@@ -10,6 +10,8 @@ from draftsmith.ops.graphs import Graphs
 from draftsmith.ops.kv_cache import CacheSize
 from draftsmith.ops.recurrent_state import StateCache
 from draftsmith.target.backends.base import Backend, Caches
+from draftsmith.target.vision.batch import ImageInputs
+from draftsmith.target.vision.spans import Spans, chunk_end, spans_in
 from draftsmith.transfers import to_device
 
 
@@ -22,6 +24,7 @@ class ModelRunner:
         self.cache = backend.new_cache(size)
         self.states = StateCache(backend.state_shape, size, backend.device) if backend.state_shape else None
         self.graphs = Graphs(backend.device) if graphs and backend.captures else None
+        self.images = ImageInputs(backend)
 
     def run(self, batch: ForwardBatch) -> Output:
         """One pass. Its rows stay in the caches only if they are committed."""
@@ -60,6 +63,7 @@ class StaticRunner(ModelRunner):
             np.arange(blocks.max()), blocks[:, None] - 1
         )
         self.lengths = np.zeros(len(blocks), dtype=np.int64)
+        self.spans: list[Spans] = [{} for _ in capacities]
 
     def prefill(self, texts: list[list[int]], logit_counts: list[int] | None = None) -> Output:
         """Append a text to each sequence. Features come for all tokens, and logits for so many last ones, or one."""
@@ -72,10 +76,15 @@ class StaticRunner(ModelRunner):
         wanted = np.minimum(counts, logit_counts or 1)
         whole = Layout(np.arange(len(texts)), self.block_tables, self.lengths, counts, wanted, np.zeros_like(counts))
         tokens = torch.tensor([token for text in texts for token in text])
+        for spans, text, length in zip(self.spans, texts, self.lengths.tolist(), strict=False):
+            spans |= {length + start: span for start, span in spans_in(text).items()}
         self.lengths = whole.ends
-        for chunk in prefill_chunks(whole, self.prefill_rows):
+        for chunk in prefill_chunks(
+            whole, self.prefill_rows, lambda ends: np.array([*map(chunk_end, self.spans, ends)])
+        ):
             chunk_tokens, tokens = tokens.tensor_split([len(chunk.columns)])
-            output = self.run(ForwardBatch(chunk, chunk_tokens))
+            images = [self.spans[index] for index in chunk.indices]
+            output = self.run(self.images.add_to(ForwardBatch(chunk, chunk_tokens), images))
             self.commit(chunk)
             yield output
 
@@ -84,7 +93,8 @@ class StaticRunner(ModelRunner):
         """Run a tree of one shape for each sequence, and commit the nodes on `path`."""
         sizes = np.full(len(tokens), len(parents))
         layout = Layout(np.arange(len(tokens)), self.block_tables, self.lengths, sizes, sizes, sizes)
-        output = self.run(ForwardBatch(layout, torch.tensor(tokens).flatten(), torch.tensor([parents] * len(tokens))))
+        batch = ForwardBatch(layout, torch.tensor(tokens).flatten(), torch.tensor([parents] * len(tokens)))
+        output = self.run(self.images.add_to(batch, self.spans))
         self.commit(layout, np.tile(np.isin(np.arange(len(parents)), path), len(tokens)))
         self.lengths = self.lengths + len(path)
         return output

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.models.auto import modeling_auto
 from transformers.utils import CONFIG_NAME, cached_file
@@ -35,6 +37,7 @@ from draftsmith.target.gguf.file import is_gguf, split_paths
 from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.spec import JOINER, UNNAMED, TargetSpec, fingerprint
 from draftsmith.target.template import processor_template
+from draftsmith.target.vision.processor import ImageProcessor
 from draftsmith.terminal import log
 
 # A local file of weights is told from another by this many evenly spaced samples of this many bytes.
@@ -59,6 +62,8 @@ class ModelSource:
     gguf: GgufModel | None = field(default=None, repr=False)
     #: Of its files when it was found. Any write to one changes them.
     stamps: list[tuple[str, int, int, int]] = field(default_factory=list, repr=False)
+    #: Whether the vision tower is wanted even of a model that has a class without it.
+    with_vision: bool = False
 
     @classmethod
     def find(cls, settings: TargetConfig) -> "ModelSource":
@@ -78,7 +83,7 @@ class ModelSource:
     def from_model(
         cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, settings: TargetConfig
     ) -> "ModelSource":
-        """A caller's own model, which is used as it is. Without a tokenizer, the one stored with the model is read."""
+        """A caller's own model, which is used as it is. Without a tokenizer or processor, the model's is read."""
         if not hasattr(model, "config"):
             raise UserError(f"A model is a hub id, a folder or a transformers model, not {type(model).__name__}.")
         own_dtype = str(model.dtype).removeprefix("torch.")
@@ -94,7 +99,12 @@ class ModelSource:
                 raise UserError("This model does not say where it came from. Pass tokenizer=<its tokenizer>.")
             tokenizer = _read_tokenizer(name, settings)
         settings = replace(settings, name=name or UNNAMED, device=str(model.device))
-        return cls(settings, model.config, tokenizer, model)
+        if not isinstance(tokenizer, ProcessorMixin):
+            return cls(settings, model.config, tokenizer, model)
+        source = cls(settings, model.config, copy.deepcopy(tokenizer.tokenizer), model)
+        source.tokenizer.chat_template = tokenizer.chat_template or source.tokenizer.chat_template
+        source.image_processor.processor = tokenizer
+        return source
 
     @property
     def in_memory(self) -> bool:
@@ -113,7 +123,11 @@ class ModelSource:
 
     @property
     def chat(self) -> Chat:
-        return Chat(self.tokenizer, self.settings.template_args)
+        return Chat(self.tokenizer, self.settings.template_args, self.image_processor)
+
+    @functools.cached_property
+    def image_processor(self) -> ImageProcessor:
+        return ImageProcessor(str(self.settings.name), self.config, self.tokenizer, self.settings.processor_args)
 
     @property
     def device(self) -> torch.device:
@@ -131,12 +145,13 @@ class ModelSource:
 
     @property
     def auto_class(self) -> type[AutoModelForCausalLM]:
-        """The class of transformers that builds this model. Of a multimodal one, only the text side is ever run."""
+        """The class of transformers that builds this model."""
         model_type = self.config.model_type
         if model_type not in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             return AutoModelForCausalLM
         # Qwen3.5 has both classes, and an adapter fits only the one that it was trained on.
-        needs_whole = self.in_memory or "language_model" in adapters.adapted_modules(self.settings.adapter)
+        adapts_whole = "language_model" in adapters.adapted_modules(self.settings.adapter)
+        needs_whole = self.with_vision or self.in_memory or adapts_whole
         has_text_class = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         return AutoModelForCausalLM if has_text_class and not needs_whole else AutoModelForImageTextToText
 

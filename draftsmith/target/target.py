@@ -25,6 +25,8 @@ from draftsmith.target.runner import StaticRunner
 from draftsmith.target.selfcheck import SelfCheck
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import fingerprint, snapshot
+from draftsmith.target.vision.tower import VisionTower
+from draftsmith.target.weights import load_vision_tower
 from draftsmith.terminal import log
 
 #: A narrower model repays neither compiling nor a second packing for data.
@@ -46,6 +48,9 @@ class Target(TargetInfo):
             torch.backends.cuda.enable_cudnn_sdp(False)
         with torch.no_grad():
             self.backend: Backend = packed.backend if packed else self._choose_backend(self.source.settings.runtime)
+        if source.image_processor.reads_images:
+            load_tower = functools.partial(load_vision_tower, source, model)
+            self.backend.vision_tower = VisionTower(source.image_processor, load_tower)
         self._snapshot = None if model is None else snapshot(model)
 
     @classmethod
@@ -128,7 +133,10 @@ class Target(TargetInfo):
     def data_backend(self) -> Backend:
         """The runtime that writes training data."""
         packed = load_packed(self.source, bits=8) if self.data_in_int8 else None
-        return packed.backend if packed else self.backend
+        if packed is None:
+            return self.backend
+        packed.backend.vision_tower = self.backend.vision_tower
+        return packed.backend
 
     def _choose_backend(self, runtime: str) -> Backend:
         """The first runtime that agrees with transformers on a tree. With none, the model must at least do chains."""

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from draftsmith.errors import UserError, first_line
-from draftsmith.target.messages import PART_SEPARATOR, Message, text_parts, with_arguments
+from draftsmith.target.messages import Message, listed, part_text, text_of, with_arguments
+from draftsmith.target.vision.image import Image
 
 # Stand-ins for a turn's text, to see where a template puts it. No template's own text starts as they do.
 QUESTION = "\N{ASTERISM}question\N{ASTERISM}"
@@ -39,8 +40,10 @@ def processor_template(name: str) -> str | dict[str, str] | None:
     return processor.get("chat_template")
 
 
-def _as_parts(*texts: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
+def _as_parts(*parts: object) -> list[dict[str, str]]:
+    return [
+        {"type": "image"} if isinstance(part, Image) else {"type": "text", "text": part_text(part)} for part in parts
+    ]
 
 
 class Template:
@@ -83,11 +86,12 @@ class Template:
         content = message.get("content")
         if role == "tool" and isinstance(content, dict):
             return message  # Some templates write a tool's result as JSON themselves.
-        texts = text_parts(content) or [""]
+        parts = listed(content) or [""]
         # Parts stay parts, and text stays text, wherever the template reads that form.
         wants_parts = isinstance(content, list | tuple) or not self._reads_content(role, as_parts=False)
         as_parts = wants_parts and self._reads_content(role, as_parts=True)
-        return with_arguments(message) | {"content": _as_parts(*texts) if as_parts else PART_SEPARATOR.join(texts)}
+        as_parts = as_parts or any(isinstance(part, Image) for part in parts)
+        return with_arguments(message) | {"content": _as_parts(*parts) if as_parts else text_of(parts)}
 
     @functools.cached_property
     def _knows_developer(self) -> bool:

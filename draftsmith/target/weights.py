@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,6 +115,16 @@ def load_modules(source: ModelSource, skeleton: PreTrainedModel, modules: Collec
         set_parameters(skeleton, {name: read(embedding if reader.tied and name == output else name) for name in names})
     for module in modules:
         module.to(source.device)  # for its buffers, such as Gemma's scale
+
+
+def load_vision_tower(source: ModelSource, loaded: PreTrainedModel | None) -> PreTrainedModel:
+    """The `loaded` model if it has its tower, or else a skeleton with the weights of that alone."""
+    if loaded is not None and hasattr(loaded.base_model, "get_image_features"):
+        return loaded
+    source = replace(source, with_vision=True)
+    skeleton = source.build_skeleton()
+    load_modules(source, skeleton, set(skeleton.base_model.children()) - {skeleton.get_decoder()})
+    return skeleton
 
 
 def _held_dtype(source: ModelSource, weight: Weight) -> torch.dtype:

@@ -78,7 +78,7 @@ static float scores_to_weights(float* scores, Int begin, Int end, const Pass& pa
         scores[first_node + depth] = scores[first_node + path[depth]];
     }
 
-    std::fill(scores + row.position + 1, scores + end, MASKED);
+    std::fill(scores + row.position + row.sees_ahead + 1, scores + end, MASKED);
     if (window) {
         std::fill(scores + begin, scores + std::max(begin, row.position - window + 1), MASKED);
     }
@@ -118,7 +118,7 @@ struct AttentionTask {
           group(model.heads / model.kv_heads),
           queries(chunk.rows * group),
           cached(model, pass, *rows->segment, layer_index, kv_head),
-          end(rows[chunk.rows - 1].column + 1) {
+          end(rows[chunk.rows - 1].column + rows[chunk.rows - 1].sees_ahead + 1) {
         if (layer.window) {
             const Int lowest_position = std::min(rows->position, tree_start(*rows->segment));
             begin = std::max<Int>(0, lowest_position - layer.window + 1) / BLOCK_SIZE * BLOCK_SIZE;

@@ -10,6 +10,7 @@ struct Row {
     const Segment* segment;
     Int column;
     Int position;  // the same, except in a tree: there it is the depth after the tree's start
+    Int sees_ahead;
 };
 
 // Neighbouring rows of one segment.
@@ -45,7 +46,7 @@ struct Batch {
                         position++;
                     }
                 }
-                rows.push_back({segment, column, position});
+                rows.push_back({segment, column, position, pass.sees_ahead ? pass.sees_ahead[rows.size()] : 0});
             }
             for (Int row = 0; row < segment->rows; row += CHUNK_ROWS) {
                 chunks.push_back({segment->first_row + row, std::min(CHUNK_ROWS, segment->rows - row)});

@@ -124,6 +124,7 @@ struct Pass {
     const Int* block_tables;  // [segment_count][table_blocks]
     const Int* parents;       // [segment_count][tree_nodes]. A parent comes first, and -1 is none.
     const Int* positions;     // [rows], for RoPE, or null for the positions in the text
+    const Int* sees_ahead;    // [rows]: how many of the following rows each one sees, or null for none
     Int segment_count;
     Int table_blocks;
     Int tree_nodes;

@@ -176,7 +176,7 @@ class TritonAttention(PagedAttention):
 
     def __init__(self, cache: KVCache, metadata: AttentionMetadata, span: int | None = None) -> None:
         super().__init__(cache, metadata, span)
-        _, columns, query_rows, _, tree_starts, _ = metadata
+        _, columns, query_rows, _, tree_starts, *_ = metadata
         assert query_rows is not None
         self.is_prefill = tree_starts is None and columns.shape[1] > SHORT_CHUNK
         if tree_starts is None:

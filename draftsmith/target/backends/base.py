@@ -1,7 +1,7 @@
 """What a runtime has to provide: one forward pass over a ragged batch."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from draftsmith.ops.batch import ForwardBatch, Output
 from draftsmith.ops.graphs import Graphs
 from draftsmith.ops.kv_cache import Cache, CacheSize
 from draftsmith.ops.recurrent_state import StateCache, StateShape
+
+if TYPE_CHECKING:
+    from draftsmith.target.vision.tower import VisionTower
 
 
 class Caches(NamedTuple):
@@ -38,6 +41,12 @@ class Backend(ABC):
     captures = False
     #: Of a hybrid's recurrent layers.
     state_shape: StateShape | None = None
+    #: Of a model that reads images.
+    vision_tower: "VisionTower | None" = None
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """What the first layer gets for these tokens, `[rows, width]`."""
+        raise NotImplementedError
 
     @abstractmethod
     def new_cache(self, size: CacheSize) -> Cache: ...
@@ -49,6 +58,8 @@ class Backend(ABC):
 
 def position_ids_for(rotary: torch.nn.Module, positions: Tensor) -> Tensor:
     """As a model's rotary embedding takes them. With M-RoPE, a text's position is the same on all three axes."""
+    if positions.ndim == 2:
+        return positions.T[:, None]  # [3, 1, rows]
     return positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
 
 

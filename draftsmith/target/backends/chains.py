@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from draftsmith.errors import UserError
 from draftsmith.ops.batch import ForwardBatch, Output
 from draftsmith.ops.kv_cache import Cache, CacheSize
 from draftsmith.target.backends.base import Backend, Caches
@@ -44,8 +46,13 @@ class ChainBackend(Backend):
     def new_cache(self, size: CacheSize) -> Cache:
         return ChainCache()
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(tokens.to(self.device))
+
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         assert isinstance(caches.kv, ChainCache)
+        if batch.sees_ahead is not None:
+            raise UserError(f"The {self.name} runtime cannot let an image's tokens see each other. Leave images out.")
         layout = batch.layout
         table = np.stack([layout.indices, layout.first_rows, layout.starts, layout.counts, layout.logit_counts], axis=1)
         outputs = []

@@ -33,6 +33,10 @@ FAMILIES = {
     "qwen2": LLAMA,
     "qwen3": LLAMA,
     "qwen3_moe": LLAMA,
+    "qwen2_vl_text": LLAMA,
+    "qwen2_5_vl_text": LLAMA,
+    "qwen3_vl_text": LLAMA,
+    "qwen3_vl_moe_text": LLAMA,
     "qwen3_next": QWEN_HYBRID,
     "qwen3_5_text": QWEN_HYBRID,
     "qwen3_5_moe_text": QWEN_HYBRID,
@@ -45,4 +49,4 @@ FAMILIES = {
 #: The CPU kernel packs these straight from their files.
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 #: It computes these, the others from a copy of the loaded model's weights.
-KERNEL_FAMILIES = (*LLAMA_FAMILY, "gemma2", "gemma3_text", "qwen3_5_text")
+KERNEL_FAMILIES = (*LLAMA_FAMILY, "gemma2", "gemma3_text", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_5_text")

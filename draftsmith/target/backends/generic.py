@@ -1,5 +1,6 @@
 """The generic runtime: any unmodified transformers model, driven through its masks and a cache of ours."""
 
+import functools
 import inspect
 from contextlib import ExitStack
 from typing import Any
@@ -31,22 +32,32 @@ def call_model(
     """Run the model's own forward pass on `tokens` `[sequences, length]`, or on `embeddings` in their place."""
     assert tokens is not None
     parameters = inspect.signature(model.forward).parameters
-    given = {"input_ids": tokens} if embeddings is None else {"inputs_embeds": embeddings}
+    config = model.config.get_text_config(decoder=True)
+    first, *deepstack = [None] if embeddings is None else embeddings.split(config.hidden_size, dim=-1)
+    given = {"input_ids": tokens} if first is None else {"inputs_embeds": first}
     if positions is not None:
-        given["position_ids"] = positions
+        given["position_ids"] = positions if positions.ndim == 2 else positions.movedim(2, 0)  # [3, sequences, length]
     inputs: dict[str, Any] = {name: to_device(tensor, model.device) for name, tensor in given.items()}
     inputs["cache" if "cache" in parameters else "past_key_values"] = cache
     if "logits_to_keep" in parameters:
         inputs["logits_to_keep"] = max(1, logit_count)  # 0 would keep all
     pre_norm: list[Tensor] = []  # follows `hidden_states`, as `TargetSpec.pre_norm_tap`
     with ExitStack() as hooks:
-        if layers and layers[-1] > model.config.get_text_config(decoder=True).num_hidden_layers:
+        for index, added in enumerate(deepstack):
+            # Before transformers' own hook, so that features hold the sum, as they do in vLLM.
+            add = functools.partial(_add_to_output, added)
+            hooks.enter_context(model.get_decoder().layers[index].register_forward_hook(add, prepend=True))
+        if layers and layers[-1] > config.num_hidden_layers:
             hooks.enter_context(final_norm(model).register_forward_pre_hook(lambda _, args: pre_norm.append(args[0])))
         result = model(attention_mask=mask, use_cache=True, output_hidden_states=bool(layers), **inputs)
     first_wanted = result.logits.shape[1] - logit_count
     logits = result.logits[:, first_wanted:].flatten(0, 1).to(model.device)  # [sequences * logit count, vocabulary]
     states = [(*result.hidden_states, *pre_norm)[layer] for layer in layers]
     return Output(logits, stack_features(states, logits, rows=tokens.numel()))
+
+
+def _add_to_output(added: Any, layer: object, inputs: object, output: Tensor) -> Tensor:
+    return output + added.to(output.device)
 
 
 class _LayerView(cache_utils.DynamicLayer):
@@ -91,6 +102,9 @@ class GenericBackend(Backend):
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(tokens.to(self.device))
+
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         assert isinstance(caches.kv, KVCache)
         return Output.join([self._run(group, caches.kv, layers) for group in batch.groups()])
@@ -98,7 +112,7 @@ class GenericBackend(Backend):
     def _run(self, batch: ForwardBatch, cache: KVCache, layers: tuple[int, ...]) -> Output:
         layout = batch.layout
         shape = PaddedShape.around(layout)
-        metadata = attention_metadata(layout, batch.parents, shape)
+        metadata = attention_metadata(layout, batch.parents, shape)._replace(sees_ahead=batch.sees_ahead)
         on_device = (None if tensor is None else to_device(tensor, self.device) for tensor in metadata)
         attention = PagedAttention(cache, AttentionMetadata._make(on_device), shape.columns)
         tokens, embeddings, positions = (

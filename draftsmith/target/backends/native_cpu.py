@@ -120,11 +120,13 @@ class CpuBackend(Backend):
     def new_cache(self, size: CacheSize) -> Cache:
         return CpuCache(self.stack, self._rotary, size)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.body.embed_tokens(tokens).float()
+
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         assert isinstance(caches.kv, CpuCache)
         # The kernel turns these into the normed final states, in place.
-        hidden = self.body.embed_tokens(batch.tokens) if batch.embeddings is None else batch.embeddings.clone()
-        hidden = hidden.float()  # [rows, width]
+        hidden = self.embed(batch.tokens) if batch.embeddings is None else batch.embeddings.to(torch.float32, copy=True)
         features = hidden.new_empty((len(hidden), len(layers), hidden.shape[1]))
         forward_pass = caches.kv.describe(batch, hidden)
         forward_pass.taps = integers(np.array(layers))

@@ -134,6 +134,9 @@ class TorchBackend(Backend):
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.body.embed_tokens(tokens.to(self.device))
+
     @torch.inference_mode()
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         return Output.join([self._run(group, caches, layers) for group in batch.groups()])
@@ -143,7 +146,7 @@ class TorchBackend(Backend):
         layout = batch.layout
         exact = shape = PaddedShape.around(layout)
         parents = batch.parents
-        is_prefill = parents is None and shape.queries > SHORT_CHUNK
+        is_prefill = (parents is None and shape.queries > SHORT_CHUNK) or batch.sees_ahead is not None
         graphs = None if is_prefill or shape.rows > self.most_captured_rows else caches.graphs
         is_padded = graphs or (not is_prefill and shape.rows <= self.least_rows > 1)
         if is_padded:
@@ -154,7 +157,8 @@ class TorchBackend(Backend):
                 parents = F.pad(parents, (0, bucket(parents.shape[1], ROW_STEP) - parents.shape[1]), value=-1)
 
         inputs = [_padded(rows, shape.rows) for rows in (batch.tokens, batch.embeddings, batch.positions)]
-        inputs += self._metadata_inputs(caches, attention_metadata(layout, _padded(parents, shape.sequences), shape))
+        metadata = attention_metadata(layout, _padded(parents, shape.sequences), shape)
+        inputs += self._metadata_inputs(caches, metadata._replace(sees_ahead=batch.sees_ahead))
         if caches.states:
             inputs += state_metadata(caches.states, layout, shape, UPDATE_STEP if graphs else 1)
         logit_rows = send(layout.logit_rows, self.device)
@@ -193,7 +197,8 @@ class TorchBackend(Backend):
         assert isinstance(caches.kv, KVCache)
         fields = len(AttentionMetadata._fields)
         attention = self._attention(caches.kv, AttentionMetadata(*metadata[:fields]), span)
-        state = self.body.embed_tokens(tokens) if embeddings is None else embeddings  # [rows, width]
+        embeddings = self.body.embed_tokens(tokens) if embeddings is None else embeddings
+        state, *deepstack = (part.contiguous() for part in embeddings.split(self.config.hidden_size, dim=1))
         cos_sin = self._rotary_tables(state, attention.positions if positions is None else positions)
         context = ForwardContext(attention, cos_sin, self.windows)
         if caches.states:
@@ -213,6 +218,8 @@ class TorchBackend(Backend):
             if index in layers:
                 tapped[index] = state
             state, update = layer(state, normed, context)
+            if index < len(deepstack):
+                update = update + deepstack[index]
         state, final = self.operators.add_and_norm(state, update, self.final_norm, epsilon)
         tapped[len(self.layers)] = final
         tapped[len(self.layers) + 1] = state  # `TargetSpec.pre_norm_tap`

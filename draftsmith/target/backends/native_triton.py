@@ -55,4 +55,8 @@ class TritonBackend(TorchBackend):
 
     def _attention(self, cache: KVCache, metadata: AttentionMetadata, span: int) -> PagedAttention:
         assert isinstance(cache, TritonCache)
-        return TritonAttention(cache, metadata._replace(block_tables=cache.block_tables[: len(metadata.columns)]))
+        metadata = metadata._replace(block_tables=cache.block_tables[: len(metadata.columns)])
+        # The kernel is causal, so torch attends within Gemma's images.
+        return (
+            TritonAttention(cache, metadata) if metadata.sees_ahead is None else PagedAttention(cache, metadata, span)
+        )

@@ -1,0 +1,138 @@
+"""An image as its file's bytes, and the limits on what is decoded. Nothing here fetches anything."""
+
+import base64
+import functools
+import hashlib
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from draftsmith.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MOST_BYTES = 20 * 2**20
+MOST_PIXELS = 50_000_000
+#: Pillow knows many more, some of which it hands to other programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
+URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+#: How the files of `FORMATS` begin in base64, which is how Ollama, Anthropic and Gemini send them.
+BASE64 = re.compile(r"(iVBORw0K|/9j/|UklGR|R0lGOD|Qk)[A-Za-z0-9+/=\s]{32,}")
+#: Where an object has its image, in transformers, OpenAI, Anthropic, Gemini and datasets.
+SOURCE_KEYS = ("image", "image_url", "url", "bytes", "path", "base64", "source", "inlinedata", "inline_data", "data")
+LONGEST_NAME = 80
+
+
+class BadImage(UserError):
+    """An image that is missing, broken or too large."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Image:
+    """One that could not be read has a `fault`, which is raised only if a model is to see it."""
+
+    data: bytes = b""
+    #: Its path as it was written, if it came from a file.
+    path: str | None = None
+    fault: str | None = None
+    #: What it was read from.
+    source: Any = None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    def __repr__(self) -> str:
+        """Hashes of rows and questions are taken from this."""
+        return f"Image({self.fault or self.digest})"
+
+    def error(self, fault: str) -> BadImage:
+        return BadImage(f"The image {self.path[-LONGEST_NAME:]!a} {fault}." if self.path else f"An image {fault}.")
+
+    def open(self) -> "PIL.Image.Image":
+        """It reads only the header, so it is quick whatever size that claims."""
+        try:
+            import PIL.Image
+        except ImportError:
+            raise UserError("Images need Pillow. Install draftsmith with its extra `images`.") from None
+        if self.fault:
+            raise self.error(self.fault)
+        too_large = self.error(f"has over {MOST_PIXELS:,} pixels. Scale it down")
+        try:
+            picture = PIL.Image.open(io.BytesIO(self.data), formats=FORMATS)
+            # A camera's JPEG may hold a second picture, such as a preview.
+            is_animated = picture.format != "MPO" and getattr(picture, "is_animated", False)
+        except PIL.Image.DecompressionBombError:
+            raise too_large from None
+        except Exception:  # Each format's reader raises its own kinds.
+            raise self.error(f"is broken, or of an unknown format. Use one of {', '.join(FORMATS)}") from None
+        if picture.width * picture.height > MOST_PIXELS:
+            raise too_large
+        if is_animated:
+            raise self.error("is animated, and draftsmith reads no video. Give one frame")
+        return picture
+
+    def decode(self) -> "PIL.Image.Image":
+        """Upright and in RGB, as transformers loads it."""
+        picture = self.open()
+        from PIL import ImageOps
+
+        try:
+            return ImageOps.exif_transpose(picture).convert("RGB")
+        except Exception as error:
+            raise self.error(f"is broken ({first_line(error)}). Replace it") from None
+
+
+def source_in(part: Any) -> Any:
+    """What stands for the image in a part of a message: a URL, a path, bytes or a picture. None if nothing does."""
+    while isinstance(part, dict):
+        fields = {str(key).lower(): value for key, value in part.items()}
+        part = next((fields[key] for key in SOURCE_KEYS if fields.get(key) is not None), None)
+    return part
+
+
+def read_image(part: Any, folder: Path | None) -> Image:
+    """A path counts from `folder`. With none, no file is opened."""
+    source = source_in(part)
+    if isinstance(source, Image):
+        return source
+    is_encoded = isinstance(source, str) and bool(DATA_URL.match(source) or BASE64.fullmatch(source))
+    path = str(source) if isinstance(source, str | Path) and not is_encoded else None
+    try:
+        if is_encoded:
+            data = base64.b64decode(source.rpartition(",")[2])
+        else:
+            data = _bytes_of(source) if path is None else _read_file(path, folder)
+        if len(data) > MOST_BYTES:
+            raise BadImage(f"has over {MOST_BYTES // 2**20} MiB. Scale it down")
+    except BadImage as error:
+        return Image(path=path, fault=str(error), source=source)
+    except (OSError, ValueError) as error:
+        return Image(path=path, fault=f"cannot be read ({first_line(error)}). Replace it", source=source)
+    return Image(data, path, source=source)
+
+
+def _read_file(path: str, folder: Path | None) -> bytes:
+    if folder is None:
+        raise BadImage("is not a data: URL in base64, and nothing is fetched or opened for it. Give it as one")
+    if URL.match(path):
+        raise BadImage("is a URL, and draftsmith fetches nothing. Download it, and give its path")
+    file = folder / path
+    if not file.is_file():  # Reading a pipe or a device might never end.
+        raise BadImage(f"is no file in {folder.absolute()}. Correct its path")
+    with file.open("rb") as handle:
+        return handle.read(MOST_BYTES + 1)
+
+
+def _bytes_of(source: Any) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if not hasattr(source, "getexif"):
+        raise BadImage("is missing. Give it as a data: URL, a path, bytes or a PIL image")
+    file = io.BytesIO()
+    source.convert("RGB").save(file, "PNG", compress_level=1, exif=source.getexif())
+    return file.getvalue()

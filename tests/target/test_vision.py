@@ -1,0 +1,182 @@
+"""Prompts with images get transformers' answers, in every family and runtime."""
+
+import functools
+
+import pytest
+import torch
+from pictures import FAMILIES, VisionModel, asking, data_url, encoded, picture
+from scripted import Oracle, decode, greedy, make_engine
+from tiny import make_tokenizer
+
+import draftsmith
+from draftsmith.spec.config import TreeConfig
+from draftsmith.spec.proposer import Proposer
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.runner import StaticRunner
+from draftsmith.target.source import ModelSource
+from draftsmith.target.target import Target
+
+TWO_PICTURES = asking("Is ", picture(1), " like ", picture(2, (16, 48)), "?")
+RUNTIMES = [
+    *((kind, "auto") for kind in FAMILIES),
+    *((kind, "generic") for kind in ("idefics3", "gemma3", "qwen3_vl", "qwen3_5")),
+    *((kind, "eager") for kind in ("gemma3", "qwen3_5")),
+]
+
+
+@pytest.fixture(scope="module")
+def vision(tmp_path_factory):
+    return functools.cache(lambda kind: VisionModel(tmp_path_factory.mktemp(kind), kind))
+
+
+def load(model, runtime="auto", **settings):
+    config = TargetConfig(str(model.folder), dtype="float32", device="cpu", runtime=runtime, **settings)
+    return Target.load(ModelSource.find(config))
+
+
+@pytest.mark.parametrize(("kind", "runtime"), RUNTIMES)
+def test_trees_and_batches_give_the_answers_of_generate(vision, kind, runtime, caplog):
+    model = vision(kind)
+    target = load(model, runtime)
+    assert "failed its check" not in caplog.text
+    prompt = target.chat.prompt_tokens(TWO_PICTURES)
+    inputs = model.inputs(TWO_PICTURES)
+    assert prompt == inputs["input_ids"][0].tolist()
+
+    # Passes of 7 rows end inside the images.
+    logits = StaticRunner(target.backend, (), [len(prompt)], prefill_rows=7).prefill([prompt], [len(prompt)]).logits
+    with torch.no_grad():
+        torch.testing.assert_close(logits, model.model(**inputs).logits[0], atol=2e-3, rtol=1e-3)
+
+    expected = model.answer(TWO_PICTURES)
+    tree = TreeConfig(8, depth=3)
+    proposer = Proposer([Oracle(prompt + expected, rank=1)], tree, chains=not target.backend.verifies_trees)
+    drafted = decode(target, proposer, greedy(prompt, 12))
+    assert drafted.tokens == expected
+    assert len(drafted.passes) < 8 or not target.backend.verifies_trees
+
+    # One text with different images, which join while others decode. The last finds the first in the prefix cache.
+    questions = [asking(picture(seed), "What is it?") for seed in (3, 4)] + [asking("What is it?")]
+    questions.append(questions[0])
+    engine = make_engine(target, prefill_rows=5)
+    sequences = [greedy(target.chat.prompt_tokens(question), 12) for question in questions]
+    for sequence in sequences:
+        engine.add(sequence)
+        engine.step()
+    list(engine.run([]))
+    answers = [model.answer(question) for question in questions[:3]]
+    assert answers[0] != answers[1]
+    assert [one.tokens[one.prompt_length :] for one in sequences] == [*answers, answers[0]]
+    assert sequences[1].cached_tokens < 20
+    assert sequences[3].cached_tokens > 20 or target.backend.state_shape or not target.backend.verifies_trees
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_the_triton_runtime_reads_images(vision, kind):
+    pytest.importorskip("triton")
+    model = vision(kind)
+    target = Target.load(ModelSource.from_model(model.model, model.processor, TargetConfig(runtime="eager")))
+    from draftsmith.target.backends.native_triton import TritonBackend
+
+    backend = TritonBackend(model.model)
+    backend.vision_tower = target.backend.vision_tower
+    question = asking(picture(), "?")
+    prompt = target.chat.prompt_tokens(question)
+    runners = [StaticRunner(one, (), [len(prompt)], nodes=3) for one in (backend, target.backend)]
+    torch.testing.assert_close(*(one.prefill([prompt]).logits for one in runners), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        *(one.verify([[1, 2, 3]], [-1, 0, 0], [0]).logits for one in runners), atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("runtime", ["auto", "generic"])
+def test_features_hold_the_deepstack_as_in_vllm(vision, runtime):
+    """transformers records a layer's output before the image's features are added, and vLLM after."""
+    model = vision("qwen3_vl")
+    seen = []
+    layers = model.model.get_decoder().layers
+    hooks = [layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])) for layer in layers]
+    with torch.no_grad():
+        model.model(**model.inputs(TWO_PICTURES))
+    for hook in hooks:
+        hook.remove()
+    target = load(model, runtime)
+    features = target.prefill(target.chat.prompt_tokens(TWO_PICTURES), layers=(0, 1, 2, 3)).features
+    torch.testing.assert_close(features, torch.stack(seen, dim=1), atol=2e-3, rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def decoder(vision):
+    return draftsmith.load(vision("qwen2_vl").folder, lookup=True, nodes=4, dtype="float32", device="cpu")
+
+
+def test_an_image_may_come_in_any_usual_form(vision, decoder, tmp_path, monkeypatch):
+    image = picture()
+    image.save(tmp_path / "a.png")
+    monkeypatch.chdir(tmp_path)
+    words = {"type": "text", "text": "What?"}
+    parts = [
+        {"type": "image", "image": image},
+        {"type": "image", "image": encoded(image)},
+        {"type": "image", "path": "a.png"},
+        {"type": "image", "image": tmp_path / "a.png"},
+        {"type": "image_url", "image_url": {"url": data_url(image), "detail": "auto"}},
+        {"type": "input_image", "image_url": data_url(image)},
+        {"type": "image", "source": {"type": "base64", "data": data_url(image).partition(",")[2]}},
+    ]
+    messages = [{"content": [part, words]} for part in parts] + [{"content": "What?", "images": ["a.png"]}]
+    answers = decoder.generate_batch([[{"role": "user", **message}] for message in messages], 12)
+    assert [answer.tokens for answer in answers] == [vision("qwen2_vl").answer(asking(image, "What?"))] * 8
+
+
+def test_a_photo_is_turned_upright(decoder):
+    exif = picture().getexif()
+    exif[274] = 6  # Its orientation: turned by a quarter.
+    turned = encoded(picture().rotate(90, expand=True), exif=exif)
+    assert decoder.generate(asking(turned, "?"), 6).tokens == decoder.generate(asking(picture(), "?"), 6).tokens
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        (asking("?", b"no picture"), "is broken, or of an unknown format"),
+        (asking("?", encoded(picture())[:-40]), "is broken"),
+        (asking("?", encoded(picture(), "TIFF")), "unknown format"),
+        (asking("?", encoded(picture(), "GIF", save_all=True, append_images=[picture(1)])), "reads no video"),
+        (asking("?", picture(size=(900, 2))), "refused by the model's processor"),
+        (asking("<|image_pad|>", picture()), "once for each image"),
+        ([{"role": "user", "content": [{"type": "image", "path": "gone.png"}]}], "'gone.png' is no file in"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "is missing"),
+        ([{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}], "holds 'video'"),
+        ([{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}], "holds 'input_audio'"),
+    ],
+    ids=range(10),
+)
+def test_what_cannot_be_read_is_refused(decoder, prompt, words):
+    with pytest.raises(draftsmith.UserError, match=words):
+        decoder.generate(prompt)
+
+
+def test_processor_arguments_are_used_and_checked(vision):
+    def tokens(**arguments):
+        settings = TargetConfig(str(vision("idefics3").folder), processor_args=arguments)
+        return ModelSource.find(settings).chat.prompt_tokens(asking(picture()))
+
+    placeholder = vision("idefics3").model.config.image_token_id
+    assert (tokens().count(placeholder), tokens(do_image_splitting=False).count(placeholder)) == (45, 9)
+    with pytest.raises(draftsmith.UserError, match="Did you mean do_image_splitting"):
+        tokens(image_splitting=False)
+
+
+def test_another_family_is_refused_by_name(target):
+    decoder = draftsmith.load(target.model, tokenizer=make_tokenizer())
+    with pytest.raises(draftsmith.UserError, match="only text with llama models"):
+        decoder.generate(asking(picture(), "?"))
+
+
+def test_images_that_go_past_our_prompt_are_refused(vision):
+    model = vision("idefics3")
+    decoder = draftsmith.load(model.model, tokenizer=model.processor)
+    assert decoder.generate(TWO_PICTURES, 12).tokens == model.answer(TWO_PICTURES)
+    with pytest.raises(draftsmith.UserError, match="does not support"):
+        model.model.generate(**model.inputs(TWO_PICTURES), max_new_tokens=2, custom_generate=decoder)
