@@ -115,7 +115,7 @@ def write_case(folder: Path, rng: random.Random) -> Path:
 
 def read(path: Path, preparer: Preparer) -> str:
     try:
-        for where, record in read_records(Source(str(path))):
+        for where, record, _ in read_records(Source(str(path))):
             row = to_conversation(where, record, {})
             if isinstance(row, Conversation):
                 list(preparer.prompts(row, DataReport()))

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
-from tiny import DELTA_NET, MIXED, SIZES, VOCABULARY, make_tokenizer
+from tiny import DELTA_NET, MIXED, SIZES, STOP, VOCABULARY, make_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 TEMPLATE = (
@@ -86,6 +86,7 @@ class VisionModel:
         self.model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
         if kind == "gemma3":
             self.model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()  # It starts as zeros.
+        self.model.lm_head.weight.data[STOP] = 0  # so that no answer ends early
         self.model.save_pretrained(folder)
 
         template = TEMPLATE.replace("PLACEHOLDER", family["written"])

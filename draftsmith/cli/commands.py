@@ -94,7 +94,8 @@ def generate(workspace: Workspace) -> None:
     options = config.generate
     params = SamplingParams(**vars(options), seed=config.seed)
     chat = workspace.source.chat
-    prompt = chat.prompt_tokens(_prompt_text(config.prompt))
+    question: dict[str, object] = {"role": "user", "content": _prompt_text(config.prompt)}
+    prompt = chat.prompt_tokens([question | {"images": options.images} if options.images else question])
     check_prompt(prompt, workspace.source.spec)
     llm = decoding.open_llm(workspace)
 

@@ -86,6 +86,8 @@ class GenerateConfig:
     """A JSON schema that the answer keeps to, as a file or as JSON."""
     regex: str | None = None
     """A regular expression that the answer matches."""
+    images: list[str] = field(default_factory=list)
+    """Files of images that go before the prompt, as in `generate.images=[a.png]`."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"generate.max_new_tokens": self.max_new_tokens})

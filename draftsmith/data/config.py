@@ -11,7 +11,7 @@ from draftsmith.target.config import SLOW_DEVICES, THINKING_FACTOR
 
 COLUMNS = (
     "messages", "turns", "system", "history", "prompt", "input", "answer", "text", "tools", "documents",
-    "template_args", "category",
+    "template_args", "category", "images",
 )  # fmt: skip
 #: Settings that say how much is made, how fast and where, and not what a row holds.
 AMOUNTS = ("rows", "share", "batch_size", "store", "preview", "on_error", "validation_path")

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.data.config import DataConfig
-from draftsmith.data.readers.formats import to_conversation
+from draftsmith.data.readers.formats import Conversation, to_conversation
+from draftsmith.data.readers.images import with_image_files
 from draftsmith.data.readers.messages import is_message
 from draftsmith.data.readers.rows import Record, from_arrow, within_limits
 from draftsmith.errors import UserError
 from draftsmith.files import write_text
 from draftsmith.layout import GIVEN_PROMPTS
+from draftsmith.target.messages import images_of
 
 ACCEPTED = 'strings, lists of messages such as [{"role": "user", "content": "Hi"}], or rows such as {"prompt": "Hi"}'
 
@@ -29,8 +31,14 @@ def keep_prompts(prompts: Iterable[Any], folder: Path, config: DataConfig) -> Pa
     held = Counter(line for file in files for line in file.read_text(encoding="utf-8").splitlines())
     new_lines = []
     for where, record in itertools.islice(records_of(prompts), config.rows):
-        if not config.skips_broken_rows:
-            to_conversation(where, record, config.columns)  # a broken row fails here, under its place in `prompts`
+        try:
+            row = to_conversation(where, record, config.columns)  # a broken row fails here, under its place
+        except UserError:
+            if not config.skips_broken_rows:
+                raise
+        else:
+            if isinstance(row, Conversation) and (images := images_of(row.messages)):
+                record = with_image_files(record, images, folder)
         # A data set may have columns that JSON lacks a type for, such as dates.
         line = json.dumps(record, default=str)
         if held[line]:

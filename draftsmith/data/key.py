@@ -32,6 +32,8 @@ def store_key(
         "template_args": source.settings.template_args,
         "vocabulary": digest(source.tokenizer.get_vocab()),
     }
+    if source.settings.processor_args:
+        target["processor_args"] = source.settings.processor_args
     if source.settings.bits:
         target["quantization"] = source.settings.quantization
     data = {name: getattr(config, name) for name in SHAPING_SETTINGS}

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from draftsmith.data.turns import without_repeats
 from draftsmith.errors import UserError
 from draftsmith.files import DIGEST_LENGTH, digest, file_digest
 from draftsmith.paths import anchored
+from draftsmith.target.vision.image import read_image
 
 
 class LocalFile(NamedTuple):
@@ -77,6 +79,7 @@ class Inputs:
             known = self._known_files(parts, index)
             unseen = None if files is None else [file for file in files if file.digest not in known]
             _refuse_changed_files(unseen or [], known, sizes, files or [], store)
+            _refuse_changed_images(store, {file.path.parent for file in files or [] if file.digest in known})
             new_files.append(unseen)
         if not any(new_files):
             return None
@@ -161,6 +164,20 @@ def _refuse_changed_files(
                 f"{file.path} has changed since {store.folder} read it. Put new rows in a file of their own, "
                 "which is then added, or choose another output_dir or data.store. To train on the store as it is, "
                 "add data.path=null."
+            )
+
+
+def _refuse_changed_images(store: Store, folders: set[Path]) -> None:
+    """The digest of a file in `folders` does not cover the images that it names. Those that are gone do no harm."""
+    digests = defaultdict(set)
+    for span in (span for entry in store.entries for span in entry.images if span.path):
+        digests[span.path].add(span.digest)
+    for path, stored in digests.items():
+        found = {image.digest for folder in folders if not (image := read_image(path, folder)).fault}
+        if found - stored and stored - found:
+            raise UserError(
+                f"The image {path!a} has changed since {store.folder} read it. Choose another output_dir or "
+                "data.store. To train on the store as it is, add data.path=null."
             )
 
 

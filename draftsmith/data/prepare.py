@@ -7,7 +7,7 @@ from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document
 from draftsmith.data.exchange import answer_text, render
 from draftsmith.data.readers.columns import GRAMMAR_FIELDS
-from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.data.readers.formats import Conversation, Dropped, check_images
 from draftsmith.data.render import (
     MIN_ANSWER_TOKENS,
     NO_ANSWER,
@@ -20,11 +20,13 @@ from draftsmith.data.render import (
 )
 from draftsmith.data.rendered import RenderedText
 from draftsmith.data.report import DataReport
+from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat, Message
 from draftsmith.target.info import TargetInfo
-from draftsmith.target.messages import BROKEN_ARGUMENTS, SYSTEM_ROLES, has_broken_arguments
+from draftsmith.target.messages import BROKEN_ARGUMENTS, SYSTEM_ROLES, has_broken_arguments, images_of
 from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.template import PROBE
+from draftsmith.target.vision.image import BadImage
 
 #: Enough of a conversation for each kind of message to occur, as a rule.
 MESSAGES_TRIED = 8
@@ -49,6 +51,7 @@ class Preparer:
         A row's follow-ups have no history but the target's, whose answers the caller adds to `answered`.
         """
         max_length = self.config.max_length
+        self._check_images(conversation)
         if text := self.rendered.find(conversation):
             prompts = self.rendered.prompts(text, self.stops, max_length - MIN_ANSWER_TOKENS)
             if not prompts:
@@ -94,6 +97,7 @@ class Preparer:
 
     def documents(self, conversation: Conversation, row: int, report: DataReport) -> list[Document]:
         refuse_token_masks(conversation)
+        self._check_images(conversation)
         max_length = self.config.max_length
         if text := self.rendered.find(conversation):
             document = self.rendered.document(text, row, self.stops, max_length)
@@ -109,6 +113,19 @@ class Preparer:
         if conversation.follow_ups:
             report.note("only the first of the user's turns is used")
         return documents
+
+    def _check_images(self, conversation: Conversation) -> None:
+        config = self.config
+        try:
+            check_images(conversation, self.chat)
+        except BadImage as error:
+            if not config.skips_broken_rows:
+                raise UserError(f"{error} To count such rows and go on, add data.on_error=skip.") from None
+            raise Dropped("broken", detail=str(error)) from None
+        if images_of(conversation.messages) and ((config.server.url and config.generates) or config.features == "vllm"):
+            raise UserError(
+                f"{conversation.where} has an image, and a server is sent only tokens. Leave out data.server."
+            )
 
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self.config.system or conversation.has_system or not conversation.messages:

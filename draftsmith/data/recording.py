@@ -26,6 +26,7 @@ from draftsmith.files import differences, exclusive, write_text
 from draftsmith.ownership import can_hold_store
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.spec import TargetSpec
+from draftsmith.target.vision.spans import spans_in
 from draftsmith.terminal import log
 
 #: The entry in a store's key that makes it a recording.
@@ -36,9 +37,10 @@ LEARNED = "learned"
 READERS_LOCK = ".readers"
 #: What a killed writer may leave: our own scratch files, and safetensors'.
 LEFTOVERS = (".shard-*.partial", ".tmp??????")
-#: More than a shard's header takes, and more than a document's row of its index.
+#: More than a shard's header takes, than a document's row of its index, and than the notes on an image's span.
 SHARD_OVERHEAD = 1024
 DOCUMENT_OVERHEAD = 64
+SPAN_OVERHEAD = 384
 #: A recording holds users' text, so only its owner may read it.
 FOLDER_MODE = 0o700
 SHARD_MODE = 0o600
@@ -153,12 +155,13 @@ class Recording:
         self._used = sum(size for _, size in self._removable)
         self._check_room(plan.limit)
 
-    def document_bytes(self, tokens: int) -> int:
-        return tokens * self._token_bytes + DOCUMENT_OVERHEAD
+    def document_bytes(self, tokens: list[int]) -> int:
+        images = sum(len(span.image.data) * (span.first == 0) + SPAN_OVERHEAD for span in spans_in(tokens).values())
+        return len(tokens) * self._token_bytes + DOCUMENT_OVERHEAD + images
 
     def write(self, documents: list[Document], prompts: str) -> bool:
         """False if there is no room, as training is reading the shards that would have to go."""
-        needed = SHARD_OVERHEAD + len(prompts) + sum(self.document_bytes(len(one.tokens)) for one in documents)
+        needed = SHARD_OVERHEAD + len(prompts) + sum(self.document_bytes(one.tokens) for one in documents)
         if self._used + needed > self.room and not self._remove_oldest(needed):
             return False
         path = write_shard(self.folder, documents, dropped={}, rank=0, seconds=0.0)

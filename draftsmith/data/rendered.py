@@ -6,6 +6,7 @@ from draftsmith.data.document import Document
 from draftsmith.data.exchange import FIRST_MARK
 from draftsmith.data.readers.formats import Conversation, Dropped
 from draftsmith.target.chat import ASKED, Chat
+from draftsmith.target.messages import images_of
 from draftsmith.target.template import QUESTION
 
 FOREIGN = "text that another chat template has rendered"
@@ -32,7 +33,8 @@ class RenderedText:
     def find(self, conversation: Conversation) -> str | None:
         """The rendered text of a plain document, or of a prompt and its answer. None if the row is not rendered."""
         roles = [message["role"] for message in conversation.messages]
-        if not self.chat.templated or roles not in ([], ["user"], ["user", "assistant"]):
+        is_short = roles in ([], ["user"], ["user", "assistant"])
+        if not self.chat.templated or not is_short or images_of(conversation.messages):
             return None
         question, *answer = [message["content"] for message in conversation.messages] or [conversation.text or ""]
         text = question.lstrip()

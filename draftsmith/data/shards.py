@@ -22,6 +22,8 @@ from draftsmith.data.report import DataReport
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import atomic
 from draftsmith.target.signals import TargetSignals
+from draftsmith.target.vision.image import Image
+from draftsmith.target.vision.spans import ImageSpan, Spans, images_in, spans_in
 
 #: The names in a shard of the three tensors of `TargetSignals`, and of the loss mask.
 SIGNAL_TENSORS = ("features", "teacher_ids", "teacher_logprobs")
@@ -29,6 +31,18 @@ LOSS_MASK_TENSOR = "written"
 #: Each document has a checksum of its span in each of these, so that reading it need not read the whole shard.
 CHECKED_TENSORS = ("tokens", LOSS_MASK_TENSOR, *SIGNAL_TENSORS)
 SHARD_FIX = "Delete it and run `draftsmith data` again"
+
+
+class StoredSpan(NamedTuple):
+    """An `ImageSpan` of a document. The image's file is the shard's tensor that is named after its digest."""
+
+    start: int
+    digest: str
+    path: str | None
+    first: int
+    length: int
+    grid_width: int
+    bidirectional: bool
 
 
 class Entry(NamedTuple):
@@ -43,6 +57,7 @@ class Entry(NamedTuple):
     number: int = 0
     #: Whether a deadline ended its answer.
     cut: bool = False
+    images: tuple[StoredSpan, ...] = ()
 
 
 class ShardNotes(BaseModel):
@@ -52,6 +67,8 @@ class ShardNotes(BaseModel):
     dropped: dict[int, str]
     cut: list[int] = []
     digests: dict[int, int] = {}
+    #: By the document's number.
+    images: dict[int, tuple[StoredSpan, ...]] = {}
     remarks: DataReport = DataReport()
     rank: int
     seconds: float
@@ -86,8 +103,18 @@ def read_index(path: Path) -> tuple[list[Entry], ShardNotes]:
             raise ValueError("its checksum differs")
         notes = ShardNotes(**json.loads(metadata["notes"]))
         cut = set(notes.cut)
-        rows = enumerate(index.tolist())
-        return [Entry._make([*fields, path.name, number, fields[0] in cut]) for number, fields in rows], notes
+        return [
+            Entry._make([*fields, path.name, number, fields[0] in cut, notes.images.get(number, ())])
+            for number, fields in enumerate(index.tolist())
+        ], notes
+
+
+def read_images(folder: Path, entry: Entry) -> Spans:
+    with opened(folder / entry.shard) as shard:
+        images = {span.digest: Image(shard.get_tensor(span.digest).numpy().tobytes()) for span in entry.images}
+        if any(image.digest != digest for digest, image in images.items()):
+            raise ValueError("an image's checksum differs")
+    return {start: ImageSpan(images[digest], *fields) for start, digest, _, *fields in entry.images}
 
 
 def read_spans(folder: Path, entries: Iterable[Entry], signals: tuple[str, ...]) -> Iterator[list[np.ndarray]]:
@@ -127,7 +154,10 @@ def write_shard(
     ]
     tensors["checksums"] = torch.tensor(checksums, dtype=torch.long)
     tensors["index"] = torch.tensor(index, dtype=torch.long).reshape(-1, 4)
+    images = {image.digest: image.data for document in documents for image in images_in(document.tokens)}
+    tensors |= {digest: torch.frombuffer(bytearray(data), dtype=torch.uint8) for digest, data in images.items()}
     notes = ShardNotes(
+        images={number: spans for number, document in enumerate(documents) if (spans := _stored_spans(document))},
         dropped=dropped,
         cut=[document.row for document in documents if document.cut],
         digests={document.row: document.digest for document in documents if document.digest is not None},
@@ -140,6 +170,11 @@ def write_shard(
     with atomic(path) as scratch:
         save_file(tensors, scratch, {"notes": text, "checksum": _index_checksum(tensors["index"], text)})
     return path
+
+
+def _stored_spans(document: Document) -> tuple[StoredSpan, ...]:
+    spans = spans_in(document.tokens).items()
+    return tuple(StoredSpan(start, span.image.digest, span.image.path, *span[1:]) for start, span in spans)
 
 
 def _end_to_end(documents: list[Document]) -> dict[str, Tensor]:

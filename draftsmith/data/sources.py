@@ -22,9 +22,9 @@ def read_conversations(
     source: Source, skip_broken: bool | None = None, seed: int | None = None
 ) -> Iterator[Conversation | Dropped]:
     """A broken row raises, or with `skip_broken` is dropped. That is None where the user has no such choice."""
-    for where, record in read_records(source, seed):
+    for where, record, folder in read_records(source, seed):
         try:
-            row = to_conversation(where, record, source.columns)
+            row = to_conversation(where, record, source.columns, folder)
         except UserError as error:
             if skip_broken is None:
                 raise

@@ -18,10 +18,11 @@ from draftsmith import migrations
 from draftsmith.data.document import Document
 from draftsmith.data.manifest import MANIFEST, PART_ROWS, Manifest
 from draftsmith.data.report import DataReport
-from draftsmith.data.shards import SIGNAL_TENSORS, Entry, checksum, opened, read_index, read_spans
+from draftsmith.data.shards import SIGNAL_TENSORS, Entry, checksum, opened, read_images, read_index, read_spans
 from draftsmith.files import atomic, digest
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.spec import SharedEmbeddings, TargetSpec, recorded_target, target_record
+from draftsmith.target.vision.spans import with_spans
 
 FROZEN = "frozen.safetensors"
 SHARDS = "shard-*.safetensors"
@@ -128,7 +129,8 @@ class Store:
     @property
     def identity(self) -> str:
         """Names the documents that it holds now. A checkpoint records that of its data."""
-        return digest([self.manifest.key, [(entry.row, entry.length) for entry in self.entries]])
+        documents = [(entry.row, entry.length, *(span.digest for span in entry.images)) for entry in self.entries]
+        return digest([self.manifest.key, documents])
 
     def remember_rows(self) -> None:
         """Note which rows it holds before it grows, so that `as_of` can give them to the runs that use them."""
@@ -180,6 +182,8 @@ class Store:
         """The document, with its signals if they are stored and `annotated` asks for them."""
         ((tokens, loss_mask, *signals),) = read_spans(self.folder, [entry], self._signal_names if annotated else ())
         document = Document(entry.row, tokens.tolist(), loss_mask.tolist(), cut=entry.cut)
+        if entry.images:
+            document.tokens = with_spans(document.tokens, read_images(self.folder, entry))
         if signals:
             features, ids, logprobs = (torch.from_numpy(signal[:-1]) for signal in signals)
             document.signals = TargetSignals(features.view(torch.bfloat16), ids, logprobs)

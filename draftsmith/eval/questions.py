@@ -11,7 +11,7 @@ from typing import Any
 from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.given import records_of
 from draftsmith.data.readers.finding import source_files
-from draftsmith.data.readers.formats import Conversation, Dropped, to_conversation
+from draftsmith.data.readers.formats import Conversation, Dropped, check_images, to_conversation
 from draftsmith.data.shards import read_spans
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
@@ -22,7 +22,9 @@ from draftsmith.eval.results import UNCHECKED_PROMPTS
 from draftsmith.files import read_json
 from draftsmith.paths import absolute, on_disk
 from draftsmith.target.chat import Chat, Message, shared_length
+from draftsmith.target.messages import images_of
 from draftsmith.target.spec import TargetSpec
+from draftsmith.target.vision.spans import token_key
 from draftsmith.terminal import log
 
 BUNDLED_FILE = Path(__file__).with_name("prompts.jsonl")
@@ -73,9 +75,15 @@ def read_questions(
     questions = []
     dropped = Counter[str]()
     for number, row in itertools.islice(enumerate(rows, start=1), 0, None, config.stride):
-        if isinstance(row, Dropped):
-            dropped[str(row)] += 1
+        try:
+            if isinstance(row, Dropped):
+                raise row
+            check_images(row, chat)
+        except Dropped as reason:
+            dropped[str(reason)] += 1
             continue
+        if config.engine and images_of(row.messages):
+            raise UserError(f"{row.where} has an image, and an engine is sent only tokens. Leave out eval.engine.")
         question = _to_question(row, number, origin, config.turns)
         if origin == BUNDLED:
             _shorten_to_fit(question, chat, room=spec.context // 2)
@@ -128,11 +136,12 @@ def unseen_questions(
 
 def not_in_store(questions: list[Question], chat: Chat, store: Store) -> list[Question]:
     """The questions with which no document of the store begins."""
-    prompts = [prompt_tokens(chat, question, question.messages) for question in questions]
+    prompts = [list(map(token_key, prompt_tokens(chat, question, question.messages))) for question in questions]
     ordered = sorted(prompts)
     seen = set()
-    for ids, _ in read_spans(store.folder, sorted(store.entries, key=lambda entry: entry.shard), signals=()):
-        tokens = ids.tolist()
+    entries = sorted(store.entries, key=lambda entry: entry.shard)
+    for entry, (ids, _) in zip(entries, read_spans(store.folder, entries, signals=()), strict=True):
+        tokens = list(map(token_key, store.read(entry, annotated=False).tokens)) if entry.images else ids.tolist()
         # A text's prefixes sort before it, the longest last. One prompt may be a prefix of another.
         end = bisect.bisect_right(ordered, tokens)
         while end:

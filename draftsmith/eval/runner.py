@@ -11,6 +11,7 @@ from draftsmith.eval.results import PLAIN, label_of
 from draftsmith.eval.turns import Turn
 from draftsmith.eval.variants import Variant
 from draftsmith.files import append_line, read_lines, write_lines
+from draftsmith.target.messages import IMAGE_MARK, images_of
 from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.target import Target
 from draftsmith.terminal import log, progress
@@ -32,6 +33,9 @@ def run_questions(
         return ask(target, questions[index], index, variants, seed)
 
     by_question = run_journaled(journal, len(questions), work, title="eval", unit="questions")
+    for question, turns in zip(questions, by_question, strict=True):
+        for turn in turns if (images := images_of(question.messages)) else ():  # A journal holds only the ids.
+            turn["prompt_ids"] = target.chat.processor_for("images").attach(turn["prompt_ids"], images)
     return [turn for turns in by_question for turn in turns]
 
 
@@ -58,7 +62,7 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
             question=question.label,
             turn=number,
             category=question.category,
-            prompt=messages[-1]["content"],
+            prompt=messages[-1]["content"].replace(IMAGE_MARK, "[image] "),
             prompt_tokens=len(prompt),
             prompt_ids=prompt,
             answers=answers,

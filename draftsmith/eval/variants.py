@@ -20,6 +20,7 @@ from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.spec.drafters.weights import DrafterWeights
 from draftsmith.target.target import Target
+from draftsmith.target.vision.spans import images_in
 from draftsmith.terminal import log
 from draftsmith.timing import clock
 
@@ -135,14 +136,19 @@ class TransformersVariant(Variant):
         input_ids = torch.tensor([prompt], device=target.device)
         stopwatch = _Stopwatch(target.device)
         torch.manual_seed(seed)
-        output = target.model.generate(
+        model, pixels = target.model, {}
+        if (images := images_in(prompt)) and (tower := target.backend.vision_tower):
+            if "assistant_model" in self.options:
+                raise UserError("transformers' assistant cannot be given images. Take it out of eval.baselines.")
+            model, pixels = tower.for_generate(model, input_ids, images)
+        output = model.generate(
             input_ids,
             attention_mask=torch.ones_like(input_ids),
             max_new_tokens=min(self.config.max_new_tokens, room),
             streamer=stopwatch,
             tokenizer=target.chat.tokenizer,
             return_dict_in_generate=False,
-            **(sampling | stop_arguments(target, prompt) | self.options),
+            **(sampling | stop_arguments(target, prompt) | self.options | pixels),
         )
         started, first_token = stopwatch.times[:2]
         return TimedAnswer(

@@ -55,6 +55,7 @@ def open_server(workspace: Workspace) -> Iterator[ApiServer]:
             stack.enter_context(plan.claimed(source.spec))
 
         llm = fastest_llm(workspace, drafters)
+        options = _with_vision_tower(options, llm)
         metrics = ServerMetrics()
         recorder = None
         capture = None
@@ -108,6 +109,17 @@ def _with_learned_head(workspace: Workspace, drafters: NamedDrafters) -> NamedDr
         return drafters
     log.info("Going on with the learned head in %s.", folder)
     return replace(drafters, head=head, head_folder=folder)
+
+
+def _with_vision_tower(options: ServeConfig, llm: LLM) -> ServeConfig:
+    """Load it before the cache takes the free memory. A checkpoint that lacks it still serves text."""
+    try:
+        if options.max_images and (tower := llm.target.backend.vision_tower):
+            tower.load()
+    except UserError as error:
+        log.warning("Images will be refused, as with serve.max_images=0. %s", error)
+        return replace(options, max_images=0)
+    return options
 
 
 def _limits(options: ServeConfig, llm: LLM, capture: Capture | None) -> Limits:

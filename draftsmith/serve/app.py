@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,9 @@ from draftsmith.terminal import log
 # A body is refused unread if it is far larger than any prompt that fits. Text has about four bytes for each token.
 BODY_BYTES_PER_TOKEN = 32
 SPARE_BODY_BYTES = 2**18
+#: For a model that reads images, the data: URLs of a request may take this much more.
+IMAGE_BODY_BYTES = 2**25
+DATA_URLS = re.compile(rb'"data:image[^"]*')
 #: Clients choose what a warning says, so the log takes only this many different ones.
 MOST_LOGGED_WARNINGS = 100
 ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
@@ -38,6 +42,7 @@ class Api:
         self.worker = worker
         self.api_key = api_key
         self.body_limit = SPARE_BODY_BYTES + BODY_BYTES_PER_TOKEN * model.context
+        self.image_bytes = IMAGE_BODY_BYTES if model.llm.target.backend.vision_tower and model.config.max_images else 0
         entry = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "draftsmith"}
         self.model_entry = entry | {"max_model_len": model.context}
         self._logged_warnings: set[str] = set()
@@ -156,15 +161,18 @@ class Api:
             body = bytearray()
             async for piece in http.stream():
                 body += piece
-                if len(body) > self.body_limit:
+                if len(body) > self.body_limit + self.image_bytes:
                     raise self._too_large()
+            if len(body) > self.body_limit and len(DATA_URLS.sub(b"", body)) > self.body_limit:
+                raise self._too_large()
             return bytes(body)
         finally:
             self._bodies_arriving -= 1
 
     def _too_large(self) -> ApiError:
+        images = f" of text or {self.image_bytes:,} of images" if self.image_bytes else ""
         message = (
-            f"The request has over {self.body_limit:,} bytes, and this model's maximum context length is "
+            f"The request has over {self.body_limit:,} bytes{images}, and this model's maximum context length is "
             f"{self.model.context} tokens. Shorten it."
         )
         return ApiError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code="context_length_exceeded")

@@ -7,7 +7,15 @@ from draftsmith.serve.errors import ApiError, quoted
 from draftsmith.serve.protocol import ChatRequest
 from draftsmith.serve.response_format import PROBE_FUNCTION, PROBE_TOOL
 from draftsmith.target.chat import ANSWERED, ASKED, Chat
-from draftsmith.target.messages import BROKEN_ARGUMENTS, SYSTEM_ROLES, Message, has_broken_arguments
+from draftsmith.target.messages import (
+    BROKEN_ARGUMENTS,
+    SYSTEM_ROLES,
+    Message,
+    NotText,
+    has_broken_arguments,
+    image_name,
+    images_of,
+)
 from draftsmith.target.template import PROBE, RESERVED_ARGUMENTS
 
 #: Text in these roles comes from outside the client's program, so it cannot open a turn of another role.
@@ -19,9 +27,10 @@ TOKEN_BREAK = "\ufdd0\ufdd1"
 class ChatPrompter:
     """Renders requests through one chat template, whose limits it probes once."""
 
-    def __init__(self, chat: Chat, context: int) -> None:
+    def __init__(self, chat: Chat, context: int, max_images: int = 0) -> None:
         self.chat = chat
         self.context = context
+        self.max_images = max_images
         plain = chat.probe([ASKED])
         self.takes_tools = chat.probe([ASKED], tools=[PROBE_TOOL]) != plain
         self.needs_descriptions = not chat.probe([ASKED], tools=[PROBE_TOOL | {"function": PROBE_FUNCTION}])
@@ -35,7 +44,14 @@ class ChatPrompter:
         self.control_tokens = [mark for mark in marks if len(mark.strip()) > 1]
 
     def tokens(self, request: ChatRequest, warnings: list[str]) -> list[int]:
+        self._check_images(request)
         messages = [self._escaped(message.for_template()) for message in request.messages]
+        images = images_of(messages)
+        if len(images) > self.max_images:
+            message = f"The request has {len(images)} images, and serve.max_images is {self.max_images}. Send fewer."
+            raise ApiError(message, param="messages")
+        for image in images:
+            image.open()  # All sizes are checked before any image is decoded.
         describes_tools = request.forces_call and not self.takes_tools
         if describes_tools:
             warnings.append("This model's chat template takes no tools, so they were described in the system message.")
@@ -56,7 +72,14 @@ class ChatPrompter:
         tokens = self.chat.encode(first)
         for piece in others:
             tokens += self.chat.encode(piece, opening=False)
-        return tokens
+        return self.chat.processor_for("images").attach(tokens, images) if images else tokens
+
+    def _check_images(self, request: ChatRequest) -> None:
+        for message in request.messages:
+            if name := image_name(dict(message)):
+                self.chat.processor_for(name)
+                if message.role != "user":
+                    raise NotText(name)
 
     def _escaped(self, message: Message) -> Message:
         """A control token in a user's text is spelled with ordinary tokens."""

@@ -27,6 +27,8 @@ class ServeConfig:
     """Answers generated at once. Unset, 32 on a CPU and 128 elsewhere."""
     max_queue: int = 256
     """How many more may wait before status 429."""
+    max_images: int = 8
+    """The most images in a request. With 0, the vision tower is not loaded."""
     cache_tokens: int | None = None
     """The KV cache's size in tokens. Unset, what memory allows."""
     response_template: str | None = None
@@ -45,4 +47,7 @@ class ServeConfig:
             raise UserError("serve.learn trains on users' conversations. Name a folder for them with serve.record.")
         require_at_least(1, {"serve.max_sequences": self.max_sequences})
         require_at_least(2, {"serve.cache_tokens": self.cache_tokens})
-        require_at_least(0, {"serve.max_queue": self.max_queue, "serve.record_gb": self.record_gb})
+        require_at_least(
+            0,
+            {"serve.max_queue": self.max_queue, "serve.max_images": self.max_images, "serve.record_gb": self.record_gb},
+        )

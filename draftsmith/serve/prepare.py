@@ -42,7 +42,7 @@ class ServedModel:
         self.context = context
         self.markup = markup
         self.chat = llm.target.chat
-        self.prompter = ChatPrompter(self.chat, context)
+        self.prompter = ChatPrompter(self.chat, context, config.max_images)
         #: The target's hub id or path, followed by its adapter's. Clients are not shown a path.
         self.target_name = llm.target.spec.name
         self.name = config.model_name or "+".join(map(without_folders, self.target_name.split(" + ")))

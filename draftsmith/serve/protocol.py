@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 
 from draftsmith.engine.params import MAX_LOGPROBS
 from draftsmith.serve.errors import QUOTED_CHARACTERS, ApiError, quoted, unsupported
-from draftsmith.target.messages import Message, text_of
+from draftsmith.target.messages import Message, parts_of, with_parts
 
 # Stop strings are searched for on the engine's thread, where one request's time is everybody's.
 MOST_STOP_STRINGS = 64
@@ -19,7 +19,7 @@ _UNSUPPORTED_BY_ADVICE = {
         "guided_json guided_regex guided_choice guided_grammar"
     ),
     "Use logprobs, which covers the answer.": "top_logprobs prompt_logprobs logprob_token_ids n_probs",
-    "It reads and writes only text.": "modalities audio images image_data mm_payload prompt_embeds",
+    "It writes text, and reads text and image parts.": "modalities audio images image_data mm_payload prompt_embeds",
     "Use tools, in a chat request.": "functions function_call tools tool_choice",
     "Use messages in a chat request, and prompt in a completion.": "messages prompt system input input_ids",
     "Ask for several answers with n.": "best_of use_beam_search n_cmpl",
@@ -225,7 +225,9 @@ class ChatMessage(Body):
     tool_calls: list[FunctionEntry] | None = None
 
     def for_template(self) -> Message:
-        return self.model_dump(exclude_none=True) | {"content": text_of(self.content)}
+        """Its images come only from the request itself: with no folder, no path is opened."""
+        message = self.model_dump(exclude_none=True)
+        return with_parts(message, parts_of(message, folder=None))
 
 
 class ChatRequest(GenerationRequest):

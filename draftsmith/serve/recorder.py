@@ -52,7 +52,7 @@ class Recorder:
         tokens = sequence.tokens[: self.max_length]
         loss_mask = [position >= sequence.prompt_length for position in range(len(tokens))]
         document = Document(self.recording.next_row, tokens, loss_mask)
-        size = self.recording.document_bytes(len(tokens)) + len(prompt)
+        size = self.recording.document_bytes(tokens) + len(prompt)
         room = self.recording.room - SHARD_OVERHEAD
         if not document.supervised_tokens:
             return self._skip("too_long" if len(tokens) < len(sequence.tokens) else "too_short")

@@ -77,6 +77,11 @@ def image_name(message: Message) -> str | None:
     return next(types, None) or next((key for key in IMAGE_KEYS if listed(message.get(key))), None)
 
 
+def images_of(messages: Iterable[Message]) -> list[Image]:
+    """Those of messages from `with_parts`."""
+    return [image for message in messages for image in message.get("images", [])]
+
+
 def parts_of(message: Message, folder: Path | None) -> list[str | Image]:
     """Its texts and images. Those beside the content go to its `IMAGE_MARK`s, or else first."""
     beside = [read_image(source, folder) for key in IMAGE_KEYS for source in listed(message.get(key))]
@@ -92,11 +97,10 @@ def with_content(message: Message, content: object) -> Message:
     return {key: value for key, value in message.items() if key not in IMAGE_KEYS} | {"content": content}
 
 
-def flattened(message: Message, folder: Path | None) -> Message:
-    """The message with one text, and with any images that this marks under `images`."""
-    parts = parts_of(message, folder)
-    images = [part for part in parts if isinstance(part, Image)]
-    texts = (IMAGE_MARK if isinstance(part, Image) else part.replace(IMAGE_MARK, "") for part in parts)
+def with_parts(message: Message, parts: list[Any]) -> Message:
+    """The message with these parts as one text. Each that is no string is marked there, and goes to `images`."""
+    images = [part for part in parts if not isinstance(part, str)]
+    texts = (part.replace(IMAGE_MARK, "") if isinstance(part, str) else IMAGE_MARK for part in parts)
     runs = itertools.groupby(texts, key=lambda text: text == IMAGE_MARK)
     text = "".join(("" if are_marks else PART_SEPARATOR).join(run) for are_marks, run in runs)
     return with_content(message, text) | ({"images": images} if images else {})

@@ -52,7 +52,8 @@ def open_weights(source: ModelSource, skeleton: PreTrainedModel, names: Collecti
 
 def _open_safetensors(source: ModelSource, skeleton: PreTrainedModel, names: Collection[str]) -> WeightReader | None:
     """Of a sharded model on the hub, only the shards that are read are downloaded."""
-    if getattr(source.config, "quantization_config", None):
+    is_quantised = getattr(source.config, "quantization_config", None)
+    if is_quantised and not source.with_vision:  # A vision tower is usually spared.
         return None
     model = str(source.settings.name)
     find = functools.cache(functools.partial(cached_file, model))  # Finding a file may ask the hub.
@@ -74,6 +75,7 @@ def _open_safetensors(source: ModelSource, skeleton: PreTrainedModel, names: Col
     if tied:
         keys |= dict.fromkeys(embedding_names(skeleton), keys[stored[0]])
     fits = all(name in keys and read(name).shape == expected[name].shape for name in names)
+    fits = fits and not (is_quantised and any(read(name).dtype.itemsize == 1 for name in names))
     return WeightReader(read, tied) if fits else None
 
 

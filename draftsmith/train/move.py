@@ -27,6 +27,7 @@ from draftsmith.target.small_model import OtherTokenizer, open_small_model
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
+from draftsmith.target.vision.spans import without_images
 from draftsmith.terminal import log
 from draftsmith.train.dataset import TrainingData
 
@@ -134,6 +135,7 @@ class Move:
             assert document.signals is not None
             # A token that only the target has stands in as the last one.
             text = [min(token, model.spec.vocab_size - 1) for token in document.tokens[:-1][: model.spec.context]]
+            text = text if backend.vision_tower else without_images(text)
             own_features = StaticRunner(backend, self.head.taps, [len(text)]).prefill([text]).features
             states = self.head.fuse(own_features.to(data.device, torch.float32))
             features = document.signals.features[: len(text), columns].flatten(1).float()  # [positions, taps * width]

@@ -70,4 +70,4 @@ def test_given_files_are_read_in_their_order(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text(name)
     records = read_records(ListedSource(str(tmp_path), files=[tmp_path / "c.txt", tmp_path / "a.txt"]))
-    assert [record()["text"] for _, record in records] == ["c", "a"]
+    assert [record()["text"] for _, record, _ in records] == ["c", "a"]

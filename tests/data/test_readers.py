@@ -105,12 +105,12 @@ def test_spaces_around_a_category_do_not_make_another(tmp_path):
 
 
 def test_unusable_rows_are_reported_not_lost(tmp_path):
-    picture = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}]}
+    picture = {"messages": [{"role": "user", "content": [{"type": "video_url", "video_url": "x"}]}]}
     rows = read(write_rows(tmp_path / "a.jsonl", [{"prompt": " "}, {"prompt": None}, picture, ROWS[0]]))
     assert [str(row) for row in rows if isinstance(row, Dropped)] == [
         "no prompt",
         "no prompt",
-        "'image_url', which is not text",
+        "'video_url', which is not text",
     ]
     assert len(rows) == 4
 

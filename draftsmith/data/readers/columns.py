@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from draftsmith.data.readers.messages import holds_messages
 from draftsmith.data.readers.values import as_object, decoded, fields_of, is_null, normal_key
 from draftsmith.errors import UserError
+from draftsmith.target.messages import IMAGE_KEYS
 
 # For each part of a row, the keys that may hold it.
 KEYS = {
@@ -18,6 +19,7 @@ KEYS = {
     "input": ("input", "context"),
     "answer": ("completion", "response", "output", "answer", "solution"),
     "text": ("text",),
+    "images": IMAGE_KEYS,
     "tools": ("tools",),
     "documents": ("documents",),
     "template_args": ("chat_template_kwargs",),
@@ -109,6 +111,8 @@ class Columns:
         if settled & LAYOUT_PARTS:
             # The user has said where the prompt is, so no other column may claim to hold it.
             settled |= LAYOUT_PARTS
+        if "prompt" in settled:
+            settled.add("images")  # Nor does another add an image to it, unless that is mapped too.
         taken = {column.path for column in mapped.values()}
         free = {key: column for key, column in self.fields.items() if column.path not in taken and _fits(key, column)}
         second_keys = SECOND_KEYS | ({"system": "instructions"} if self.is_request else {})

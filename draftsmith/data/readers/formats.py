@@ -6,14 +6,18 @@ The UserErrors raised inside are clauses. `to_conversation` makes sentences of t
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from draftsmith.data.readers.columns import TEMPLATE_FIELDS, Columns, prompt_columns
+from draftsmith.data.readers.images import read_images
 from draftsmith.data.readers.messages import holds_messages, read_answer, read_messages, read_tools
 from draftsmith.data.readers.rows import TOO_DEEP, Dropped
 from draftsmith.data.readers.values import as_list, as_object, as_text, decoded, is_null, normal_key
 from draftsmith.errors import UserError
-from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, refuse_media
+from draftsmith.target.chat import Chat
+from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, images_of, refuse_media
+from draftsmith.target.vision.image import BadImage
 
 NO_PROMPT = "no prompt"
 #: Fields that change the prompt in a way that draftsmith cannot follow, each with its harmless values.
@@ -58,6 +62,8 @@ class Conversation:
     """The mapped columns that the row lacks."""
     repeated_turns: set[int] = field(default_factory=set, compare=False)
     """The turns whose prompt an earlier row has had."""
+    where: str = field(default="", compare=False)
+    """The row's place, for messages."""
 
     @property
     def has_system(self) -> bool:
@@ -72,18 +78,37 @@ class Conversation:
         return json.dumps(content, ensure_ascii=False, default=str, skipkeys=True).encode()
 
 
-def to_conversation(where: str, record: Any, columns: dict[str, str]) -> Conversation | Dropped:
+def check_images(conversation: Conversation, chat: Chat) -> None:
+    """Raises `Dropped` if the model reads no images, and otherwise a `BadImage` that names the row of any such."""
+    try:
+        for image in images_of(conversation.messages):
+            chat.processor_for("images").expansion(image)
+    except NotText as error:
+        raise _not_text(conversation.where, error) from None
+    except BadImage as error:
+        raise BadImage(f"{conversation.where}: {error}") from None
+
+
+def _not_text(where: str, error: NotText) -> Dropped:
+    return Dropped(f"{error.name}, which is not text", f"{where} {error.clause}.")
+
+
+def to_conversation(
+    where: str, record: Any, columns: dict[str, str], folder: Path | None = Path()
+) -> Conversation | Dropped:
     """Read a record in any known layout. `columns` maps parts to the user's own column names.
 
+    The paths of images count from `folder`, and with none no file is opened.
     A row that is merely of no use comes back as `Dropped`. A broken or ambiguous one raises a UserError.
     """
     try:
-        conversation = _convert(record() if callable(record) else record, columns)
+        conversation = _convert(record() if callable(record) else record, columns, folder)
+        conversation.where = where
         conversation.as_bytes()  # Bytes that were not UTF-8 have become lone surrogates, which fail here.
     except Dropped as dropped:
         return dropped
     except NotText as error:
-        return Dropped(f"{error.name}, which is not text", f"{where} holds {error.name}. draftsmith reads only text.")
+        return _not_text(where, error)
     except UnicodeEncodeError:
         raise UserError(f"{where}: the text is not UTF-8. Save the file as UTF-8.") from None
     except (UserError, RecursionError) as error:
@@ -91,7 +116,7 @@ def to_conversation(where: str, record: Any, columns: dict[str, str]) -> Convers
     return conversation
 
 
-def _convert(record: Any, mapping: dict[str, str]) -> Conversation:
+def _convert(record: Any, mapping: dict[str, str], folder: Path | None) -> Conversation:
     if isinstance(record, UserError | Dropped):
         raise record
     if isinstance(record, list):
@@ -119,6 +144,7 @@ def _convert(record: Any, mapping: dict[str, str]) -> Conversation:
     if conversation.messages:
         _add_context(conversation, row)
         _refuse_unsupported(conversation, row)
+        read_images(conversation.messages, row.take("images"), folder)
     conversation.category = as_text(row.take("category")).strip() or None
     conversation.label = row.fields["question_id"].value if "question_id" in row.fields else None
     conversation.columns = {part: column.name for part, column in row.used.items()}

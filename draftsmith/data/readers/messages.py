@@ -7,7 +7,18 @@ from typing import Any
 from draftsmith.data.readers.rows import Dropped
 from draftsmith.data.readers.values import as_list, as_object, as_text, decoded, fields_of, first_of, normal_key
 from draftsmith.errors import UserError
-from draftsmith.target.messages import Message, parsed_arguments, refuse_media
+from draftsmith.target.messages import (
+    IMAGE_KEYS,
+    Message,
+    NotText,
+    image_name,
+    is_image,
+    listed,
+    parsed_arguments,
+    refuse_media,
+    with_content,
+    with_parts,
+)
 
 SPEAKER_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -108,17 +119,30 @@ def _read_turn(fields: dict[str, Any]) -> list[Message]:
             elif kind in RESULT_TYPES:
                 results.append(_tool_result(part_fields))
             else:
-                words.append(part)
+                words.append(part_fields if is_image(part_fields) else part)
         content = words
 
     known = SPEAKER_KEYS + CONTENT_KEYS + REASONING_KEYS + CALL_KEYS
-    message: Message = {"role": role, "content": _result_content(content) if role == "tool" else as_text(content)}
+    message: Message = {"role": role, "content": content}
     message |= {key: value for key, value in fields.items() if key not in known}
+    if name := image_name(message):
+        message = _with_images(message, name)
+    else:
+        message = with_content(message, _result_content(content) if role == "tool" else as_text(content))
     if thoughts := as_text([thought for thought in reasoning if thought]):
         message["reasoning_content"] = thoughts
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     return results if results and not message["content"] else [*results, message]
+
+
+def _with_images(message: Message, name: str) -> Message:
+    """They stay as they are written, until `images.read_images` reads them."""
+    if message["role"] != "user":
+        raise NotText(name)
+    beside = [{"image": source} for key in IMAGE_KEYS for source in listed(message.get(key))]
+    parts = [part if is_image(part) else as_text([part]) for part in listed(message["content"])]
+    return with_parts(message, beside + parts)
 
 
 def _typed(part: dict[str, Any]) -> dict[str, Any]:
@@ -127,6 +151,9 @@ def _typed(part: dict[str, Any]) -> dict[str, Any]:
         return {"type": "function_call", **call}
     if result := as_object(first_of(part, ("functionresponse", "function_response"))):
         return {"type": "tool_result", "output": result.get("response"), "call_id": result.get("id"), **result}
+    inline = fields_of(as_object(first_of(part, ("inlinedata", "inline_data"))) or {})
+    if str(first_of(inline, ("mimetype", "mime_type"))).startswith("image/"):
+        return {"type": "image", **part}
     return {"type": "thinking", **part} if part.get("thought") is True else part
 
 

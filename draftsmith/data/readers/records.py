@@ -31,22 +31,26 @@ PASS_ROWS = 100_000
 #: datasets gives rows several times as fast in batches.
 BATCH_ROWS = 256
 
+#: A record, and the folder that its images' paths count from. A hub's data set has none, and so opens no file here.
+Located = tuple[str, Any, Path | None]
 
-def read_records(source: Source, seed: int | None = None) -> Iterator[Record]:
+
+def read_records(source: Source, seed: int | None = None) -> Iterator[Located]:
     """With a `seed`, all of the source's records are shuffled."""
     files = source_files(source)
     if files is None:
         label = f"{source.path!r} as a file or as a hub data set"
         options = {"name": source.subset, "split": source.split or "train", "streaming": source.streaming}
-        return _read_with_datasets(label, str(source.path), seed, **options)
+        return ((*record, None) for record in _read_with_datasets(label, str(source.path), seed, **options))
 
-    def in_order() -> Iterator[Record]:
-        return itertools.chain.from_iterable(_read_file(file, source) for file in files)
+    def in_order() -> Iterator[Located]:
+        for file in files:
+            yield from ((*record, file.parent) for record in _read_file(file, source))
 
     return in_order() if seed is None else _shuffled(in_order, seed)
 
 
-def _shuffled(read: Callable[[], Iterator[Record]], seed: int) -> Iterator[Record]:
+def _shuffled(read: Callable[[], Iterator[Located]], seed: int) -> Iterator[Located]:
     """Each record draws a random rank, and each pass takes those of the next lowest ranks.
 
     So any start of the stream is a fair sample of a sorted file, in bounded memory. Stores number their rows by this
@@ -109,7 +113,10 @@ def _read_with_datasets(label: str, path: str, seed: int | None, **options: Any)
 
     try:
         table = datasets.load_dataset(path, **options)
-        batches = (table if seed is None else table.shuffle(seed=abs(seed))).iter(BATCH_ROWS)
+        table = table if seed is None else table.shuffle(seed=abs(seed))
+        if "Image(" in str(table.features):  # datasets would open or fetch whatever path a row has
+            table = (table.to_iterable_dataset() if isinstance(table, datasets.Dataset) else table).decode(False)
+        batches = table.iter(BATCH_ROWS)
         rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
         for number, row in enumerate(rows, 1):
             yield f"{label}, {'row' if seed is None else 'shuffled row'} {number}", functools.partial(from_arrow, row)

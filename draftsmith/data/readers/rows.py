@@ -14,7 +14,10 @@ is a UserError, which says why in a clause.
 
 # Bounds the memory that one row can take, so that a file without line ends is never read whole.
 MAX_ROW_CHARACTERS = 2**20
-TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it"
+BYTES_PER_CHARACTER = 32
+TOO_LARGE = (
+    f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it, or give its images as files"
+)
 TOO_DEEP = "the row's lists or objects are nested too deeply. Flatten or remove the row"
 
 
@@ -30,9 +33,16 @@ class Dropped(Exception):
 def within_limits(row: object) -> Any:
     """A row that is already a Python object, or the error if it is too large."""
     try:
-        return UserError(TOO_LARGE) if len(str(row)) > MAX_ROW_CHARACTERS else row
+        return UserError(TOO_LARGE) if _size(row) > MAX_ROW_CHARACTERS else row
     except RecursionError:
         return UserError(TOO_DEEP)
+
+
+def _size(value: object) -> int:
+    """About its length as JSON. Bytes are images as a rule, and count for less."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.items() if isinstance(value, dict) else value)) + 1
+    return len(value) // BYTES_PER_CHARACTER if isinstance(value, bytes) else len(str(value))
 
 
 def from_arrow(row: dict[str, Any]) -> Any:

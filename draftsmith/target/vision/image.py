@@ -5,7 +5,6 @@ import functools
 import hashlib
 import io
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,16 +30,14 @@ class BadImage(UserError):
     """An image that is missing, broken or too large."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Image:
     """One that could not be read has a `fault`, which is raised only if a model is to see it."""
 
-    data: bytes = b""
-    #: Its path as it was written, if it came from a file.
-    path: str | None = None
-    fault: str | None = None
-    #: What it was read from.
-    source: Any = None
+    def __init__(self, data: bytes = b"", path: str | None = None, fault: str | None = None) -> None:
+        self.data = data
+        #: As it was written, if it came from a file.
+        self.path = path
+        self.fault = fault
 
     @functools.cached_property
     def digest(self) -> str:
@@ -48,7 +45,7 @@ class Image:
 
     def __repr__(self) -> str:
         """Hashes of rows and questions are taken from this."""
-        return f"Image({self.fault or self.digest})"
+        return f"Image({(self.path, self.fault) if self.fault else self.digest})"
 
     def error(self, fault: str) -> BadImage:
         return BadImage(f"The image {self.path[-LONGEST_NAME:]!a} {fault}." if self.path else f"An image {fault}.")
@@ -110,10 +107,10 @@ def read_image(part: Any, folder: Path | None) -> Image:
         if len(data) > MOST_BYTES:
             raise BadImage(f"has over {MOST_BYTES // 2**20} MiB. Scale it down")
     except BadImage as error:
-        return Image(path=path, fault=str(error), source=source)
+        return Image(path=path, fault=str(error))
     except (OSError, ValueError) as error:
-        return Image(path=path, fault=f"cannot be read ({first_line(error)}). Replace it", source=source)
-    return Image(data, path, source=source)
+        return Image(path=path, fault=f"cannot be read ({first_line(error)}). Replace it")
+    return Image(data, path)
 
 
 def _read_file(path: str, folder: Path | None) -> bytes:

@@ -66,23 +66,24 @@ class ImageProcessor:
         """What a chat template writes for an image."""
         return str(self.processor.image_token)
 
-    def inputs(self, image: Image) -> dict[str, Tensor]:
-        """The tokens and the pixels of one image."""
+    def inputs(self, images: list[Image]) -> dict[str, Tensor]:
+        """The tokens and the pixels of these images."""
         processor = self.processor
         for name in self.arguments:
             require_choice(
                 "target.processor_args: the key", name, processor.image_processor.valid_kwargs.__annotations__
             )
-        picture = image.decode()
+        pictures = [image.decode() for image in images]
+        text = self.placeholder * len(images)
         options = {"images_kwargs": dict(self.arguments), "text_kwargs": {"add_special_tokens": False}}
         try:
-            return dict(processor(images=[[picture]], text=[self.placeholder], return_tensors="pt", **options))
+            return dict(processor(images=[pictures], text=[text], return_tensors="pt", **options))
         except Exception as error:  # such as Qwen's, for an image that is far longer than wide
-            raise image.error(f"is refused by the model's processor ({first_line(error)})") from error
+            raise images[0].error(f"is refused by the model's processor ({first_line(error)})") from error
 
     def expansion(self, image: Image) -> Expansion:
         if image not in self._expansions:
-            inputs = self.inputs(image)
+            inputs = self.inputs([image])
             tokens = inputs["input_ids"][0].tolist()
             grid = inputs.get("image_grid_thw")  # [1, 3]: the patches in time, height and width
             grid_width = 0 if grid is None else int(grid[0, 2]) // self.config.vision_config.spatial_merge_size

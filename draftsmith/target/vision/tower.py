@@ -24,9 +24,21 @@ class VisionTower:
         """`[tokens, width]`. As in vLLM, what Qwen3-VL adds after its first layers (DeepStack) follows in each row."""
         model = self.load()
         weight = next(model.get_encoder("image").parameters())
-        inputs = self.processor.inputs(image)
+        inputs = self.processor.inputs([image])
         pixels = {name: inputs[name].to(weight.device) for name in TOWER_INPUTS if name in inputs}
         output = model.base_model.get_image_features(**pixels, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or [])]
         # Each is a tensor or a list of them, with rows or with rows for each tile.
         return torch.cat([torch.vstack(list(level)).flatten(0, -2) for level in levels], dim=1)
+
+    def for_generate(
+        self, model: PreTrainedModel, input_ids: Tensor, images: list[Image]
+    ) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+        """The model with its tower, and what transformers' `generate` needs beside `input_ids`."""
+        if not hasattr(model.base_model, "get_image_features"):
+            text, model = model, self.load()
+            model.base_model.language_model, model.lm_head = text.get_decoder(), text.lm_head
+        inputs = self.processor.inputs(images)
+        is_image = (input_ids == model.config.image_token_id).long()
+        types = {name: is_image for name in inputs if name.endswith("token_type_ids")}
+        return model, types | {name: inputs[name].to(input_ids.device) for name in TOWER_INPUTS if name in inputs}
