@@ -114,7 +114,7 @@ def read_images(folder: Path, entry: Entry) -> Spans:
         images = {span.digest: Image(shard.get_tensor(span.digest).numpy().tobytes()) for span in entry.images}
         if any(image.digest != digest for digest, image in images.items()):
             raise ValueError("an image's checksum differs")
-    return {start: ImageSpan(images[digest], *fields) for start, digest, _, *fields in entry.images}
+    return {span.start: ImageSpan(images[span.digest], *span[3:]) for span in entry.images}
 
 
 def read_spans(folder: Path, entries: Iterable[Entry], signals: tuple[str, ...]) -> Iterator[list[np.ndarray]]:

@@ -79,8 +79,8 @@ def read_questions(
             if isinstance(row, Dropped):
                 raise row
             check_images(row, chat)
-        except Dropped as reason:
-            dropped[str(reason)] += 1
+        except Dropped as error:
+            dropped[str(error)] += 1
             continue
         if config.engine and images_of(row.messages):
             raise UserError(f"{row.where} has an image, and an engine is sent only tokens. Leave out eval.engine.")

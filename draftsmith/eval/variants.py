@@ -136,7 +136,8 @@ class TransformersVariant(Variant):
         input_ids = torch.tensor([prompt], device=target.device)
         stopwatch = _Stopwatch(target.device)
         torch.manual_seed(seed)
-        model, pixels = target.model, {}
+        model = target.model
+        pixels: dict[str, Tensor] = {}
         if (images := images_in(prompt)) and (tower := target.backend.vision_tower):
             if "assistant_model" in self.options:
                 raise UserError("transformers' assistant cannot be given images. Take it out of eval.baselines.")

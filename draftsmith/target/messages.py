@@ -88,7 +88,8 @@ def parts_of(message: Message, folder: Path | None) -> list[str | Image]:
     content = message.get("content")
     if isinstance(content, str) and content.count(IMAGE_MARK) == len(beside):
         first, *texts = content.split(IMAGE_MARK)
-        return [part for part in (first, *itertools.chain(*zip(beside, texts, strict=True))) if part]
+        parts: list[Any] = [first, *itertools.chain(*zip(beside, texts, strict=True))]
+        return [part for part in parts if part]
     return [*beside, *(read_image(part, folder) if is_image(part) else part_text(part) for part in listed(content))]
 
 

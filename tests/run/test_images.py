@@ -133,7 +133,7 @@ def test_a_head_learns_from_pictures_and_is_evaluated_on_others(model, cli, tmp_
     words = [f"output_dir={tmp_path / 'run'}", "tree.nodes=4"]
     settings = dict(word.split("=") for word in PINNED) | {"data.max_new_tokens": 8, "train.max_steps": 2}
     run = draftsmith.Run(tmp_path / "run", model.folder, settings=settings | {"train.batch_tokens": 128})
-    run.make_data([{"prompt": "What?", "image": picture(seed)} for seed in range(4)])
+    run.make_data([{"prompt": "What?", "image": image} for image in (picture(0), picture(1), encoded(picture(3)))])
     run.train()
 
     # The same words are new with another picture.

@@ -7,7 +7,7 @@ from draftsmith.data.readers.rows import Dropped
 from draftsmith.data.readers.values import decoded
 from draftsmith.files import atomic
 from draftsmith.target.messages import IMAGE_MARK, Message, listed
-from draftsmith.target.vision.image import Image, read_image, source_in
+from draftsmith.target.vision.image import Image, is_picture, read_image, source_in
 
 #: Where a text has the next image of the column.
 IMAGE_TAG = "<image>"
@@ -41,7 +41,7 @@ def with_image_files(value: Any, images: list[Image], folder: Path) -> Any:
     if isinstance(value, list | tuple):
         return [with_image_files(item, images, folder) for item in value]
     is_path = isinstance(value, str | Path) and any(image.path == str(value) for image in images)
-    if not is_path and not isinstance(value, bytes) and not hasattr(value, "getexif"):
+    if not is_path and not isinstance(value, bytes) and not is_picture(value):
         return value
     image = read_image(value, Path())
     if image.fault or all(image.digest != one.digest for one in images):

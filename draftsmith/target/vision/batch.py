@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.ops.batch import ForwardBatch, ancestors_of
+from draftsmith.ops.batch import ForwardBatch, Integers, ancestors_of
 from draftsmith.target.backends.base import Backend
 from draftsmith.target.vision.spans import ImageSpan, Spans
 
@@ -50,7 +50,7 @@ class ImageInputs:
                     sees_ahead[rows] = inside[-1] - inside
 
         if shifts.any():
-            positions = _positions_in_text(batch)[:, None] + torch.from_numpy(shifts)
+            positions = torch.from_numpy(_positions_in_text(batch)[:, None] + shifts)
             batch = replace(batch, positions=positions if pieces else positions[:, 0].contiguous())
         if sees_ahead.any():
             batch = replace(batch, sees_ahead=torch.from_numpy(sees_ahead))
@@ -77,13 +77,13 @@ class ImageInputs:
         return self.cache[key][span.first : span.first + span.length]
 
 
-def _positions_in_text(batch: ForwardBatch) -> Tensor:
+def _positions_in_text(batch: ForwardBatch) -> Integers:
     """`[rows]`: its column, or for a node the tree's start and then its depth."""
     layout = batch.layout
-    positions = torch.tensor(layout.columns)
+    positions = layout.columns.copy()
     if batch.parents is not None:
-        depths = ancestors_of(batch.parents.cpu()).sum(2) - 1  # [sequences, nodes]
+        depths = ancestors_of(batch.parents.cpu()).sum(2).numpy() - 1  # [sequences, nodes]
         is_node = np.arange(depths.shape[1]) < layout.tree_sizes[:, None]
         is_in_tree = layout.tree_sizes[layout.row_sequences] > 0
-        positions[is_in_tree] = (torch.from_numpy(layout.starts)[:, None] + depths)[is_node]
+        positions[is_in_tree] = (layout.starts[:, None] + depths)[is_node]
     return positions

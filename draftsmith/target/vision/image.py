@@ -92,18 +92,29 @@ def source_in(part: Any) -> Any:
     return part
 
 
+def is_picture(value: object) -> bool:
+    """Whether it is an image of Pillow's."""
+    return hasattr(value, "getexif")
+
+
 def read_image(part: Any, folder: Path | None) -> Image:
     """A path counts from `folder`. With none, no file is opened."""
     source = source_in(part)
     if isinstance(source, Image):
         return source
+    if is_picture(source):
+        file = io.BytesIO()
+        source.convert("RGB").save(file, "PNG", compress_level=1, exif=source.getexif())
+        return Image(file.getvalue())
     is_encoded = isinstance(source, str) and bool(DATA_URL.match(source) or BASE64.fullmatch(source))
     path = str(source) if isinstance(source, str | Path) and not is_encoded else None
     try:
         if is_encoded:
             data = base64.b64decode(source.rpartition(",")[2])
         else:
-            data = _bytes_of(source) if path is None else _read_file(path, folder)
+            data = source if path is None else _read_file(path, folder)
+        if not isinstance(data, bytes):
+            raise BadImage("is missing. Give it as a data: URL, a path, bytes or a PIL image")
         if len(data) > MOST_BYTES:
             raise BadImage(f"has over {MOST_BYTES // 2**20} MiB. Scale it down")
     except BadImage as error:
@@ -123,13 +134,3 @@ def _read_file(path: str, folder: Path | None) -> bytes:
         raise BadImage(f"is no file in {folder.absolute()}. Correct its path")
     with file.open("rb") as handle:
         return handle.read(MOST_BYTES + 1)
-
-
-def _bytes_of(source: Any) -> bytes:
-    if isinstance(source, bytes):
-        return source
-    if not hasattr(source, "getexif"):
-        raise BadImage("is missing. Give it as a data: URL, a path, bytes or a PIL image")
-    file = io.BytesIO()
-    source.convert("RGB").save(file, "PNG", compress_level=1, exif=source.getexif())
-    return file.getvalue()
