@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[float, str], None]]:
+def progress(title: str, start: float = 0.0) -> Iterator[Callable[[float, str], None]]:
     """Yield `show(share done, note)`. Without a terminal it logs a line at every tenth."""
     is_main_process = os.environ.get("RANK", "0") == "0"
     drawn = console.is_terminal and is_main_process
@@ -39,8 +39,8 @@ def progress(title: str) -> Iterator[Callable[[float, str], None]]:
         speed_estimate_period=PACE_WINDOW_SECONDS,
     )
     with bar:
-        task = bar.add_task(title, total=1.0, note="")
-        logged_tenths = 0
+        task = bar.add_task(title, total=1.0, completed=start, note="")
+        logged_tenths = int(start * 10)
 
         def show(done: float, note: str) -> None:
             nonlocal logged_tenths

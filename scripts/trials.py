@@ -3,8 +3,11 @@
 The validation prompts and documents are model-written, about things that do not exist, and in no benchmark.
 """
 
+import itertools
 import json
 import shlex
+import shutil
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -13,12 +16,12 @@ from common import VALIDATION_PROMPTS
 from draftsmith import Run
 from draftsmith.conf.values import from_command_line
 from draftsmith.data.features import FeatureSource
-from draftsmith.data.store import Store
+from draftsmith.data.store import FROZEN, Store
 from draftsmith.files import digest, read_json, write_json
 from draftsmith.heads.folder import load_head
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.head_runtime import HeadRuntime
-from draftsmith.train.best_head import CHAIN, TREE, acceptance_length
+from draftsmith.train.best_head import CHAIN, acceptance_length
 from draftsmith.train.dataset import TrainingData
 
 TOKENS = 128
@@ -66,6 +69,24 @@ def long_prompts() -> list[list[dict]]:
     return conversations
 
 
+def first_shards(store: Path, tokens: int, folder: Path) -> Path:
+    """A store in `folder` that links to as many of `store`'s shards as come closest to `tokens` supervised tokens."""
+    if not Store.exists(folder):
+        whole = Store(store)
+        sizes: Counter[str] = Counter()
+        for entry in whole.entries:
+            sizes[entry.shard] += entry.supervised_tokens
+        totals = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+        shards = [shard for shard, total in totals.items() if total - sizes[shard] / 2 <= tokens]
+        folder.mkdir(parents=True)
+        for name in [FROZEN, *shards]:
+            (folder / name).symlink_to(store.resolve() / name)
+        whole.manifest.write(folder)
+        part = Store(folder)
+        part.update_manifest(finished=part.counts() | {"rows_asked": len(part.rows_done)})
+    return folder
+
+
 class Trials:
     """Trains variants on one store. A finished trial is read back from `out`, so an experiment can be extended."""
 
@@ -76,18 +97,21 @@ class Trials:
         self.short = Answers(out / "validation", spec.model, short_prompts(), layers)
         self.long = Answers(out / "validation", spec.model, long_prompts(), layers)
 
-    def score(self, variant: str, budget: str, seed: int = 0) -> dict:
-        """The head alone after training with the `key=value` words in `variant`, and the steps that it took."""
-        words = [f"data.store={self.store}", f"budget={budget}", f"seed={seed}", *shlex.split(variant)]
+    def score(self, variant: str, seed: int = 0) -> dict:
+        """The head alone after training with the `key=value` words in `variant`, and what that took."""
+        words = [f"data.store={self.store}", f"seed={seed}", *shlex.split(variant)]
         folder = self.out / digest(words)
         result = folder / "score.json"
         if not result.exists():
-            trained = Run(folder, settings=from_command_line(["train.evaluations=1", *words])).train()
+            lines: list[dict] = []
+            run = Run(folder, settings=from_command_line(["train.evaluations=1", "train.save_every=1000000", *words]))
+            head = run.train(on_step=lines.append).head
             scores = {
-                "steps": trained.steps,
-                "chain": self.short.acceptance(trained.head, CHAIN),
-                "long_chain": self.long.acceptance(trained.head, CHAIN),
-                "tree": self.short.acceptance(trained.head, TREE),
+                "steps": lines[-1]["step"],
+                "seconds": lines[-1]["seconds"],
+                "chain": self.short.acceptance(head, CHAIN),
+                "long_chain": self.long.acceptance(head, CHAIN),
             }
             write_json(result, scores)
+            shutil.rmtree(folder / "checkpoints")
         return read_json(result)

@@ -7,9 +7,9 @@ costs a real GPU its time: the host's waits, transfers and graph captures. It ca
 import collections
 import contextlib
 import traceback
-import types
 
 import torch
+from torch.nn.attention.flex_attention import AuxOutput
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -190,7 +190,7 @@ def dense_flex_attention(queries, keys, values, block_mask, enable_gqa, return_a
     rows, columns = (torch.arange(part.shape[2], device=part.device) for part in (queries, keys))
     scores = (queries @ keys.mT).float() * queries.shape[-1] ** -0.5
     scores = scores.masked_fill(~block_mask.mask_mod(0, 0, rows[:, None], columns), -torch.inf)
-    return scores.softmax(-1).to(values.dtype) @ values, types.SimpleNamespace(lse=scores.logsumexp(-1))
+    return scores.softmax(-1).to(values.dtype) @ values, AuxOutput(lse=scores.logsumexp(-1))
 
 
 @contextlib.contextmanager

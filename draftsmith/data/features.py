@@ -1,11 +1,11 @@
 """Where training gets the target's hidden states and likeliest tokens from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from draftsmith.data.document import Document
 from draftsmith.data.extraction import Extractor
 from draftsmith.data.shards import Entry
-from draftsmith.data.store import Store
+from draftsmith.data.store import Store, TokenStats
 from draftsmith.data.vllm_features import VllmExtractor
 from draftsmith.errors import UserError
 from draftsmith.target.info import TargetInfo
@@ -33,6 +33,9 @@ class FeatureSource:
     def fetch(self, entries: list[Entry]) -> list[Document]:
         documents = [self.store.read(entry) for entry in entries]
         return self.extractor.extract(documents) if self.extractor else documents
+
+    def token_stats(self, entries: list[Entry]) -> Iterator[TokenStats]:
+        return self.store.token_stats(entries)
 
 
 def open_features(store: Store, taps: tuple[int, ...], load_target: Callable[[], Target]) -> FeatureSource:

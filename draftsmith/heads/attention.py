@@ -91,7 +91,7 @@ def attend_in_pieces(
 ) -> list[Tensor]:
     """`attend` for a few rows at a time, so that a long document's scores fit in memory."""
     rows, slots, heads, _ = queries.shape
-    scores_per_row = slots * heads * memory.shape[2]
+    scores_per_row = max(1, slots * heads * memory.shape[2])
     rows_per_piece = max(1, PIECE_SCORES // scores_per_row)
     recompute = torch.is_grad_enabled() and rows * scores_per_row > KEPT_SCORES
     pieces = []

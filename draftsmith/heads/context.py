@@ -30,9 +30,15 @@ class Context:
 
 
 class PackedContext(Context):
-    """For training. Documents of `lengths` positions lie end to end in memory, and `rows` of the rows are in each."""
+    """For training. Documents of `lengths` positions lie end to end in memory, and `rows` of the rows are in each.
 
-    def __init__(self, memory: Memory, positions: Tensor, lengths: list[int], rows: list[int]) -> None:
+    `starts` says the same as a tensor, for the fused kernel: where in memory each row's document starts.
+    """
+
+    def __init__(
+        self, memory: Memory, positions: Tensor, lengths: list[int], rows: list[int], starts: Tensor | None = None
+    ) -> None:
+        self.starts = starts
         self.memory = memory
         self.positions = positions
         self.pack = Pack(positions, lengths, rows)
@@ -42,8 +48,8 @@ class PackedContext(Context):
 
     def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
         memory = self.memory[layer]
-        if mask is None and flex.suits(queries, memory):
-            return flex.attend_pack(flex.compiled_kernel(), queries, memory, self.pack, own)
+        if self.starts is not None and (kernel := flex.kernel_for(queries, memory)):
+            return flex.attend_pack(kernel, queries, memory, self.starts, self.positions, own, mask)
         return attend_by_document(queries, memory, self.pack, own, mask)
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from draftsmith.fallback import passes
-from draftsmith.heads.attention import Pack, attend_by_document
-from draftsmith.transfers import to_device
+from draftsmith.heads.attention import Pack, SlotMask, attend_by_document
 
 #: `flex_attention`, compiled or not.
 Kernel = Callable[..., Any]
@@ -27,13 +26,15 @@ def compiled_kernel() -> Kernel:
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
-def suits(queries: Tensor, memory: Tensor) -> bool:
-    """Whether to use the fused kernel. Validation and small packs are not worth compiling for."""
+def kernel_for(queries: Tensor, memory: Tensor) -> Kernel | None:
+    """The fused kernel, if it is to be used. Validation and small packs are not worth compiling for."""
+    if torch.compiler.is_compiling():
+        return flex_attention
     rows, _, heads, size = queries.shape
     _, kv_heads, length, _ = memory.shape
     if not memory.is_cuda or not torch.is_grad_enabled() or min(length, rows) <= BLOCK:
-        return False
-    return _passes_self_check(memory.device, memory.dtype, heads, size, kv_heads)
+        return None
+    return compiled_kernel() if _passes_self_check(memory.device, memory.dtype, heads, size, kv_heads) else None
 
 
 def interval_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
@@ -41,7 +42,7 @@ def interval_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
     key_blocks = torch.arange(keys // BLOCK, device=first.device)
     lowest = first.view(-1, BLOCK).amin(1) // BLOCK  # [row blocks]
     highest = last.view(-1, BLOCK).amax(1) // BLOCK
-    visited_count = highest - lowest + 1
+    visited_count = (highest - lowest + 1).clamp_min(0)
     # Each block of rows lists all key blocks, starting from its lowest. Only the first `visited_count` are read.
     visited = (lowest[:, None] + key_blocks) % len(key_blocks)  # [row blocks, key blocks]
     return BlockMask.from_kv_blocks(
@@ -53,7 +54,9 @@ def interval_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
     )
 
 
-def _attend_to_memory(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
+def _attend_to_memory(
+    kernel: Kernel, queries: Tensor, memory: Tensor, starts: Tensor, positions: Tensor, window: int | None
+) -> tuple[Tensor, Tensor]:
     """The mixed values `[rows, slots, kv_heads, group, size]`, and the log-sum-exp of their scores `[..., 1]`."""
     rows, slots, heads, _ = queries.shape
     _, kv_heads, length, _ = memory.shape
@@ -65,12 +68,13 @@ def _attend_to_memory(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pac
     flat_queries = F.pad(flat_queries, (0, 0, 0, query_padding)).to(memory.dtype).contiguous()
     keys, values = (F.pad(part, (0, 0, 0, key_padding)).contiguous() for part in memory)  # [kv_heads, keys, size]
 
-    document_starts = torch.tensor([0, *pack.lengths[:-1]]).cumsum(0)
-    first = to_device(document_starts.repeat_interleave(torch.tensor(pack.rows)), memory.device)  # [rows]
-    last = first + pack.positions
-    # Padding repeats the last row's interval, so that it sees something and adds no blocks.
-    row_of_query = (torch.arange(query_count + query_padding, device=queries.device) // slots).clamp_max(rows - 1)
-    mask = interval_mask(first[row_of_query], last[row_of_query], keys.shape[1])
+    # Padding repeats the last query's interval, so that it sees something and adds no blocks.
+    query = torch.arange(query_count + query_padding, device=queries.device).clamp_max(query_count - 1)
+    first = starts[query // slots]
+    last = first + positions[query // slots]
+    if window:  # Slot s stands at `last + 1 + s`.
+        first = torch.maximum(first, last + 2 + query % slots - window)
+    mask = interval_mask(first, last, keys.shape[1])
 
     with torch.autocast(queries.device.type, enabled=False):
         mixed, extras = kernel(
@@ -89,31 +93,46 @@ def _attend_to_memory(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pac
     return by_row(mixed), by_row(extras.lse)
 
 
-def attend_pack(kernel: Kernel, queries: Tensor, memory: Tensor, pack: Pack, own: Tensor | None) -> Tensor:
+def attend_pack(
+    kernel: Kernel,
+    queries: Tensor,
+    memory: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    own: Tensor | None,
+    mask: SlotMask | None = None,
+) -> Tensor:
     """What `attend_by_document` computes, in one call of the kernel."""
-    from_memory, memory_score = _attend_to_memory(kernel, queries, memory, pack)
+    window = mask.window if mask else None
+    from_memory, memory_score = _attend_to_memory(kernel, queries, memory, starts, positions, window)
     if own is None:
         return from_memory.flatten(2)
     # The memory takes part in the softmax over a row's own keys as one more key, whose score is its log-sum-exp.
     # The letters are r: rows, s: slots, k: kv_heads, g: group, n: own keys, d: size.
     grouped = queries.unflatten(2, (memory.shape[1], -1))
     own_scores = torch.einsum("rskgd,rnkd->rskgn", grouped, own[:, 0]) * queries.shape[-1] ** -0.5
+    if mask and mask.causal:
+        later = own.new_ones((queries.shape[1], own.shape[2]), dtype=torch.bool).triu(1)  # [slots, own keys]
+        own_scores = own_scores.masked_fill(later[:, None, None], -torch.inf)
     weights = torch.cat([memory_score, own_scores.to(memory_score.dtype)], dim=-1).softmax(-1).to(memory.dtype)
     mixed = weights[..., :1] * from_memory + torch.einsum("rskgn,rnkd->rskgd", weights[..., 1:], own[:, 1])
     return mixed.flatten(2)
 
 
-def flex_error(kernel: Kernel, like: Tensor, heads: int, size: int, kv_heads: int) -> float:
+def flex_error(
+    kernel: Kernel, like: Tensor, heads: int, size: int, kv_heads: int, mask: SlotMask | None = None
+) -> float:
     """How far flex attention is from attention by document, in its result and in any gradients that `like` asks for."""
     # Two documents that end inside blocks. The first has a row at every other position.
     positions = torch.cat([torch.arange(0, 300, 2), torch.arange(200)])
     pack = Pack(positions.to(like.device), lengths=[300, 200], rows=[150, 200])
+    starts = torch.tensor([0] * 150 + [300] * 200).to(like.device)
     rng = torch.Generator().manual_seed(0)
 
     def random_input(*shape: int) -> Tensor:
         return torch.randn(shape, generator=rng).to(like).requires_grad_(like.requires_grad)
 
-    queries = random_input(sum(pack.rows), 1, heads, size)
+    queries = random_input(sum(pack.rows), 2 if mask else 1, heads, size)
     memory = random_input(2, kv_heads, sum(pack.lengths), size)
     own = random_input(sum(pack.rows), 2, 2, kv_heads, size)
 
@@ -123,8 +142,8 @@ def flex_error(kernel: Kernel, like: Tensor, heads: int, size: int, kv_heads: in
             results += torch.autograd.grad(mixed.float().square().sum(), [queries, memory, own])
         return [result.detach().float() for result in results]
 
-    fused = with_gradients(attend_pack(kernel, queries, memory, pack, own))
-    plain = with_gradients(attend_by_document(queries, memory, pack, own))
+    fused = with_gradients(attend_pack(kernel, queries, memory, starts, pack.positions, own, mask))
+    plain = with_gradients(attend_by_document(queries, memory, pack, own, mask))
     errors = [(found - expected).norm() / expected.norm() for found, expected in zip(fused, plain, strict=True)]
     return float(torch.stack(errors).max())
 

@@ -28,7 +28,7 @@ from draftsmith.train.plan import Progress, Schedule, TrainingPlan, choose_preci
 from draftsmith.train.trainer import Start
 
 #: `train.*` settings that change how training runs, but not what it arrives at.
-INCIDENTAL = ("save_every", "accumulation", "fsdp")
+INCIDENTAL = ("save_every", "accumulation", "fsdp", "compile")
 #: These name a head or a model, which may have been moved since.
 COMPARED_APART = ("train.init_from", "train.proxy")
 

@@ -4,17 +4,24 @@ A draft starts at position t from the target's features there and from token t +
 from 0, it reads token t + 1 + d and predicts token t + 2 + d, its label.
 """
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.data.document import Document
 from draftsmith.data.shards import Entry
 from draftsmith.target.signals import TargetSignals
-from draftsmith.transfers import to_device
+from draftsmith.transfers import pinned_for, to_device
+
+#: For each process, its documents in one step.
+Shares = list[list[Entry]]
+#: A fixed shape has room for this share of the batches.
+FITTING_SHARE = 0.97
 
 
 @dataclass
@@ -27,22 +34,24 @@ class Level:
     """`[drafts]`: the index of each in the level before, or at depth 0 in the batch."""
     counts: list[int]
     """How many lie in each document."""
-    weight: float
-    """The factor on their loss. It is 0 for a stand-in, which keeps every process running the same layers."""
+    weights: Tensor
+    """`[drafts]`: the factor on each one's loss. It is 0 for padding, which repeats the last draft."""
 
 
 @dataclass
 class Batch:
-    """Documents end to end, without padding. There is one row for each position but a document's last."""
+    """Documents end to end, with one row for each position but a document's last. Padding is one more document."""
 
     lengths: list[int]
     """The rows of each document."""
     positions: Tensor
     """`[rows]`: each row's position in its document."""
+    starts: Tensor
+    """`[rows]`: the row at which its document starts."""
     roots: Tensor
     """`[rows]`: the token after that position, which the teacher there predicts."""
     features: Tensor
-    """`[rows, taps, width]`: the head's input, in float32."""
+    """`[rows, taps, width]`: the head's input."""
     final: Tensor
     """`[rows, width]`: the target's final hidden state, without noise."""
     teacher_ids: Tensor
@@ -107,13 +116,26 @@ class Collator:
     """Uniform noise of up to this size is added to the head's input."""
     final_column: int = -1
     """The index of the final state in the documents' features."""
+    multiple: int = 1
+    """The rows, and each level's drafts, are padded to a multiple of this."""
+    shape: list[int] | None = None
+    """The rows and each level's drafts of every batch that fits in so many."""
+
+    def fix_shape(self, packs: list[list[Entry]]) -> None:
+        """Choose the `shape` that nearly all packs like these fit in."""
+        sizes = [[sum(one.length - 1 for one in pack), sum(one.supervised_tokens for one in pack)] for pack in packs]
+        rows, tokens = torch.tensor(sizes).double().quantile(FITTING_SHARE, dim=0).tolist()
+        chances = [self.anchor_share * self.depth_keep**depth for depth in range(self.depth)]
+        # Each draft is drawn by itself, so a level's size is binomial. It gets two standard deviations of room.
+        drafts = [tokens * chance + 2 * math.sqrt(tokens * chance * max(0, 1 - chance)) for chance in chances]
+        self.shape = [self._rounded(size) for size in (rows, *drafts)]
 
     def pack(self, documents: list[Document], seed: str = "", weight: float = 1.0) -> Batch:
         """A document's random draws depend on `seed` and on itself, not on the process or pack it falls in.
 
         `weight` scales the loss of the whole pack. A process that has no documents of its own packs one at weight 0.
         """
-        taps = to_device(torch.tensor(self.taps), self.device)
+        taps = self._send(torch.tensor(self.taps))
         signals = []
         depths = []
         inputs = []
@@ -126,19 +148,42 @@ class Collator:
             depths.append(self._draw_depths(document, rng))
             inputs.append(self._add_noise(on_device.features.index_select(1, taps), rng))
 
+        row_depths = torch.cat(depths)
+        needed = [len(row_depths), *(int((row_depths > depth).sum()) for depth in range(self.depth))]
+        rows, *drafts = self._padded_sizes(needed)
+        padding = rows - len(row_depths)
         lengths = [len(document.tokens) - 1 for document in documents]
-        positions = torch.cat([torch.arange(length) for length in lengths])
+        positions = F.pad(torch.cat([torch.arange(length) for length in lengths]), (0, padding))
+        lengths.append(padding)
+        document_of_row = torch.repeat_interleave(torch.tensor(lengths))
         roots = torch.tensor([token for document in documents for token in document.tokens[1:]])
+
+        def joined(parts: list[Tensor]) -> Tensor:
+            return torch.cat([*parts, parts[0].new_zeros(padding, *parts[0].shape[1:])])
+
         return Batch(
             lengths=lengths,
-            positions=to_device(positions, self.device),
-            roots=to_device(roots, self.device),
-            features=torch.cat(inputs).float(),
-            final=torch.cat([one.features[:, self.final_column] for one in signals]),
-            teacher_ids=torch.cat([one.teacher_ids for one in signals]).long(),
-            teacher_logprobs=torch.cat([one.teacher_logprobs for one in signals]).float(),
-            levels=self._levels(torch.cat(depths), lengths, weight),
+            positions=self._send(positions),
+            starts=self._send(torch.tensor([0, *lengths]).cumsum(0)[document_of_row]),
+            roots=self._send(joined([roots])),
+            features=joined(inputs),
+            final=joined([one.features[:, self.final_column] for one in signals]),
+            teacher_ids=joined([one.teacher_ids for one in signals]).long(),
+            teacher_logprobs=joined([one.teacher_logprobs for one in signals]).float(),
+            levels=list(self._levels(row_depths, drafts, document_of_row, len(lengths), weight)),
         )
+
+    def _padded_sizes(self, needed: list[int]) -> list[int]:
+        if self.shape and all(size <= room for size, room in zip(needed, self.shape, strict=True)):
+            return self.shape
+        return [self._rounded(size) for size in needed]
+
+    def _rounded(self, size: float) -> int:
+        """No level is empty, which keeps every process running the same layers."""
+        return max(1, math.ceil(size / self.multiple)) * self.multiple
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        return to_device(pinned_for(tensor, self.device), self.device)
 
     def _draw_depths(self, document: Document, rng: torch.Generator) -> Tensor:
         """For each row of the document, how many depths of its draft are trained."""
@@ -152,24 +197,22 @@ class Collator:
         if not self.noise:
             return features
         uniform = 2 * torch.rand(features.shape, generator=rng) - 1
-        return features + to_device(uniform, self.device) * self.noise
+        return features + self._send(uniform) * self.noise
 
-    def _levels(self, depths: Tensor, lengths: list[int], weight: float) -> list[Level]:
+    def _levels(
+        self, depths: Tensor, sizes: list[int], document_of_row: Tensor, documents: int, weight: float
+    ) -> Iterator[Level]:
         """Thin out the drafts depth by depth. `depths` says how many each row of the batch is trained for."""
-        document_of_row = torch.repeat_interleave(torch.tensor(lengths))
         rows = torch.arange(len(depths))
-        levels = []
-        for depth in range(self.depth):
-            kept = (depths[rows] > depth).nonzero()[:, 0]
-            level_weight = weight
-            if len(kept) == 0:
-                # No draft gets this far, so the first stands in.
-                kept = torch.zeros(1, dtype=torch.long)
-                level_weight = 0.0
+        count = len(rows)
+        for depth, size in enumerate(sizes):
+            kept = (depths[rows[:count]] > depth).nonzero()[:, 0]
+            count = len(kept)
+            kept = F.pad(kept, (0, size - count), value=int(kept[-1]) if count else 0)
             rows = rows[kept]
-            counts = document_of_row[rows].bincount(minlength=len(lengths)).tolist()
-            levels.append(Level(to_device(rows, self.device), to_device(kept, self.device), counts, level_weight))
-        return levels
+            counts = document_of_row[rows].bincount(minlength=documents).tolist()
+            weights = weight * (torch.arange(size) < count).float()
+            yield Level(self._send(rows), self._send(kept), counts, self._send(weights))
 
 
 def _document_rng(seed: str, document: Document) -> torch.Generator:

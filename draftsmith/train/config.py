@@ -37,12 +37,16 @@ class LossConfig:
     """Each depth's weight, relative to the one before."""
     depth_weights: list[float] | None = None
     """Weights by depth, in place of `depth_decay`. The last repeats."""
+    survival: float = 0.0
+    """How far a draft's weight follows the chance that its earlier tokens are accepted, from 0 to 1."""
 
     def __post_init__(self) -> None:
         require_at_least(0, _keyed("train.loss", self, *LOSS_TERMS, "confidence", "lk_eta"))
         require_at_most(MOST_FACTOR, _keyed("train.loss", self, *LOSS_TERMS, "confidence", "lk_eta", "temperature"))
         require_at_least(0.01, _keyed("train.loss", self, "temperature", "depth_decay"))
         require_at_most(MOST_DEPTH_DECAY, _keyed("train.loss", self, "depth_decay"))
+        require_at_least(0, _keyed("train.loss", self, "survival"))
+        require_at_most(1, _keyed("train.loss", self, "survival"))
         if not any(getattr(self, name) for name in LOSS_TERMS):
             raise UserError(f"Every loss has weight 0. Set one of train.loss.{{{','.join(LOSS_TERMS)}}}.")
         if self.depth_weights:
@@ -86,6 +90,8 @@ class TrainConfig:
     """The largest gradient norm."""
     precision: str = "auto"
     """Of matmuls: `float32`, `bfloat16`, or on a CPU `int16`. `auto` is the fastest available."""
+    compile: bool | None = None
+    """On CUDA, compile the head for one shape of batch. By default, from 10 minutes or 2,000 steps."""
     anchor_share: float = 1.0
     """The share of positions that start a draft."""
     depth_keep: float = 0.5

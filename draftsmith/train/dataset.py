@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from draftsmith.data.shards import Entry
 from draftsmith.data.store import Store
 from draftsmith.heads.base import Head
 from draftsmith.target.spec import SharedEmbeddings
-from draftsmith.train.batches import Collator
+from draftsmith.train.batches import Collator, Shares, global_batches
+from draftsmith.train.plan import Progress, TrainingPlan
 
+SAVE_SECONDS = 120
 COUNTED_DOCUMENTS = 20_000  # enough to rank a vocabulary
 PROMPT_TOKEN_WEIGHT = 0.1
 ANSWER_TOKEN_BONUS = 0.3  # so a token in an answer counts four times one in a prompt
@@ -32,6 +35,28 @@ class TrainingData:
         self.training, held_out = store.split()
         self.held_out = validation or held_out
         self.frozen = _on_device(features.shared_embeddings(), device)
+
+    @property
+    def training_documents(self) -> int:
+        """How many there are so far."""
+        return len(self.training)
+
+    @property
+    def epoch_documents(self) -> float:
+        """How many there will be."""
+        return self.training_documents
+
+    def prepare(self, plan: TrainingPlan, progress: Progress) -> None:
+        """Is called before `batches`, and again when those end. Only a stream has work to do."""
+
+    def batches(self, plan: TrainingPlan, progress: Progress, processes: int) -> Iterator[Shares]:
+        """Those that follow `progress`."""
+        for batch in global_batches(self.training, plan.config.batch_tokens, plan.seed, progress.documents):
+            yield [batch[rank::processes] for rank in range(processes)]
+
+    def save_seconds(self, progress: Progress) -> float:
+        """The time between checkpoints, unless `train.save_every` is set."""
+        return max(SAVE_SECONDS, progress.seconds / 20)
 
     @property
     def final_column(self) -> int:
@@ -53,7 +78,7 @@ class TrainingData:
         counted = random.Random(0).sample(self.training, min(COUNTED_DOCUMENTS, len(self.training)))
         scores = np.zeros(vocab_size, np.float32)
         mass = np.zeros_like(scores)  # of one document. Only its own tokens are touched, and then cleared.
-        for stats in self.store.token_stats(sorted(counted, key=lambda entry: entry.shard)):
+        for stats in self.features.token_stats(sorted(counted, key=lambda entry: entry.shard)):
             own_tokens, loss_mask, candidates, chances = (tensor.numpy() for tensor in stats)
             tokens = np.concatenate([own_tokens, candidates])
             weights = np.concatenate([PROMPT_TOKEN_WEIGHT + ANSWER_TOKEN_BONUS * loss_mask, chances], dtype=np.float32)

@@ -1,7 +1,9 @@
 """One optimizer step on a batch. It knows nothing of folders, clocks or signals."""
 
+import functools
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +11,15 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
 from draftsmith.data.document import Document
-from draftsmith.data.shards import Entry
 from draftsmith.data.store import TokenStats
 from draftsmith.errors import UserError
+from draftsmith.fallback import passes
+from draftsmith.heads import flex
 from draftsmith.heads.base import Head, copy_head, hidden_linears
 from draftsmith.target.signals import TargetSignals
+from draftsmith.terminal import log
+from draftsmith.train.batches import Shares
+from draftsmith.train.compiled import CompiledStates
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
 from draftsmith.train.optimizers import build_optimizers, placed_like, whole
@@ -25,13 +31,15 @@ from draftsmith.transfers import pinned_for
 #: Weights under their names, and optimizer state under `<weight's name>:<kind>`.
 State = dict[str, Tensor]
 ADAPTER_SCALE = 2  # alpha / rank, the factor on an adapter's output
+#: oneDNN compiles a bfloat16 matmul for each new shape, which can take as long as the matmul. Padded shapes repeat.
+CPU_MULTIPLE = 32
 
 
 class StepInput(NamedTuple):
     """This process's part of one batch."""
 
     documents: list[Document]
-    #: Of all processes' documents, for the sampled softmax.
+    #: For the sampled softmax.
     stats: list[TokenStats]
     #: Whether it got no document, and has borrowed one, as every process must take part in a step.
     idle: bool
@@ -68,51 +76,66 @@ class Learner:
         if not any(output.requires_grad for output in outputs) and len(head.vocabulary) > 2 * config.softmax_size:
             self._sampler = SoftmaxSampler(head.vocabulary, data.ranked_tokens, config.softmax_size)
 
-        self.objective = self._distribute(Objective(head, config.loss))
+        self.collator = data.collator(head, config.anchor_share, config.depth_keep, config.feature_noise)
+        if self.device.type == "cpu" and config.precision == "bfloat16":
+            self.collator.multiple = CPU_MULTIPLE
+        self._bare_objective = Objective(head, config.loss)
+        self.objective = self._distribute(self._bare_objective)
         self.optimizers = build_optimizers(head, config)
         self._restore_optimizers(state or {})
-        self.collator = data.collator(head, config.anchor_share, config.depth_keep, config.feature_noise)
 
-    def fetch(self, batch: list[Entry]) -> StepInput:
+    def compile(self, sample: list[Shares]) -> None:
+        """Pad batches to a shape that suits those of `sample`, and compile the head for it."""
+        turns = self.config.accumulation
+        packs = [share[turn::turns] for shares in sample for share in shares for turn in range(turns)]
+        collator = replace(self.collator, multiple=flex.BLOCK)
+        collator.fix_shape(packs)
+        assert collator.shape
+        log.info("Compiling the head for batches of %d rows.", collator.shape[0])
+        compiled = CompiledStates(collator.shape)
+        shortest = min((entry for pack in packs for entry in pack), key=lambda entry: entry.length)
+        batch = collator.pack(self.data.features.fetch([shortest]))
+        with computing_in(self.config.precision, self.head, self.device):
+            if passes(
+                functools.partial(compiled.compare, self.head, batch), "Training without compiling, which failed"
+            ):
+                self.collator = collator
+                self._bare_objective.states_of = compiled
+
+    def fetch(self, shares: Shares) -> StepInput:
         """Read this process's share of a batch. Another thread may call this during a step."""
-        own_entries = batch[self.accelerator.process_index :: self.accelerator.num_processes]
+        batch = [entry for share in shares for entry in share]
+        own_entries = shares[self.accelerator.process_index]
         documents = self.data.features.fetch(own_entries or batch[:1])
         for document in documents:
             assert document.signals is not None
             document.signals = TargetSignals(*(pinned_for(part, self.device) for part in document.signals))
-        stats = list(self.data.store.token_stats(batch)) if self._sampler else []
+        stats = list(self.data.features.token_stats(batch)) if self._sampler else []
         return StepInput(documents, stats, idle=not own_entries, global_documents=len(batch))
 
-    def step(self, inputs: StepInput, number: int, learning_rate: float) -> dict[str, Any]:
-        """`number` counts steps from 0, and seeds the step's random draws. Returns metrics over all processes."""
+    def step(self, inputs: StepInput, number: int, learning_rate: float) -> Tensor:
+        """It does not wait for the device, and returns figures of all processes for `read_figures`.
+
+        `number` counts steps from 0, and seeds the step's random draws.
+        """
         softmax = self._sampler.draw(inputs.stats, number) if self._sampler else None
         sums = [self._backward(inputs, number, micro_step, softmax) for micro_step in range(self.config.accumulation)]
         totals = self.accelerator.reduce(torch.stack(sums).sum(0), "sum")
         gradients = [parameter.grad for parameter in self.head.parameters() if parameter.grad is not None]
-        summed_norm = whole(torch.nn.utils.get_total_norm(gradients))
-        figures = torch.cat([summed_norm[None], totals]).cpu()  # the step's one wait for the device
-        loss = float(figures[1])
-        weights, rows, hits = figures[2:].view(3, -1)  # each [depths]
-        total_weight = max(float(weights.sum()), 1e-9)
+        weights, rows, hits = totals[1:].view(3, -1)  # each [depths]
+        total_weight = weights.sum().clamp_min(1e-9)
 
         # Processes average their gradients. Dividing by the weight of all of them makes the split irrelevant.
-        processes = self.accelerator.num_processes
-        norm = float(figures[0]) * processes / total_weight
-        if not math.isfinite(norm + loss):
-            raise UserError(
-                f"The loss is not finite at step {number + 1}. The last checkpoint is untouched. "
-                "Train in another output_dir with a lower train.lr, or with train.precision=float32."
-            )
-        clipping = min(1.0, self.config.clip / max(norm, 1e-9))
-        torch._foreach_mul_(gradients, processes / total_weight * clipping)
+        scale = self.accelerator.num_processes / total_weight
+        norm = whole(torch.nn.utils.get_total_norm(gradients)) * scale
+        torch._foreach_mul_(gradients, scale * (self.config.clip / norm).clamp_max(1))
 
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
             optimizer.step()
             optimizer.zero_grad()
-        accuracy = (hits / rows.clamp_min(1)).tolist()  # by depth: how often the head's top token was the teacher's
-        return {"loss": loss / total_weight, "accuracy": accuracy, "lr": learning_rate, "gradient_norm": norm}
+        return torch.cat([torch.stack([totals[0] / total_weight, norm]), hits / rows.clamp_min(1)])
 
     def _backward(self, inputs: StepInput, number: int, micro_step: int, softmax: Softmax | None) -> Tensor:
         """Add one micro-batch's gradients. Returns its summed loss, and then its tallies."""
@@ -171,6 +194,20 @@ class Learner:
             if kind:
                 parameter = parameters[name]
                 optimizer_of[parameter].state[parameter][kind] = placed_like(tensor.clone(), parameter)
+
+
+def read_figures(steps: dict[int, Tensor]) -> list[dict[str, Any]]:
+    """What `Learner.step` returned for these steps, by one wait for the device."""
+    lines = []
+    for step, (loss, norm, *accuracy) in zip(steps, torch.stack(list(steps.values())).tolist(), strict=True):
+        if not math.isfinite(norm + loss):
+            raise UserError(
+                f"The loss is not finite at step {step}. The last checkpoint is untouched. "
+                "Train in another output_dir with a lower train.lr, or with train.precision=float32."
+            )
+        # The accuracy is by depth: how often the head's top token was the teacher's.
+        lines.append({"step": step, "loss": loss, "accuracy": accuracy, "gradient_norm": norm})
+    return lines
 
 
 def add_lora(head: Head, rank: int) -> None:

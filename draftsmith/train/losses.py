@@ -1,11 +1,10 @@
-"""Distillation losses against the teacher's top-k tokens, computed without holding all logits at once.
+"""Distillation losses against the teacher's top-k tokens. Logits exist a piece at a time, and are never widened.
 
 p is the teacher's distribution and q the draft's. Their overlap, the sum of min(p, q), is the chance that rejection
 sampling accepts a token drawn from q. The LK losses (arXiv 2602.23881) train for it directly.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,19 +15,20 @@ from draftsmith.train.precision import matmul
 # How many logits exist at once. A CPU's pieces are small, 8 MB, to stay in its cache.
 PIECE_LOGITS = {"cpu": 2**21}
 ACCELERATOR_PIECE_LOGITS = 2**27
-MIN_PIECE_ROWS = 64
+PIECE_ROWS = 64  # A piece has a multiple of this.
 # This floor keeps subnormal numbers, which are very slow on CPUs, out of the gradient's matmuls.
-MIN_LOGPROB = -40
+MIN_PROBABILITY = 1e-17
 
 
-@dataclass
-class Teacher:
+class Teacher(NamedTuple):
     """What the target says that each draft should predict."""
 
     columns: Tensor
     """`[rows, top_k + 1]`: its likeliest tokens and then the label, as columns of the logits, or -1 for none."""
     probabilities: Tensor
     """`[rows, top_k]`: its probabilities of those likeliest tokens."""
+    weights: Tensor
+    """`[rows]`: the factor on each row's loss."""
 
 
 def output_loss(
@@ -36,7 +36,7 @@ def output_loss(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss of the logits `states @ matrix.T + offsets`.
 
-    Returns its sum over the rows, each row's overlap with the teacher, and whether their first choices agree.
+    Returns its weighted sum over the rows, each row's overlap with the teacher, and whether their first choices agree.
     """
     return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, offsets, torch.is_grad_enabled())
 
@@ -66,7 +66,7 @@ def token_losses(draft_logprobs: Tensor, teacher: Teacher, config: LossConfig) -
         kl_share = (-config.lk_eta * overlap.detach()).exp()
         loss = loss + config.lk_hybrid * (kl_share * kl + (1 - kl_share) * (1 - overlap))
     # A row whose likeliest token cannot be drafted would teach a wrong one.
-    return loss * draftable[:, 0], overlap.detach()
+    return loss * draftable[:, 0] * teacher.weights, overlap.detach()
 
 
 class _PiecewiseLoss(torch.autograd.Function):
@@ -87,31 +87,34 @@ class _PiecewiseLoss(torch.autograd.Function):
         matrix_gradient = None
         if grad_enabled and matrix_needs_gradient:
             matrix_gradient = torch.zeros_like(matrix)
+        device = states.device.type
+        if torch.is_autocast_enabled(device):
+            states, matrix = states.bfloat16(), matrix.bfloat16()
         total = states.new_zeros((), dtype=torch.float32)
         overlaps = []
         hits = []
 
-        rows = max(MIN_PIECE_ROWS, PIECE_LOGITS.get(states.device.type, ACCELERATOR_PIECE_LOGITS) // len(matrix))
+        most_rows = PIECE_LOGITS.get(device, ACCELERATOR_PIECE_LOGITS) // len(matrix)
+        rows = max(1, most_rows // PIECE_ROWS) * PIECE_ROWS
         for start in range(0, len(states), rows):
             piece = slice(start, start + rows)
-            piece_teacher = Teacher(teacher.columns[piece], teacher.probabilities[piece])
+            piece_teacher = Teacher(*(part[piece] for part in teacher))
             columns = piece_teacher.columns.clamp_min(0)  # token_losses masks those that were -1
-            logits = matmul(states[piece], matrix.T).float()  # [piece rows, columns]
+            logits = matmul(states[piece], matrix.T)  # [piece rows, columns]
             hits.append(_first_choices_agree(logits, piece_teacher))
             if offsets is not None:
-                logits.add_(offsets)
-            logprobs = logits.log_softmax(-1)
+                logits.add_(offsets.to(logits.dtype))
+            q, draft_logprobs = _softmax(logits, columns)
 
             # Autograd handles only the teacher's few columns. The way back through the softmax is written out.
             with torch.enable_grad():
-                draft_logprobs = logprobs.gather(1, columns).requires_grad_()  # [piece rows, top_k + 1]
-                losses, overlap = token_losses(draft_logprobs, piece_teacher, config)
+                losses, overlap = token_losses(draft_logprobs.requires_grad_(), piece_teacher, config)
                 (columns_gradient,) = torch.autograd.grad(losses.sum(), draft_logprobs)
             total += losses.sum()
             overlaps.append(overlap)
 
             if grad_enabled:
-                logits_gradient = _log_softmax_backward_(logprobs, columns, columns_gradient)
+                logits_gradient = _log_softmax_backward_(q, columns, columns_gradient)
                 states_gradient[piece] = matmul(logits_gradient, matrix)
                 if matrix_gradient is not None:
                     matmul(logits_gradient.T, states[piece], add_to=matrix_gradient)
@@ -138,11 +141,18 @@ def _first_choices_agree(logits: Tensor, teacher: Teacher) -> Tensor:
     return (its_logit >= logits.amax(-1)) & (likeliest >= 0)
 
 
-def _log_softmax_backward_(logprobs: Tensor, columns: Tensor, columns_gradient: Tensor) -> Tensor:
-    """The gradient of the logits, g - q * sum(g), for a gradient g that is zero outside `columns`.
+def _softmax(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities in the precision of the logits, and the log-probabilities of `columns` in float32."""
+    with torch.autocast(logits.device.type, enabled=False):  # which would widen the result
+        q = logits.softmax(-1)
+    # The kernel sums in float32, and the largest probability gives that sum away.
+    log_sum = logits.amax(-1, keepdim=True).float() - q.amax(-1, keepdim=True).float().log()
+    return q, logits.gather(1, columns).float() - log_sum
 
-    It is written over `logprobs`.
-    """
-    q = logprobs.clamp_min_(MIN_LOGPROB).exp_()
-    gradient = q.mul_(-columns_gradient.sum(-1, keepdim=True))
-    return gradient.scatter_add_(1, columns, columns_gradient)
+
+def _log_softmax_backward_(q: Tensor, columns: Tensor, columns_gradient: Tensor) -> Tensor:
+    """The gradient of the logits, g - q * sum(g), for a gradient g that is zero outside `columns`. It replaces `q`."""
+    if q.is_cpu:
+        q.clamp_min_(MIN_PROBABILITY)
+    gradient = q.mul_(-columns_gradient.sum(-1, keepdim=True).to(q.dtype))
+    return gradient.scatter_add_(1, columns, columns_gradient.to(q.dtype))

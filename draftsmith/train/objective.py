@@ -1,6 +1,6 @@
 """Training-time test: a head takes the same steps as in drafting, for all positions of a pack at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -21,11 +21,12 @@ def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
     Deeper steps read the document's true tokens (teacher forcing), and the head's own carry from the step before.
     """
     memory: Memory = {}
-    all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths)
-    summary = head.remember(batch.features, batch.roots, all_rows)
+    all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths, batch.starts)
+    summary = head.remember(batch.features.float(), batch.roots, all_rows)
     carry: Carry = ()
     for depth, level in enumerate(batch.levels):
-        context = PackedContext(memory, batch.positions[level.rows], batch.lengths, level.counts)
+        positions, starts = batch.positions[level.rows], batch.starts[level.rows]
+        context = PackedContext(memory, positions, batch.lengths, level.counts, starts)
         tokens = batch.roots[_rows_ahead(batch, level, depth)]
         if depth == 0:
             carry = head.begin(summary.index_select(0, level.rows), tokens, context)
@@ -35,6 +36,10 @@ def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
         yield level, state
 
 
+def unrolled_states(head: Head, batch: Batch) -> list[Tensor]:
+    return [state for _, state in unroll(head, batch)]
+
+
 class Objective(nn.Module):
     """Holds the loss as well as the head, so that DDP and FSDP see every use of a parameter."""
 
@@ -42,6 +47,8 @@ class Objective(nn.Module):
         super().__init__()
         self.head = head
         self.config = config
+        #: A compiled function may take its place.
+        self.states_of: Callable[[Head, Batch], list[Tensor]] = unrolled_states
         if any(linear.bias is not None for linear in readouts_of(head)):
             raise UserError("A head's readout must have no bias. Build it with bias=False.")
 
@@ -56,20 +63,25 @@ class Objective(nn.Module):
         - `drafts`: how many were trained at that depth.
         - `hits`: how many of them put the teacher's likeliest token first. The accuracy is `hits / drafts`.
 
-        A level of weight 0 adds nothing to any of them.
+        A draft of weight 0 adds nothing to any of them.
         """
         column_of_token = self._column_of_token(softmax)
         offsets = softmax.offsets if softmax else None
         matrices: dict[tuple[nn.Linear, ...], Tensor] = {}  # built once for all depths that share a readout
-        total = batch.features.new_zeros(())
+        total = batch.teacher_logprobs.new_zeros(())
         tallies = []
-        for depth, (level, state) in enumerate(unroll(self.head, batch)):
+        survival = torch.ones_like(
+            batch.teacher_logprobs[:, 0]
+        )  # the chance that a draft's earlier tokens are accepted
+        for depth, (level, state) in enumerate(zip(batch.levels, self.states_of(self.head, batch), strict=True)):
             readout = tuple(self.head.readout(depth))
             if readout not in matrices:
                 matrices[readout] = _output_matrix(readout, softmax)
             # The rows at which the target predicted these drafts' labels.
             teacher_rows = _rows_ahead(batch, level, depth + 1)
-            teacher = self._teacher(batch, teacher_rows, column_of_token)
+            survival = survival[level.kept]
+            weights = level.weights * self.config.weight_at(depth) * (1 + self.config.survival * (survival - 1))
+            teacher = self._teacher(batch, teacher_rows, column_of_token, weights)
 
             loss, overlap, hits = output_loss(state, matrices[readout], teacher, self.config, offsets)
             if self.head.shortlist:
@@ -80,16 +92,15 @@ class Objective(nn.Module):
                 )
                 loss = (loss + shortlist_loss) / 2
             if self.config.features:
-                loss = loss + self.config.features * _feature_loss(state, batch.final[teacher_rows])
+                loss = loss + self.config.features * (weights * _feature_loss(state, batch.final[teacher_rows])).sum()
             confidence = self.head.confidence(state)
             if confidence is not None:  # it learns the chance that the draft is accepted
-                miss = F.binary_cross_entropy_with_logits(confidence.float(), overlap.clamp(0, 1), reduction="sum")
-                loss = loss + self.config.confidence * miss
+                miss = F.binary_cross_entropy_with_logits(confidence.float(), overlap.clamp(0, 1), reduction="none")
+                loss = loss + self.config.confidence * (weights * miss).sum()
 
-            weight = level.weight * self.config.weight_at(depth)
-            total = total + weight * loss
-            drafts = total.new_full((), level.weight * len(hits))  # made on the device, so nothing is sent
-            tallies.append(torch.stack([total.new_full((), weight * len(hits)), drafts, level.weight * hits.sum()]))
+            total = total + loss
+            survival = survival * overlap
+            tallies.append(torch.stack([weights, level.weights, level.weights * hits]).sum(1))
         return total, torch.stack(tallies, dim=1)
 
     def _column_of_token(self, softmax: Softmax | None) -> Tensor:
@@ -101,15 +112,15 @@ class Objective(nn.Module):
         column_of_token[taught] = torch.arange(len(taught), device=taught.device)
         return column_of_token
 
-    def _teacher(self, batch: Batch, rows: Tensor, column_of_token: Tensor) -> Teacher:
+    def _teacher(self, batch: Batch, rows: Tensor, column_of_token: Tensor, weights: Tensor) -> Teacher:
         labels = batch.roots[rows, None]  # [drafts, 1]
         tokens = torch.cat([batch.teacher_ids[rows], labels], dim=1)  # [drafts, top_k + 1]
         probabilities = (batch.teacher_logprobs[rows] / self.config.temperature).softmax(-1)
-        return Teacher(column_of_token[tokens], probabilities)
+        return Teacher(column_of_token[tokens], probabilities, weights)
 
 
 def _rows_ahead(batch: Batch, level: Level, distance: int) -> Tensor:
-    """The rows that lie `distance` after each draft's start. Only a stand-in could run off the batch's end."""
+    """The rows that lie `distance` after each draft's start. Only padding could run off the batch's end."""
     return (level.rows + distance).clamp_max(len(batch.roots) - 1)
 
 
@@ -124,9 +135,9 @@ def _output_matrix(readout: tuple[nn.Linear, ...], softmax: Softmax | None) -> T
 
 
 def _feature_loss(state: Tensor, final: Tensor) -> Tensor:
-    """The summed smooth L1 distance to the target's final states (feature regression, as in the EAGLE paper)."""
+    """Each row's smooth L1 distance to the target's final states (feature regression, as in the EAGLE paper)."""
     width = final.shape[1]
     if state.shape[1] < width:
         raise UserError("train.loss.features needs a head whose state is as wide as the target's. Set it to 0.")
     distance = F.smooth_l1_loss(state[:, :width].float(), final.float(), reduction="none")
-    return distance.mean(-1).sum()
+    return distance.mean(-1)

@@ -26,6 +26,9 @@ CPU_BATCH_TOKENS = {"muon": 768, "adamw": 256}  # a Muon step costs more, so it 
 GPU_BATCH_TOKENS = 8192
 CPU_SOFTMAX_SIZE = 1024
 GPU_SOFTMAX_SIZE = 32_000
+#: Compiling should take about a minute, which a shorter run would not win back.
+COMPILED_SECONDS = 600
+COMPILED_STEPS = 2000
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Schedule:
     restart_step: int = 0
     restart_share: float = 0.0
 
-    def share_done(self, progress: Progress, epoch_documents: int) -> float:
+    def share_done(self, progress: Progress, epoch_documents: float) -> float:
         time_share = 0.0
         if self.seconds:
             if progress.seconds >= self.seconds:
@@ -88,6 +91,12 @@ class TrainingPlan:
     config: ResolvedTrainConfig
     schedule: Schedule
     seed: int
+
+    @property
+    def compiles(self) -> bool:
+        """Whether training on CUDA does. A sharded head's weights are other tensors in each step."""
+        is_long = (self.schedule.seconds or 0) >= COMPILED_SECONDS or (self.schedule.max_steps or 0) >= COMPILED_STEPS
+        return not self.config.fsdp and (is_long if self.config.compile is None else self.config.compile)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "TrainingPlan":

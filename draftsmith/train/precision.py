@@ -7,14 +7,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.kernel.matmul import integer_matmul
-
-#: oneDNN compiles a bfloat16 matmul for each new shape, which can take as long as the matmul. Sizes are padded to a
-#: multiple of this, so that shapes repeat.
-SHAPE_STEP = 64
 
 _in_integers = ContextVar("in_integers", default=False)
 
@@ -25,11 +20,11 @@ def computing_in(precision: str, module: nn.Module, device: torch.device) -> Ite
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"))
         stack.callback(_in_integers.reset, _in_integers.set(precision == "int16"))
-        if device.type == "cpu" and precision != "float32":
+        if precision == "int16":
             for linear in module.modules():
                 if type(linear) is nn.Linear:  # A subclass may compute something else, and is left alone.
                     # An attribute of the instance hides the class's method until it is deleted.
-                    vars(linear)["forward"] = functools.partial(_cpu_forward, precision, linear)
+                    vars(linear)["forward"] = functools.partial(_integer_forward, linear)
                     stack.callback(delattr, linear, "forward")
         yield
 
@@ -38,28 +33,12 @@ def matmul(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """`left @ right` in the precision in force, added in place to `add_to` if that is given."""
     if _in_integers.get():
         return integer_matmul(left, right, add_to)
-    if left.is_cpu and torch.is_autocast_enabled("cpu"):
-        result = (_padded(left) @ _padded(right))[: len(left), : right.shape[1]]
-    else:
-        result = left @ right
-    return result if add_to is None else add_to.add_(result)
+    return left @ right if add_to is None else add_to.add_(left @ right)
 
 
-def _padded(matrix: Tensor) -> Tensor:
-    """In bfloat16, with zeros up to the next `SHAPE_STEP` of rows and of columns."""
-    if not matrix.is_contiguous() and matrix.T.is_contiguous():
-        return _padded(matrix.T).T
-    rows, columns = matrix.shape
-    return F.pad(matrix.bfloat16(), (0, -columns % SHAPE_STEP, 0, -rows % SHAPE_STEP))
-
-
-def _cpu_forward(precision: str, linear: nn.Linear, x: Tensor) -> Tensor:
+def _integer_forward(linear: nn.Linear, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])  # [..., inputs] -> [rows, inputs]
-    shape = (*x.shape[:-1], linear.out_features)
-    if precision == "bfloat16":
-        padded = F.pad(rows.bfloat16(), (0, 0, 0, -len(rows) % SHAPE_STEP))
-        return F.linear(padded, linear.weight, linear.bias)[: len(rows)].view(shape)
-    output = _IntegerLinear.apply(rows, linear.weight).view(shape)
+    output = _IntegerLinear.apply(rows, linear.weight).view(*x.shape[:-1], linear.out_features)
     return output if linear.bias is None else output + linear.bias
 
 

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.data.store import TokenStats
-from draftsmith.transfers import to_device
+from draftsmith.transfers import pinned_for, to_device
 
 LIKELY_PROBABILITY = 0.05  # a teacher's candidate that is likelier than this at any position is always covered
+#: The rows are padded to a multiple of this, as matmuls are compiled for each shape or need aligned ones.
+MULTIPLE = 64
 
 
 class Softmax(NamedTuple):
@@ -17,7 +20,8 @@ class Softmax(NamedTuple):
     rows: Tensor
     """Their rows in the output matrix."""
     offsets: Tensor
-    """Added to their logits: -log of the chance of being chosen, which keeps the softmax's denominator unbiased."""
+    """Added to their logits: -log of the chance of being chosen, which keeps the softmax's denominator unbiased.
+    Padding has -inf."""
     certain: int
     """The first so many were bound to be chosen, and only they can be taught. The others are a sample."""
 
@@ -51,7 +55,10 @@ class SoftmaxSampler:
 
         rows = torch.cat([certain.nonzero()[:, 0], sampled.nonzero()[:, 0]])
         offsets = -probabilities.masked_fill(certain, 1)[rows].log()
-        return Softmax(to_device(rows, self.device), to_device(offsets, self.device), int(certain.sum()))
+        padding = (0, -len(rows) % MULTIPLE)
+        padded = F.pad(rows, padding), F.pad(offsets, padding, value=-torch.inf)
+        rows, offsets = (to_device(pinned_for(part, self.device), self.device) for part in padded)
+        return Softmax(rows, offsets, int(certain.sum()))
 
     def _needed_by(self, documents: list[TokenStats]) -> Tensor:
         """For each token of the draft vocabulary, whether it is in the documents or is a likely candidate there."""

@@ -1,36 +1,40 @@
 """The training loop: batches, the clock, held-out scores, checkpoints and signals."""
 
 import functools
+import itertools
 import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor, distributed
 
 from draftsmith import terminal
-from draftsmith.data.shards import Entry
 from draftsmith.heads.base import Head
 from draftsmith.intervals import with_interval
 from draftsmith.layout import RunFolder
 from draftsmith.memory import out_of_memory_advice
 from draftsmith.terminal import log
-from draftsmith.train.batches import global_batches
+from draftsmith.train.batches import Shares
 from draftsmith.train.best_head import SCORE, BestHead, saved_head
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import TrackConfig
 from draftsmith.train.dataset import TrainingData
-from draftsmith.train.learner import Learner, State, StepInput
+from draftsmith.train.learner import Learner, State, StepInput, read_figures
 from draftsmith.train.move import Move
 from draftsmith.train.plan import Progress, TrainingPlan
 from draftsmith.train.start import initialise_from_data
 from draftsmith.train.tracking import Tracker
 from draftsmith.transfers import Background, prefetched
 
-SAVE_SECONDS = 120
+#: An accelerator's figures are read this often, so that it does not wait for the host after each step.
+READ_SECONDS = 2.0
+#: The shape to compile for follows from so many batches.
+SAMPLED_BATCHES = 200
 #: Is called with each line of `metrics.jsonl`.
 StepCallback = Callable[[dict[str, Any]], object]
 
@@ -61,6 +65,9 @@ class Trainer:
         self._started = time.monotonic()
         self._earlier_seconds = start.progress.seconds
         self._saved_at_seconds = start.progress.seconds
+        #: For each step whose figures are not read yet, those, and the rest of its line in `metrics.jsonl`.
+        self._unread: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+        self._read_at_seconds = start.progress.seconds
         self.data = data
         self.plan = plan
         self.folder = folder
@@ -80,6 +87,8 @@ class Trainer:
                 initialise_from_data(head, data, plan.config.fitted_start)
         self.learner = Learner(head, plan, data, start.state)
         self.accelerator = self.learner.accelerator
+        # The clock is shared between hosts, as a collective on the device would wait for the step.
+        self._hosts = distributed.new_group(backend="gloo") if self.accelerator.num_processes > 1 else None
         has_validation = data.held_out[0].row < 0
         if start.state and (self.progress.share < 1 or has_validation) and self.accelerator.is_main_process:
             self.best_head.rescore(self.progress)
@@ -92,74 +101,102 @@ class Trainer:
                 return
             if self.progress.step:
                 log.info("Resuming from step %d.", self.progress.step)
-            if not self.accelerator.is_main_process:
-                self._loop([])
-                return
-            with closing(Tracker(track, self.folder.root, self.settings, self.progress.step)) as tracker:
-                self._loop([tracker.log, on_step] if on_step else [tracker.log])
+            with ExitStack() as stack:
+                listeners: list[StepCallback] = []
+                if self.accelerator.is_main_process:
+                    tracker = Tracker(track, self.folder.root, self.settings, self.progress.step)
+                    listeners = [stack.enter_context(closing(tracker)).log, *filter(None, [on_step])]
+                if self.data.device.type == "cuda" and self.plan.compiles:
+                    self.learner.compile(list(itertools.islice(self._batches(), SAMPLED_BATCHES)))
+                while self.progress.share < 1:
+                    self.data.prepare(self.plan, self.progress)
+                    self._loop(listeners)
+
+    def _batches(self) -> Iterator[Shares]:
+        return self.data.batches(self.plan, self.progress, self.accelerator.num_processes)
 
     def _loop(self, listeners: list[StepCallback]) -> None:
+        """Train until the batches or the schedule end."""
         progress = self.progress
-        config = self.plan.config
-        batches = global_batches(self.data.training, config.batch_tokens, self.plan.seed, progress.documents)
-        inputs = self._step_inputs(batches)
+        inputs = self._step_inputs(self._batches())
         held_out_note = ""
-        with _deferred_signals() as interrupted, terminal.progress("train") as show, closing(inputs):
-            while progress.share < 1:
-                step_input = next(inputs)
-                line = self._step(step_input)
-                stops = self._advance(step_input.global_documents, interrupted.is_set())
-                line["seconds"] = round(progress.seconds, 2)
-                line["epoch"] = progress.documents / len(self.data.training)
-
-                evaluations_due = int(progress.share * config.evaluations + 1e-9)
-                if evaluations_due > progress.evaluations:
+        with _deferred_signals() as interrupted, terminal.progress("train", progress.share) as show, closing(inputs):
+            for step_input in inputs:
+                stops = self._step(step_input, interrupted)
+                evaluations_due = int(progress.share * self.plan.config.evaluations + 1e-9)
+                evaluates = evaluations_due > progress.evaluations
+                saves = stops or self._save_is_due()
+                if not (evaluates or saves or self._read_is_due()):
+                    continue
+                lines = self._read()
+                if evaluates:
                     progress.evaluations = evaluations_due
                     if head := self.learner.snapshot():
-                        line |= self.best_head.offer(head, progress)
-                    score = with_interval(line.get(SCORE), line.get(f"{SCORE}_interval"))
+                        lines[-1] |= self.best_head.offer(head, progress)
+                    score = with_interval(lines[-1].get(SCORE), lines[-1].get(f"{SCORE}_interval"))
                     held_out_note = f", held-out acceptance {score} in a chain of 3"
 
-                self._notify(listeners, line)
-                if stops or self._save_is_due():
+                self._notify(listeners, lines)
+                if saves:
                     self._save()
                 if stops or progress.share >= 1:
                     self.writes.wait()  # while a second signal still cannot cut it off
-                show(progress.share, f"step {progress.step}, loss {line['loss']:.3f}{held_out_note}")
+                show(progress.share, f"step {progress.step}, loss {lines[-1]['loss']:.3f}{held_out_note}")
                 if stops:
                     raise Stopped(f"Stopped and saved at step {progress.step}. The same command resumes.")
+                if progress.share >= 1:
+                    return
 
-    def _step_inputs(self, batches: Iterator[list[Entry]]) -> Generator[StepInput, None, None]:
+    def _step_inputs(self, batches: Iterator[Shares]) -> Generator[StepInput, None, None]:
         """An accelerator must not wait for the disk or a server, so the next batch is fetched during a step."""
         if self.data.device.type == "cpu" or self.data.features.runs_target:
             yield from map(self.learner.fetch, batches)
         else:
             yield from prefetched(batches, self.learner.fetch)
 
-    def _step(self, step_input: StepInput) -> dict[str, Any]:
-        """One optimizer step. Returns the start of its line in `metrics.jsonl`."""
-        learning_rate = self.plan.schedule.learning_rate(self.progress, self.plan.config.lr, self.plan.config.warmup)
-        return {"step": self.progress.step + 1} | self.learner.step(step_input, self.progress.step, learning_rate)
+    def _step(self, step_input: StepInput, interrupted: threading.Event) -> bool:
+        """One optimizer step. Returns whether to stop."""
+        progress, config = self.progress, self.plan.config
+        learning_rate = self.plan.schedule.learning_rate(progress, config.lr, config.warmup)
+        figures = self.learner.step(step_input, progress.step, learning_rate)
+        stops = self._advance(step_input.global_documents, interrupted.is_set())
+        epoch = progress.documents / self.data.training_documents
+        self._unread[progress.step] = (
+            figures,
+            {"lr": learning_rate, "seconds": round(progress.seconds, 2), "epoch": epoch},
+        )
+        return stops
 
     def _advance(self, documents: int, interrupted: bool) -> bool:
         """Count a step, and return whether to stop. All processes adopt one clock, and all stop if one was told to."""
         progress = self.progress
-        seconds = self._earlier_seconds + time.monotonic() - self._started
-        stops = float(interrupted)
-        if self.accelerator.num_processes > 1:
-            own = torch.tensor([[seconds, stops]], device=self.data.device)
-            seconds, stops = self.accelerator.gather(own).amax(0).tolist()
+        clock = torch.tensor(
+            [self._earlier_seconds + time.monotonic() - self._started, interrupted], dtype=torch.float64
+        )
+        if self._hosts:
+            distributed.all_reduce(clock, distributed.ReduceOp.MAX, self._hosts)
+        seconds, stops = clock.tolist()
         if not progress.seconds:
             progress.setup_seconds = seconds
         progress.seconds = seconds
         progress.step += 1
         progress.documents += documents
-        progress.share = self.plan.schedule.share_done(progress, len(self.data.training))
+        progress.share = self.plan.schedule.share_done(progress, self.data.epoch_documents)
         return bool(stops)
 
-    def _notify(self, listeners: list[StepCallback], line: dict[str, Any]) -> None:
+    def _read_is_due(self) -> bool:
+        return self.data.device.type == "cpu" or self.progress.seconds - self._read_at_seconds > READ_SECONDS
+
+    def _read(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl` that are new."""
+        unread, self._unread = self._unread, {}
+        self._read_at_seconds = self.progress.seconds
+        lines = read_figures({step: figures for step, (figures, _) in unread.items()})
+        return [line | unread[line["step"]][1] for line in lines]
+
+    def _notify(self, listeners: list[StepCallback], lines: list[dict[str, Any]]) -> None:
         try:
-            for listener in listeners:
+            for line, listener in itertools.product(lines, listeners):
                 listener(dict(line))
         except BaseException:
             # A callback may raise to stop the run, which must lose no step. Saving needs every process.
@@ -173,7 +210,7 @@ class Trainer:
             return True
         if self.plan.config.save_every:
             return progress.step % self.plan.config.save_every == 0
-        return progress.seconds - self._saved_at_seconds > max(SAVE_SECONDS, progress.seconds / 20)
+        return progress.seconds - self._saved_at_seconds > self.data.save_seconds(progress)
 
     def _save(self) -> None:
         state = self.learner.state()

@@ -37,7 +37,7 @@ def test_exactly_the_pairs_inside_answers_are_supervised(target):
     found = [
         [target.chat.decode(batch.roots[row : row + depth + 2].tolist(), special=True) for row in level.rows]
         for depth, level in enumerate(batch.levels)
-        if level.weight
+        if level.weights.any()
     ]
     assert found == [["ab", "b</s>", "cd", "d</s>"], ["ab</s>", "cd</s>"]]
 

@@ -392,7 +392,7 @@ def test_a_head_on_the_last_layer_trains_and_exports(features, target, model_dir
     published = publish(tmp_path / "published", *eagle3(eagle_aux_hidden_state_layer_ids=[1, 2, 4]))
     run = [f"target.name={model_dir}", f"output_dir={tmp_path / 'run'}"]
     cli("train", *run, *SMALL_DATA, f"data.features={features}", f"train.init_from={published}", "train.max_steps=1")
-    last_layer, final = batches[0].features[:, -1], batches[0].final.float()
+    last_layer, final = batches[0].features[:, -1].float(), batches[0].final.float()
     torch.testing.assert_close(target.model.model.norm(last_layer), final, atol=0.05, rtol=0.02)
     assert not torch.allclose(last_layer, final, atol=0.5)
 

@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.heads import flex
+from draftsmith.heads.attention import SlotMask
 from draftsmith.heads.flex import flex_error
 from draftsmith.heads.medusa import Medusa
 from draftsmith.kernel import binding
@@ -126,8 +127,9 @@ def test_without_a_compiler_the_native_runtime_runs_eagerly(monkeypatch, caplog)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_equals_attention_by_document():
-    assert flex_error(flex_attention, torch.empty(0), heads=4, size=16, kv_heads=2) < 1e-5
+@pytest.mark.parametrize("mask", [None, SlotMask(40, causal=True), SlotMask(1, causal=False)])
+def test_flex_attention_equals_attention_by_document(mask):
+    assert flex_error(flex_attention, torch.empty(0), heads=4, size=16, kv_heads=2, mask=mask) < 1e-5
 
 
 def test_flex_attention_visits_every_block_that_a_row_sees():

@@ -21,6 +21,8 @@ from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.spec.drafters.weights import DrafterWeights
 from draftsmith.target.runner import StaticRunner
+from draftsmith.train import trainer
+from draftsmith.train.learner import Learner
 
 PROMPT = [5, 9, 17, 5, 9, 17, 40, 41, 5, 9, 80, 3]
 
@@ -54,7 +56,9 @@ def test_the_standin_refuses_what_a_gpu_refuses_and_counts_waits(gpu):
 
 
 @pytest.mark.parametrize(("head", "features"), [("eagle3", "stored"), ("dspark", "online")])
-def test_the_whole_pipeline_runs_and_a_training_step_waits_once(gpu, head, features, model_dir, tmp_path, caplog):
+def test_the_whole_pipeline_runs_and_no_training_step_waits(
+    gpu, head, features, model_dir, tmp_path, caplog, monkeypatch
+):
     settings = {
         "target.device": "cuda",
         "data": {"rows": 24, "max_new_tokens": 12, "max_length": 64, "features": features},
@@ -65,14 +69,19 @@ def test_the_whole_pipeline_runs_and_a_training_step_waits_once(gpu, head, featu
     run = draftsmith.Run(tmp_path, model_dir, head=head, settings=settings)
     steps = []
 
-    def note(line):
+    def noted(*arguments, step=Learner.step):
         steps.append((dict(gpu.counts), dict(gpu.places)))
         gpu.counts.clear()
         gpu.places.clear()
+        return step(*arguments)
 
-    run.train(on_step=note)
-    for counts, places in steps[1:-1]:
-        assert places == {"step": 1} and counts["to_host"] == 1 and "captures" not in counts
+    monkeypatch.setattr(Learner, "step", noted)
+    monkeypatch.setattr(trainer, "READ_SECONDS", 1e9)
+    lines = []
+    run.train(on_step=lines.append)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
+    for counts, places in steps[2:]:
+        assert not places and "to_host" not in counts and "captures" not in counts
         # Stored signals take three transfers for each document, and the rest a few for each depth.
         assert counts["to_device"] <= 3 * 24 + 30
     results = run.evaluate()

@@ -11,7 +11,6 @@ from draftsmith.heads.recipe import DEFAULT_HEAD
 from draftsmith.run.budget import Pace
 from draftsmith.train.config import TrainConfig
 from draftsmith.train.optimizers import orthogonalise
-from draftsmith.train.precision import computing_in, matmul
 from draftsmith.train.start import new_head
 
 AUTO = {"_target_": DEFAULT_HEAD, "vocab_size": "auto", "shape": "auto"}
@@ -51,11 +50,3 @@ def test_muon_orthogonalises_each_block_of_rows(precision, columns):
     gradient[192:] *= 1000
     singular_values = torch.linalg.svdvals(orthogonalise(gradient, precision).float().view(2, 192, columns))
     assert 0.6 < singular_values.min() <= singular_values.max() < 1.3
-
-
-def test_padding_for_bfloat16_changes_no_product():
-    linear, x = torch.nn.Linear(40, 24), torch.randn(7, 3, 40)
-    with computing_in("bfloat16", linear, torch.device("cpu")):
-        outputs = linear(x), matmul(x[:, 0], linear.weight.T)
-    for output, exact in zip(outputs, (linear(x), x[:, 0] @ linear.weight.T), strict=True):
-        torch.testing.assert_close(output.float(), exact, atol=0.03, rtol=0.03)

@@ -1,0 +1,57 @@
+"""Batches of one shape, and the graph that is compiled for them."""
+
+import functools
+
+import pytest
+import torch
+from standin import dense_flex_attention
+from tiny import make_head
+from torch._dynamo.testing import CompileCounterWithBackend
+from unrolled import document_of
+
+from draftsmith.data.shards import Entry
+from draftsmith.heads import flex
+from draftsmith.train.batches import Collator
+from draftsmith.train.compiled import CompiledStates
+from draftsmith.train.config import LossConfig
+from draftsmith.train.objective import Objective
+
+CPU = torch.device("cpu")
+
+
+def loss_and_gradients(objective, batch):
+    loss, tallies = objective(batch)
+    return loss, tallies, torch.autograd.grad(loss, list(objective.parameters()), materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "hydra"])
+def test_padding_changes_nothing(name, target):
+    head = make_head(target, name)
+    objective = Objective(head, LossConfig(features=1))
+    documents = [document_of(target, 30), document_of(target, 5, seed=1)]
+    collators = [Collator(list(head.taps), 3, CPU, depth_keep=0.5, multiple=multiple) for multiple in (1, 32)]
+    plain, padded = (loss_and_gradients(objective, collator.pack(documents)) for collator in collators)
+    torch.testing.assert_close(plain, padded, atol=1e-4, rtol=1e-4)
+
+
+def test_one_graph_serves_all_batches_that_fit_and_a_larger_one_runs_without(target, monkeypatch):
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    monkeypatch.setattr(flex, "flex_attention", dense_flex_attention)
+    head = make_head(target, "eagle3")
+    collator = Collator(list(head.taps), 2, CPU, depth_keep=0.5, multiple=flex.BLOCK)
+    collator.fix_shape([[Entry(0, 0, 200, 196, "")], [Entry(1, 0, 150, 146, "")]])
+    assert collator.shape == [256, 256, 128]
+
+    plain, fused = Objective(head, LossConfig()), Objective(head, LossConfig())
+    fused.states_of = compiled = CompiledStates(collator.shape)
+    for lengths, fits in (([90, 100], True), ([20], True), ([40, 9, 70], True), ([200, 100], False)):
+        batch = collator.pack([document_of(target, length, seed) for seed, length in enumerate(lengths)])
+        assert compiled.fits(batch) == fits
+        results = [loss_and_gradients(objective, batch) for objective in (plain, fused)]
+        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    batch = collator.pack([document_of(target, 50)])
+    assert compiled.compare(head, batch) is None and counter.frame_count == 1
+
+    monkeypatch.setattr(compiled, "_graph", lambda *arguments: [state * 1.5 for state in plain.states_of(head, batch)])
+    assert "differ by" in compiled.compare(head, batch)
