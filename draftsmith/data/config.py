@@ -14,7 +14,7 @@ COLUMNS = (
     "template_args", "category", "images",
 )  # fmt: skip
 #: Settings that say how much is made, how fast and where, and not what a row holds.
-AMOUNTS = ("rows", "share", "batch_size", "store", "preview", "on_error", "validation_path")
+AMOUNTS = ("rows", "share", "batch_size", "buffer_tokens", "store", "preview", "on_error", "validation_path")
 # Far beyond any use.
 MOST_BATCH_SIZE = 4096
 MOST_CONCURRENCY = 4096
@@ -116,7 +116,10 @@ class DataConfig:
     batch_size: int | None = None
     """Sequences generated at once. Unset, what memory allows."""
     features: str = "auto"
-    """Where hidden states come from: `stored`, `online` or `vllm`. `auto` picks one of the first two."""
+    """Where hidden states come from: `stored`, `stream`, `online` or `vllm`. `auto` picks one of the first two."""
+    buffer_tokens: int | None = None
+    """The tokens in each process's replay buffer, for `stream`. Unset, 131,072 on a CPU or Mac and 1,048,576
+    elsewhere, within a quarter of the free memory."""
     top_k: int = 32
     """The target's top tokens kept per position, for distillation."""
     store: str | None = None
@@ -126,11 +129,12 @@ class DataConfig:
     server: ServerConfig = field(default_factory=ServerConfig)
 
     def __post_init__(self) -> None:
-        require_choice("data.features", self.features, ["auto", "stored", "online", "vllm"])
+        require_choice("data.features", self.features, ["auto", "stored", "stream", "online", "vllm"])
         if self.features == "vllm" and not self.server.url:
             raise UserError("data.features=vllm needs the server's address. Add data.server.url=http://host:8000/v1.")
         require_choice("data.on_error", self.on_error, ["stop", "skip"])
         require_at_least(1, {"data.rows": self.rows, "data.batch_size": self.batch_size, "data.top_k": self.top_k})
+        require_at_least(1, {"data.buffer_tokens": self.buffer_tokens})
         require_at_least(2, {"data.max_new_tokens": self.max_new_tokens})
         require_at_least(4, {"data.max_length": self.max_length})
         require_at_least(0, {"data.temperature": self.temperature})

@@ -47,6 +47,6 @@ def open_features(store: Store, taps: tuple[int, ...], load_target: Callable[[],
     if missing := set(taps) - set(store.layers):
         raise UserError(
             f"The head reads layers {sorted(missing)}, and {store.folder} holds only {list(store.layers)}. "
-            "Choose another data.store or output_dir, or use data.features=online."
+            "Choose another data.store or output_dir, or use data.features=stream."
         )
     return FeatureSource(store)

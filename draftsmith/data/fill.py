@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draftsmith.data.build import Builder, NumberedRows
 from draftsmith.data.document import Document
@@ -32,13 +32,21 @@ class Goal:
 class StoreWriter:
     """Adds one process's rows to a store, until they run out, or the goal's time or the disk's room does."""
 
-    def __init__(self, store: Store, builder: Builder, goal: Goal, rank: int = 0, processes: int = 1) -> None:
+    def __init__(
+        self,
+        store: Store,
+        builder: Builder,
+        goal: Goal,
+        rank: int = 0,
+        processes: int = 1,
+        shard_seconds: float | None = None,
+    ) -> None:
         self.store = store
         self.builder = builder
         self.goal = goal
         self.rank = rank
         self.processes = processes
-        self.token_bytes = bytes_per_token(store.spec, builder.layers, builder.config.top_k)
+        self.token_bytes = bytes_per_token(store.spec, store.layers, builder.config.top_k)
         self.started = time.monotonic()
         # These count all processes, by taking the others to be as fast as this one.
         self.rows_done = len(store.rows_done)
@@ -49,13 +57,25 @@ class StoreWriter:
         self.goal_seconds = goal.seconds
         self.longest_row = row_tokens(builder.config)
         self.disk_is_low = False
-        self.writer = ShardWriter(SHARD_BYTES, SHARD_SECONDS)
+        self.writer = ShardWriter(SHARD_BYTES, shard_seconds or SHARD_SECONDS)
         self.written_at = self.started
 
-    def fill(self, rows: NumberedRows) -> None:
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._share_of_time() >= 1
+
+    @property
+    def must_stop(self) -> bool:
+        return self.disk_is_low or self.is_out_of_time
+
+    def fill(self, rows: NumberedRows, keep: Callable[[list[Document]], None] | None = None) -> None:
+        """`keep` takes the documents with their signals, and the store then gets only their tokens."""
         with out_of_memory_advice("data"), progress("data") as show:
             try:
-                for documents in self.builder.rows(rows, lambda: self.disk_is_low or self._share_of_time() >= 1):
+                for documents in self.builder.rows(rows, lambda: self.must_stop):
+                    if keep:
+                        keep(documents)
+                        documents = [replace(document, signals=None) for document in documents]
                     self._add(documents)
                     speed = self.new_tokens / (time.monotonic() - self.started)
                     share_of_rows = self.rows_done / self.goal.rows if self.goal.rows else 0.0
@@ -77,7 +97,7 @@ class StoreWriter:
         self.new_tokens += sum(lengths) * self.processes
         self.supervised_tokens += sum(document.supervised_tokens for document in documents)
         # Rows that the deadline has cut come all at once, and must not move it.
-        if self.goal.seconds_at_rate and self._share_of_time() < 1:
+        if self.goal.seconds_at_rate and not self.is_out_of_time:
             self.goal_seconds = self.goal.seconds_at_rate(self.supervised_tokens / (time.monotonic() - self.started))
 
     def _share_of_time(self) -> float:
@@ -97,7 +117,7 @@ class StoreWriter:
             self.disk_is_low = True
             log.warning(
                 "The disk has only %s free, so the data ends here, at %d rows. For more, make room and run "
-                "`draftsmith data`, or start anew with data.features=online.",
+                "`draftsmith data`, or start anew with data.features=stream.",
                 size_in_words(free),
                 self.rows_done,
             )

@@ -64,7 +64,7 @@ class Manifest(BaseModel, extra="allow"):
     target_in_memory: bool = False
     #: All that shapes the content of a row. It never changes.
     key: dict[str, Any]
-    #: The indices into `hidden_states` that are stored. There are none with `data.features=online`.
+    #: The indices into `hidden_states` that are stored. There are none with `data.features=stream` or `online`.
     layers: tuple[int, ...]
     #: Of each part, at most one row in so many is held out, and rows of at least so many tokens if that allows it.
     held_out_every: int = 32

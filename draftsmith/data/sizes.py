@@ -44,5 +44,5 @@ def check_disk(folder: Path, needed: float) -> None:
     if needed > free:
         raise UserError(
             f"The data needs about {size_in_words(needed)} more, and {folder} has {size_in_words(free)} free. "
-            "Use data.features=online, fewer data.rows, or data.store=<folder on a larger disk>."
+            "Use data.features=stream, fewer data.rows, or data.store=<folder on a larger disk>."
         )

@@ -42,6 +42,13 @@ class TokenStats(NamedTuple):
     candidates: Tensor  # [positions * top_k]: the teacher's tokens, end to end; none if they are not stored
     chances: Tensor  # [positions * top_k]: their probabilities
 
+    @classmethod
+    def of(cls, tokens: np.ndarray, loss_mask: np.ndarray, ids: np.ndarray, logprobs: np.ndarray) -> "TokenStats":
+        taught = np.flatnonzero(logprobs.any(1))  # a prompt's positions hold zeros
+        candidates = ids[taught].ravel().astype(np.int64)
+        chances = np.exp(logprobs[taught].ravel(), dtype=np.float32)
+        return cls(*map(torch.from_numpy, (tokens.astype(np.int64), loss_mask, candidates, chances)))
+
 
 class Store:
     """A folder of training documents. A row of the input gives one document, or several, or is dropped."""
@@ -127,20 +134,26 @@ class Store:
         }
 
     @property
+    def is_streamed(self) -> bool:
+        return self.key.get("data", {}).get("features") == "stream"
+
+    @property
     def identity(self) -> str:
         """Names the documents that it holds now. A checkpoint records that of its data."""
+        if self.is_streamed:  # It grows during training, whose progress lists the rows.
+            return digest(self.manifest.key)
         documents = [(entry.row, entry.length, *(span.digest for span in entry.images)) for entry in self.entries]
         return digest([self.manifest.key, documents])
 
     def remember_rows(self) -> None:
         """Note which rows it holds before it grows, so that `as_of` can give them to the runs that use them."""
-        self.update_manifest(earlier_rows=self.manifest.earlier_rows | {self.identity: _as_ranges(self.rows_done)})
+        self.update_manifest(earlier_rows=self.manifest.earlier_rows | {self.identity: as_ranges(self.rows_done)})
 
     def as_of(self, identity: str) -> "Store | None":
         """The store as it was when it had that `identity`, if it still holds those documents."""
         if identity == self.identity:
             return self
-        rows = {row for start, end in self.manifest.earlier_rows.get(identity, []) for row in range(start, end)}
+        rows = in_ranges(self.manifest.earlier_rows.get(identity, []))
         written = [entry for entry in self._written if entry.row in rows]
         earlier = copy.copy(self)
         earlier.entries = migrations.answers_as_of(written, dict(self.manifest), identity)
@@ -150,6 +163,7 @@ class Store:
     def split(self) -> tuple[list[Entry], list[Entry]]:
         """Entries to train on, and entries held out: the last whole rows of each part.
 
+        A streamed store must choose before it has its last rows, and holds out some of its first.
         A single row serves as both, and so do cut answers where there is no other.
         """
         tokens = Counter[int]()
@@ -160,6 +174,12 @@ class Store:
         for _, part in itertools.groupby(sorted(tokens), key=lambda row: row // PART_ROWS):
             part_rows = list(part)
             last_rows = [row for row in reversed(part_rows) if row not in cut_rows]
+            if self.is_streamed:
+                every = self.manifest.held_out_every
+                held_out_rows.update(
+                    row for row in last_rows if row % PART_ROWS in range(0, every * HELD_OUT_ROWS, every)
+                )
+                continue
             totals = [0, *itertools.accumulate(tokens[row] for row in last_rows)]
             count = max(HELD_OUT_ROWS, bisect.bisect_left(totals, self.manifest.held_out_tokens))
             count = min(count, len(part_rows) // self.manifest.held_out_every)
@@ -193,11 +213,7 @@ class Store:
         """In the entries' order. Neighbours in one shard are read together."""
         for tokens, loss_mask, *teacher in read_spans(self.folder, entries, self._signal_names[1:]):
             ids, logprobs = teacher or np.zeros((2, 1, 0))  # [length, top_k]
-            # A prompt's positions hold zeros, and the last repeats the one before it.
-            taught = np.flatnonzero(logprobs[:-1].any(1))
-            candidates = ids[taught].ravel().astype(np.int64)
-            chances = np.exp(logprobs[taught].ravel(), dtype=np.float32)
-            yield TokenStats(*map(torch.from_numpy, (tokens.astype(np.int64), loss_mask, candidates, chances)))
+            yield TokenStats.of(tokens, loss_mask, ids[:-1], logprobs[:-1])  # The last repeats the one before it.
 
     def check_ahead(self) -> None:
         """Find damage before any long work, in as much of the store as can be read in a moment."""
@@ -211,8 +227,12 @@ class Store:
         return SIGNAL_TENSORS if self.layers else ()
 
 
-def _as_ranges(rows: set[int]) -> list[tuple[int, int]]:
+def as_ranges(rows: set[int]) -> list[tuple[int, int]]:
     """Runs of consecutive numbers, each as its start and its end."""
     starts = sorted(row for row in rows if row - 1 not in rows)
     ends = sorted(row + 1 for row in rows if row + 1 not in rows)
     return list(zip(starts, ends, strict=True))
+
+
+def in_ranges(ranges: list[tuple[int, int]]) -> set[int]:
+    return {row for start, end in ranges for row in range(start, end)}

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from draftsmith.conf.schema import Config
-from draftsmith.data.build import Builder, needs_weights
+from draftsmith.data.build import Builder, NumberedRows, needs_weights
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.fill import Goal, StoreWriter
 from draftsmith.data.key import store_key
@@ -58,32 +58,58 @@ class DataJob:
     backlog: Backlog
     for_training: bool
 
-    def run(self) -> Store:
-        workspace = self.workspace
-        source = workspace.source
-        data = self.data
-        goal = data_goal(workspace, self.config, data, self.budget, self.backlog.parts)
+    @property
+    def goal(self) -> Goal:
+        return data_goal(self.workspace, self.config, self.data, self.budget, self.backlog.parts)
+
+    def _forecast(self) -> tuple[int, Head]:
+        """The tokens that it may come to, and a head for so many."""
+        source, goal = self.workspace.source, self.goal
         rows = min(filter(None, [goal.rows, self.backlog.size]), default=None)
-        seconds = goal.seconds and goal.seconds * workspace.processes.count
-        tokens = int(expected_tokens(source.spec, data, source.device, rows, seconds))
-        head = workspace.sketch_head(source.spec, tokens or None)
-        if data.features == "auto":
-            size = stored_bytes(source.spec, data, head.taps, tokens)
-            choice = choose_features(
-                size, workspace.store_folder, source.device, lambda: Estimate(workspace).fits_beside_target()
-            )
-            features, reason = workspace.processes.as_on_main(choice)
-            log.info("Hidden states: %s. %s", features, reason)
-            data = replace(data, features=features)
+        seconds = goal.seconds and goal.seconds * self.workspace.processes.count
+        tokens = int(expected_tokens(source.spec, self.data, source.device, rows, seconds))
+        return tokens, self.workspace.sketch_head(source.spec, tokens or None)
+
+    def with_features(self) -> "DataJob":
+        """With the choice that `data.features=auto` makes."""
+        if self.data.features != "auto":
+            return self
+        workspace, source = self.workspace, self.workspace.source
+        tokens, head = self._forecast()
+        size = stored_bytes(source.spec, self.data, head.taps, tokens)
+        choice = choose_features(
+            size, workspace.store_folder, source.device, lambda: Estimate(workspace).fits_beside_target()
+        )
+        features, reason = workspace.processes.as_on_main(choice)
+        log.info("Hidden states: %s. %s", features, reason)
+        return replace(self, data=replace(self.data, features=features))
+
+    def spare_disk(self, head: Head) -> int:
+        return SAVED_BYTES * sum(one.numel() for one in head.parameters()) if self.for_training else 0
+
+    def locked(self) -> AbstractContextManager[None]:
+        workspace = self.workspace
+        is_locked = workspace.store_folder == workspace.folder.root
+        return nullcontext() if is_locked else workspace.processes.locked(workspace.store_folder)
+
+    def run(self) -> Store:
+        """Make all the rows at once."""
+        processes, data, goal = self.workspace.processes, self.data, self.goal
+        tokens, head = self._forecast()
         if goal.seconds and data.share is None:
             goal = self._paced(goal, head, tokens, runs_target=data.features == "online")
-        if self.for_training:
-            goal = replace(goal, spare_disk=SAVED_BYTES * sum(one.numel() for one in head.parameters()))
-        layers = self.backlog.store.layers if self.backlog.store else stored_layers(source.spec, data, head.taps)
-
-        is_locked = workspace.store_folder == workspace.folder.root
-        with nullcontext() if is_locked else workspace.processes.locked(workspace.store_folder):
-            return self._fill(data, layers, goal)
+        goal = replace(goal, spare_disk=self.spare_disk(head))
+        store = self.backlog.store
+        layers = store.layers if store else stored_layers(self.workspace.source.spec, data, head.taps)
+        with self.locked():
+            builder, rows, last_row = self.begin(layers, layers)
+            store = Store(self.workspace.store_folder)
+            processes.wait_for_all()
+            writer = StoreWriter(store, builder, replace(goal, rows=last_row), processes.rank, processes.count)
+            writer.fill(rows)
+            return self.finish(
+                goal, last_row, writer.goal_seconds if goal.seconds_at_rate else None, writer.disk_is_low
+            )
 
     def _paced(self, goal: Goal, head: Head, tokens: int, runs_target: bool) -> Goal:
         """A goal whose time follows the rate at which the data comes."""
@@ -101,39 +127,38 @@ class DataJob:
 
         return Goal(goal.rows, deadline(MOST_DATA_SHARE), seconds_at_rate=lambda rate: deadline(pace.data_share(rate)))
 
-    def _fill(self, data: ResolvedDataConfig, layers: tuple[int, ...], goal: Goal) -> Store:
-        workspace = self.workspace
+    def begin(
+        self, layers: tuple[int, ...], stored_layers: tuple[int, ...]
+    ) -> tuple[Builder, NumberedRows, int | None]:
+        """Open the store. Returns a builder for `layers`, this process's rows, and how many rows the store may have."""
+        workspace, data, backlog, goal = self.workspace, self.data, self.backlog, self.goal
         processes = workspace.processes
-        backlog = self.backlog
         room = None if goal.rows is None else max(0, goal.rows - len(backlog.done))
         # With neither, only time or the end of a large file will tell.
         count = min((limit for limit in (room, backlog.size) if limit is not None), default=None)
         if count is not None and not goal.seconds:
-            needed = count * row_tokens(data) * bytes_per_token(workspace.source.spec, layers, data.top_k)
+            needed = count * row_tokens(data) * bytes_per_token(workspace.source.spec, stored_layers, data.top_k)
             log.info("The new rows will take about %s.", size_in_words(needed))
             check_disk(workspace.store_folder, needed)
         target = workspace.target if needs_weights(data, layers) else TargetInfo.read(workspace.source)
         builder = Builder(target, data, self.seed, layers)
-
-        processes.on_main(lambda: self._mark_unfinished(builder))
-        store = Store(workspace.store_folder)
-        processes.wait_for_all()
+        processes.on_main(lambda: self._mark_unfinished(builder, stored_layers))
         rows = itertools.islice(backlog.rows(self.seed), count)
-        expected = replace(goal, rows=None if count is None else len(backlog.done) + count)
-        writer = StoreWriter(store, builder, expected, processes.rank, processes.count)
-        writer.fill((row, content) for row, content in rows if row % processes.count == processes.rank)
-        processes.on_main(lambda: self._mark_finished(goal, writer.goal_seconds))
+        own_rows = ((row, content) for row, content in rows if row % processes.count == processes.rank)
+        return builder, own_rows, None if count is None else len(backlog.done) + count
 
-        store = Store(workspace.store_folder)
-        made = len(store.rows_done) - len(backlog.done)
-        if backlog.size and made < backlog.size:
-            limit = f"data.rows={data.rows}" if data.rows else "the rows that train.max_steps needs"
-            if made != count:
-                limit = "a full disk" if writer.disk_is_low else "the data's share of the budget"
-            log.info("Stopped at %s; %d more prompts were not used.", limit, backlog.size - made)
+    def finish(self, goal: Goal, last_row: int | None, planned_seconds: float | None, disk_is_low: bool) -> Store:
+        self.workspace.processes.on_main(lambda: self._mark_finished(goal, planned_seconds))
+        store = Store(self.workspace.store_folder)
+        unused = (self.backlog.size or 0) - len(store.rows_done) + len(self.backlog.done)
+        if unused > 0:
+            limit = f"data.rows={self.data.rows}" if self.data.rows else "the rows that train.max_steps needs"
+            if len(store.rows_done) != last_row:
+                limit = "a full disk" if disk_is_low else "the data's share of the budget"
+            log.info("Stopped at %s; %d more prompts were not used.", limit, unused)
         return store
 
-    def _mark_unfinished(self, builder: Builder) -> None:
+    def _mark_unfinished(self, builder: Builder, layers: tuple[int, ...]) -> None:
         workspace = self.workspace
         store = workspace.existing_store()
         if store is None or not store.entries:
@@ -141,7 +166,7 @@ class DataJob:
                 store.discard()
             sources = self.backlog.inputs.identity()
             key = store_key(workspace.source, builder.config, sources, self.seed, builder.writes_in_int8)
-            Store.create(workspace.store_folder, builder.target.spec, builder.target.frozen, key, builder.layers)
+            Store.create(workspace.store_folder, builder.target.spec, builder.target.frozen, key, layers)
             store = Store(workspace.store_folder)
             store.update_manifest(target_in_memory=workspace.source.in_memory)
         elif store.rows_done != self.backlog.done:
@@ -154,7 +179,7 @@ class DataJob:
         runs = [*(other for other in store.manifest.filled_by if other != run_id), run_id]
         store.update_manifest(finished=None, filling_since=since, filled_by=runs, parts=self.backlog.parts)
 
-    def _mark_finished(self, goal: Goal, goal_seconds: float | None) -> None:
+    def _mark_finished(self, goal: Goal, planned_seconds: float | None) -> None:
         """The manifest records the goal and the time, so that a run can tell what the data cost its budget."""
         store = Store(self.workspace.store_folder)
         finished = store.counts() | {
@@ -163,7 +188,7 @@ class DataJob:
             "added_seconds": store.seconds - store.manifest.filling_since,
             # Data that was made with no thought of a budget is not charged to a later one.
             "charged": self.for_training or self.config.budget is not None,
-            "planned_seconds": goal_seconds if goal.seconds_at_rate else None,
+            "planned_seconds": planned_seconds,
         }
         if store.entries:
             store.update_manifest(finished=finished)

@@ -107,7 +107,7 @@ def plan_data_job(
 def ensure_data(workspace: Workspace, job: DataJob | None, for_training: bool) -> Store:
     """Make the planned rows, if there are any, and return the store, checked and summed up."""
     workspace.processes.wait_for_all()
-    store = job.run() if job else Store(workspace.store_folder)
+    store = job.with_features().run() if job else Store(workspace.store_folder)
     if is_recording(store):
         store = _recorded_so_far(workspace, store)
     _report(workspace, store)
@@ -123,6 +123,8 @@ def ensure_data(workspace: Workspace, job: DataJob | None, for_training: bool) -
 def charged_seconds(workspace: Workspace, store: Store, budget: float | None, resumed: bool) -> float:
     """The part of this run's budget, or of what was just added to it, that went into `store`."""
     finished = store.manifest.finished
+    if store.is_streamed and not finished and not resumed:
+        return store.seconds - store.manifest.filling_since
     if not finished or finished.budget != budget:
         return 0.0
     if not workspace.has_own_store and not (finished.charged and _filled_last(workspace, store)):

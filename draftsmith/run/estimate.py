@@ -169,7 +169,7 @@ def stored_bytes(spec: TargetSpec, data: ResolvedDataConfig, taps: tuple[int, ..
 def choose_features(
     size: float, folder: Path, device: torch.device, fits_beside_target: Callable[[], bool]
 ) -> tuple[str, str]:
-    """`stored` or `online`, and why. Storing `size` bytes spares the target's passes, if the disk can serve them."""
+    """`stored` or `stream`, and why. Storing `size` bytes spares the target's passes, if the disk can serve them."""
     disk = free_disk(folder)
     may_take = f"They may take {size_in_words(size)}, and " if size else "Their size is not known yet, and "
     if size > SHARE_OF_FREE_DISK * disk:
@@ -180,5 +180,5 @@ def choose_features(
     else:
         return "stored", f"{may_take}the disk has {size_in_words(disk)} free."
     if fits_beside_target():
-        return "online", f"{problem}."
+        return "stream", f"{problem}."
     return "stored", f"{problem}, but training does not fit in memory beside the target."

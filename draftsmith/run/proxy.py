@@ -114,7 +114,7 @@ class ProxyPhase:
         config = self.workspace.settings.config
         if config.head.get("vocab_size") == "auto":  # What a draft may cost follows from the target.
             own["head.vocab_size"] = Eagle3.auto_vocab_size(self.workspace.source.spec, None, frozen_output=True)
-        if config.data.features in ("stored", "online"):
+        if config.data.features in ("stored", "stream", "online"):
             own["data.features"] = config.data.features
         settings = load_settings(values.from_python(overrides | own))
         workspace = Workspace(replace(settings, config=self._with_defaults(settings.config)))

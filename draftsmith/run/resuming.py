@@ -110,6 +110,8 @@ class Resumption:
         progress = replace(self.checkpoint.progress)
         if store.identity != self.checkpoint.data:
             progress.documents = 0
+        if progress.rows_reached:  # A stream's turn was sized for the old length.
+            progress.turn_end = progress.step
         epoch_documents = len(store.split()[0])
         max_epochs = train.max_epochs
         if not self.workspace.settings.is_set("train.max_epochs"):  # The default must not stop a larger budget.

@@ -1,6 +1,7 @@
 """The stages of a run, in their order. The command line and `draftsmith.Run` both call these."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from draftsmith.run.processes import refuse_launcher_plugins
 from draftsmith.run.proxy import ProxyPhase
 from draftsmith.run.resuming import Resumption
 from draftsmith.run.settings import merge
+from draftsmith.run.stream import Feed, Stream
 from draftsmith.run.validation import validation_entries, validation_rows
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.info import FinalLayers
@@ -71,7 +73,8 @@ def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainRes
         proxy = ProxyPhase.of(workspace)
         if proxy and proxy.is_due:
             _train_on_proxy(proxy, on_step)
-        return _train_on_target(workspace, proxy, on_step)
+        with ExitStack() as locks:
+            return _train_on_target(workspace, proxy, on_step, locks)
 
 
 def _train_on_proxy(proxy: ProxyPhase, on_step: StepCallback | None) -> None:
@@ -93,7 +96,9 @@ def _train_on_proxy(proxy: ProxyPhase, on_step: StepCallback | None) -> None:
     log.info("The proxy's head is in %s. Going on with %s.", trained.head, proxy.workspace.source.name)
 
 
-def _train_on_target(given: Workspace, proxy: ProxyPhase | None, on_step: StepCallback | None) -> TrainResult:
+def _train_on_target(
+    given: Workspace, proxy: ProxyPhase | None, on_step: StepCallback | None, locks: ExitStack
+) -> TrainResult:
     folder = given.folder
     workspace = proxy.on_target() if proxy else given
     config = workspace.settings.config
@@ -107,17 +112,21 @@ def _train_on_target(given: Workspace, proxy: ProxyPhase | None, on_step: StepCa
         resumption = Resumption(workspace, checkpoint)
         config = resumption.config
         job = plan_data_job(workspace, config, checkpoint, for_training=True, is_extended=resumption.is_extended)
-        store = ensure_data(workspace, job, for_training=True)
+        in_turns = job if job and job.backlog.store and job.backlog.store.is_streamed else None
+        store = ensure_data(workspace, None if in_turns else job, for_training=True)
         store, start, plan = resumption.go_on(store)
+        feed = Feed(workspace, in_turns, start.head, locks) if store.is_streamed else None
         if move:
             start, plan = resumption.moved_again(start, plan, move)
     else:
-        store, start, plan = _begin(workspace)
+        store, start, plan, feed = _begin(workspace, locks)
 
     validation = validation_entries(workspace, store)
-    data = TrainingData(
-        store, training_features(workspace, store, start.head.taps), workspace.source.device, validation
-    )
+    if feed:
+        data: TrainingData = Stream(feed, plan, start.progress, validation)
+    else:
+        features = training_features(workspace, store, start.head.taps)
+        data = TrainingData(store, features, workspace.source.device, validation)
     if workspace.processes.is_main:
         record.save_settings(folder, workspace.overrides, **({} if proxy else {"proxy": None}))
         in_force = given.settings.config if proxy else config
@@ -126,12 +135,14 @@ def _train_on_target(given: Workspace, proxy: ProxyPhase | None, on_step: StepCa
     parameters = sum(parameter.numel() for parameter in start.head.parameters())
     log.info("Training %s, %.1f M parameters.", type(start.head).__name__, parameters / 1e6)
     Trainer(start, data, plan, folder, resuming.checkpoint_settings(config) | origin).train(config.track, on_step)
+    if feed:
+        feed.finish()
     workspace.processes.wait_for_all()
     return TrainResult(folder.head, start.progress.step)
 
 
-def _begin(workspace: Workspace) -> tuple[Store, Start, TrainingPlan]:
-    """Check the head, make the data, and resolve all that is `auto` into a plan."""
+def _begin(workspace: Workspace, locks: ExitStack) -> tuple[Store, Start, TrainingPlan, Feed | None]:
+    """Check the head, make the data or a stream's first turn, and resolve all that is `auto` into a plan."""
     config = workspace.settings.config
     sketch = workspace.sketch_head(workspace.source.spec)
     for warning in portability_warnings(sketch):
@@ -145,18 +156,26 @@ def _begin(workspace: Workspace) -> tuple[Store, Start, TrainingPlan]:
         connect_vllm(workspace, sketch.taps, config.data.top_k)  # A wrong server shows before any data is made.
     if workspace.processes.is_main:
         record.save_settings(workspace.folder, workspace.overrides)
-    store = ensure_data(workspace, job, for_training=True)
+    job = job and job.with_features()
+    streams = job.data.features == "stream" if job else Store(workspace.store_folder).is_streamed
+    feed = Feed(workspace, job, sketch, locks) if streams else None
+    if feed and job:
+        spent = charged_seconds(workspace, feed.store, config.seconds, resumed=False)
+        feed.write(config.seconds and config.seconds - spent, waiting=feed.store.entries)
+    store = ensure_data(workspace, None if feed else job, for_training=True)
 
     spec = workspace.spec_of(store)
+    seconds = TimeBudget.of(config).training_seconds(charged_seconds(workspace, store, config.seconds, resumed=False))
     tokens = store.counts()["supervised_tokens"]
+    if feed:
+        tokens += workspace.processes.as_on_main(int(feed.tokens_to_come(None if config.train.max_steps else seconds)))
     torch.manual_seed(config.seed)
     head = workspace.starting_head(spec, tokens)
     move = workspace.move
     train = replace(config.train, init_from=str(move.folder)) if move else config.train
     resolved = resolve_training(train, workspace.source.device, spec, type(head), tokens)
-    seconds = TimeBudget.of(config).training_seconds(charged_seconds(workspace, store, config.seconds, resumed=False))
     schedule = Schedule(seconds, config.train.max_steps, config.train.max_epochs)
-    return store, Start(head, Progress(), move=move), TrainingPlan(head.options, resolved, schedule, config.seed)
+    return store, Start(head, Progress(), move=move), TrainingPlan(head.options, resolved, schedule, config.seed), feed
 
 
 def make_data(workspace: Workspace, prompts: Iterable[Any] | None = None) -> DataSummary:

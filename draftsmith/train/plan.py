@@ -1,6 +1,6 @@
 """All that is decided about a run: its schedule, and the settings that were `auto` or unset. Checkpoints carry it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,6 +48,12 @@ class Progress:
     evaluations: int = 0
     #: The best held-out acceptance length, in chains.
     best: float = 0.0
+    #: For `data.features=stream`, as ranges: the rows of this round of the store, with and without the turn's own.
+    rows_reached: list[tuple[int, int]] = field(default_factory=list)
+    rows_before_turn: list[tuple[int, int]] = field(default_factory=list)
+    #: The steps at which the turn began and will end. None is with the run.
+    turn_start: int = 0
+    turn_end: int | None = None
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,9 @@ class Trainer:
         elif not start.state and not plan.config.init_from and not head.ships_with_target:
             with out_of_memory_advice("start"):
                 initialise_from_data(head, data, plan.config.fitted_start)
+        if distributed.is_initialized() and data.store.is_streamed:  # Each process has fitted its own rows.
+            for tensor in head.state_dict().values():
+                distributed.broadcast(tensor, src=0)
         self.learner = Learner(head, plan, data, start.state)
         self.accelerator = self.learner.accelerator
         # The clock is shared between hosts, as a collective on the device would wait for the step.
@@ -106,8 +109,10 @@ class Trainer:
                 if self.accelerator.is_main_process:
                     tracker = Tracker(track, self.folder.root, self.settings, self.progress.step)
                     listeners = [stack.enter_context(closing(tracker)).log, *filter(None, [on_step])]
+                self.data.prepare(self.plan, self.progress)
                 if self.data.device.type == "cuda" and self.plan.compiles:
                     self.learner.compile(list(itertools.islice(self._batches(), SAMPLED_BATCHES)))
+                self._loop(listeners)
                 while self.progress.share < 1:
                     self.data.prepare(self.plan, self.progress)
                     self._loop(listeners)
@@ -206,7 +211,7 @@ class Trainer:
 
     def _save_is_due(self) -> bool:
         progress = self.progress
-        if progress.share >= 1:
+        if progress.share >= 1 or progress.step == progress.turn_end:
             return True
         if self.plan.config.save_every:
             return progress.step % self.plan.config.save_every == 0
