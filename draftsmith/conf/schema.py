@@ -117,12 +117,14 @@ class Config:
     """For data, training and sampling."""
     output_dir: str = "runs/draft"
     """The run folder."""
-    dry_run: bool = False
-    """Only estimate parameters, memory and disk."""
+    dry_run: bool | str = False
+    """Only estimate memory, disk, tokens, steps and hours: `true` for this machine, or as in `h100` or `8xa100`."""
 
     def __post_init__(self) -> None:
         if self.budget is not None:
             parse_duration(self.budget)
+        if self.dry_run == "":
+            raise UserError("dry_run is empty. Set it to true, false, or a GPU such as h100.")
         if abs(self.seed) >= SEED_LIMIT:
             raise UserError(f"seed={self.seed} is too large. Choose one below 2**63.")
 

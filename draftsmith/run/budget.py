@@ -19,6 +19,8 @@ from draftsmith.train.precision import computing_in, matmul
 USUAL_DATA_SHARE = 0.7
 #: Data ends when the time that is left would train on it this often.
 PLANNED_EPOCHS = 2
+#: How often `train.max_steps` goes over the data. Nothing is measured then, so it leans to a short wait for data.
+EPOCHS_BY_STEPS = 3
 LEAST_DATA_SHARE = 0.15
 MOST_DATA_SHARE = 0.8
 
@@ -96,7 +98,11 @@ class Pace:
     @classmethod
     def measure(cls, head: Head, config: ResolvedTrainConfig, device: torch.device, runs_target: bool) -> "Pace":
         """`runs_target` is whether training computes the target's features too."""
-        speed = _matmul_flops(head.target.hidden_size, config.precision, device)
+        return cls.at(_matmul_flops(head.target.hidden_size, config.precision, device), head, config, runs_target)
+
+    @classmethod
+    def at(cls, speed: float, head: Head, config: ResolvedTrainConfig, runs_target: bool) -> "Pace":
+        """On a device whose matmuls make `speed` operations a second."""
         target_flops = flops_per_token(head.target)
         training_flops = _training_flops(head, config) + runs_target * target_flops
         return cls(TRAINING_EFFICIENCY * speed / training_flops, WRITING_EFFICIENCY * speed / target_flops)

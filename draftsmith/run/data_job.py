@@ -17,7 +17,7 @@ from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
 from draftsmith.run import record
-from draftsmith.run.budget import MOST_DATA_SHARE, Pace, TimeBudget
+from draftsmith.run.budget import EPOCHS_BY_STEPS, MOST_DATA_SHARE, Pace, TimeBudget
 from draftsmith.run.estimate import Estimate, choose_features, expected_tokens, stored_bytes
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.info import TargetInfo
@@ -25,8 +25,6 @@ from draftsmith.terminal import log
 from draftsmith.train.plan import resolve_training
 
 LEAST_ROWS = 64
-#: How often `train.max_steps` goes over the data. Nothing is measured then, so it leans to a short wait for data.
-EPOCHS_BY_STEPS = 3
 USUAL_ANSWER_SHARE = 0.75  # of `data.max_new_tokens`, as some answers end early
 #: The most for each parameter of the head: itself, and two checkpoints with two optimizer states, all in float32.
 SAVED_BYTES = (1 + 2 * 3) * 4

@@ -8,11 +8,14 @@ from typing import Any, cast
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from draftsmith.data.buffer import buffer_bytes, default_buffer_tokens
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.sizes import bytes_per_token, free_disk, row_tokens, size_in_words, stored_layers
+from draftsmith.data.sources import count_rows
 from draftsmith.heads.base import Head
 from draftsmith.memory import free_memory
-from draftsmith.run.budget import MOST_TOKENS_PER_SECOND, TimeBudget, flops_per_token
+from draftsmith.run.budget import MOST_TOKENS_PER_SECOND, TRAINING_EFFICIENCY, Pace, TimeBudget, flops_per_token
+from draftsmith.run.forecast import Forecast, Gpu, roughly
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype, kernel_runs
@@ -22,6 +25,7 @@ from draftsmith.target.quantisation import bits_per_weight
 from draftsmith.target.source import ModelSource, read_config
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.weights import LARGE_MATRIX
+from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import ResolvedTrainConfig
 from draftsmith.train.plan import resolve_training
 
@@ -44,23 +48,29 @@ class Estimate:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         config = workspace.settings.config
-        processes = workspace.processes.count
+        self.gpu = gpu = Gpu.named(config.dry_run) if isinstance(config.dry_run, str) else None
+        self.processes = processes = gpu.cards if gpu else workspace.processes.count
         self.settings = settings = workspace.target_settings()
         model_config = workspace.source.config if workspace.has_loaded_model else read_config(settings)
         #: Its tokenizer is not read.
         self.source = ModelSource(settings, model_config, cast(Any, None))
         self.spec = spec = TargetSpec.from_config(str(settings.name), model_config)
-        self.device = device = choose_device(settings.device)
+        self.device = device = torch.device("cuda") if gpu else choose_device(settings.device)
         self.data = config.data.sized_for(device.type, spec.context)
         seconds = (TimeBudget.of(config).data_deadline() or 0) * processes
         self.tokens = int(expected_tokens(spec, self.data, device, self.data.rows, seconds))
         self.head = head = workspace.sketch_head(spec, self.tokens or None)
-        train = resolve_training(config.train, device, spec, type(head), self.tokens or None)
+        # A named GPU cannot be asked, and all of them have bfloat16.
+        asked = (
+            replace(config.train, precision="bfloat16") if gpu and config.train.precision == "auto" else config.train
+        )
+        self.train = train = resolve_training(asked, device, spec, type(head), self.tokens or None)
 
         with torch.device("meta"):
             text_config = model_config.get_text_config(decoder=True)
             model = AutoModelForCausalLM.from_config(text_config, trust_remote_code=settings.trust_remote_code)
-        dtype = choose_dtype(settings.dtype, device, model_config, settings.loads_whole)
+        dtype_name = "bfloat16" if gpu and settings.dtype == "auto" else settings.dtype
+        dtype = choose_dtype(dtype_name, device, model_config, settings.loads_whole)
         self.target_parameters = _count_parameters(model)
         self.target_bits = _target_bits(settings, device, model_config, 8 * dtype.itemsize)
         self.target_memory = int(self.target_parameters * self.target_bits / 8)
@@ -83,7 +93,8 @@ class Estimate:
     def fits_beside_target(self) -> bool:
         """Whether the device has memory for training with the target's layers loaded."""
         is_elsewhere = self.workspace.has_loaded_model or self.workspace.holds_target or self.settings.device_map
-        return self.head_memory + (0 if is_elsewhere else self.target_memory) < free_memory(self.device)
+        free = self.gpu.memory if self.gpu else free_memory(self.device)
+        return self.head_memory + (0 if is_elsewhere else self.target_memory) < free
 
     def lines(self) -> Iterator[str]:
         """What `dry_run` prints."""
@@ -92,7 +103,7 @@ class Estimate:
         if data.features == "auto":
             size = stored_bytes(spec, data, head.taps, self.tokens)
             features, reason = choose_features(size, self.workspace.store_folder, self.device, self.fits_beside_target)
-        is_online = features == "online"
+        is_online = features in ("stream", "online")
         memory = self.head_memory + (self.target_memory if is_online else self.shared_matrices)
         layers = stored_layers(spec, replace(data, features=features), head.taps)
         token_bytes = bytes_per_token(spec, layers, data.top_k)
@@ -103,10 +114,16 @@ class Estimate:
             yield f"It moves from {move.model.name}, whose weights are loaded for that too"
         yield f"Memory for the target's weights: {size_in_words(self.target_memory)} at {self.target_bits} bits"
         yield (
-            f"Memory for training, in each of {self.workspace.processes.count} processes: "
+            f"Memory for training, in each of {self.processes} processes: "
             f"about {size_in_words(memory)}, {'with' if is_online else 'without'} the target's layers"
         )
+        if self.gpu and memory > self.gpu.memory and not self.settings.device_map:
+            yield f"That does not fit in the {size_in_words(self.gpu.memory)} of one {self.gpu.name}"
         yield f"Hidden states: {features}. {reason}"
+        if features == "stream":
+            held_bytes = buffer_bytes(spec, len({*head.taps, spec.num_layers}), data.top_k)
+            held = data.buffer_tokens or default_buffer_tokens(held_bytes, self.device, self.processes)
+            yield f"Memory for each process's replay buffer: {size_in_words(held * held_bytes)}, for {held:,} tokens"
         yield (
             f"Disk for data: {size_in_words(token_bytes * 1e6)} for each million tokens, "
             f"and {size_in_words(self.shared_matrices)} for the target's embedding"
@@ -114,6 +131,43 @@ class Estimate:
         if data.rows:
             yield f"Disk for {data.rows:,} rows: about {size_in_words(token_bytes * data.rows * row_tokens(data))}"
         yield f"Disk for the head and two checkpoints: about {size_in_words(self.head_disk)}"
+        yield "Parameters and the bytes of a token are counted. A size after 'about' is an estimate."
+        yield from self._forecast_lines(runs_target=features == "online")
+
+    def _forecast_lines(self, runs_target: bool) -> Iterator[str]:
+        workspace, data, train, gpu = self.workspace, self.data, self.train, self.gpu
+        if gpu:
+            pace = Pace.at(gpu.flops, self.head, train, runs_target)
+            prefill = pace.writing * TRAINING_EFFICIENCY
+            writing = gpu.writing_rate(self.spec, data, self.target_memory) if data.generates else prefill
+            origin = f"estimate, from the data sheet of the {gpu.name}: no GPU has run this"
+        else:
+            pace = Pace.measure(self.head, train, self.device, runs_target)
+            writing, origin = min(pace.writing, MOST_TOKENS_PER_SECOND), "estimate, from a matmul timed here"
+        rates = {"Writing": (writing * self.processes, origin), "Training": (pace.training * self.processes, origin)}
+        if not gpu:
+            rates |= self._measured_rates()
+        for work, (rate, origin) in rates.items():
+            yield f"{work} rate: {roughly(rate)} supervised tokens/s ({origin})"
+        is_local = all(source.path and Path(source.path).expanduser().exists() for source in data.sources)
+        counts = [data.rows, count_rows(data.sources, data.skips_broken_rows) if is_local else None]
+        most_tokens = min(filter(None, counts), default=0) * row_tokens(data)
+        pace = Pace(training=rates["Training"][0], writing=rates["Writing"][0])
+        yield from Forecast.of(workspace.settings.config, train, pace, most_tokens).lines(train.batch_tokens)
+
+    def _measured_rates(self) -> dict[str, tuple[float, str]]:
+        """Those that the run's store and checkpoint tell."""
+        store, folder = self.workspace.existing_store(), self.workspace.folder
+        rates = {}
+        if store and store.seconds and store.entries:
+            rates["Writing"] = store.counts()["supervised_tokens"] / store.seconds, f"measured, in {store.folder}"
+        checkpoint = Checkpoints(folder.checkpoints).newest()
+        if checkpoint and checkpoint.plan and not checkpoint.progress.rows_reached:  # A stream's clock has both.
+            progress = checkpoint.progress
+            if seconds := progress.seconds - progress.setup_seconds:
+                tokens = (progress.step - 1) * checkpoint.plan.config.batch_tokens
+                rates["Training"] = tokens / seconds, f"measured, in {folder.root}"
+        return rates
 
 
 def _count_parameters(module: torch.nn.Module) -> int:

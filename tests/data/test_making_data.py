@@ -173,7 +173,7 @@ def test_a_cut_off_shard_is_named_and_can_be_made_again(trained, tmp_path, cli):
 def test_a_store_too_large_for_the_disk_is_refused_first(model_dir, tmp_path, cli):
     words = ["data.rows=10000000000", "data.features=stored"]
     said = cli("data", f"target.name={model_dir}", f"output_dir={tmp_path}", *words, status=2).err
-    assert "data.features=online" in said and not Store.exists(tmp_path / "data")
+    assert "data.features=stream" in said and not Store.exists(tmp_path / "data")
 
 
 def test_a_mix_with_synthetic_prompts(model_dir, tmp_path, cli):

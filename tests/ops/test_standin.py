@@ -55,7 +55,7 @@ def test_the_standin_refuses_what_a_gpu_refuses_and_counts_waits(gpu):
     assert counts == {"waits": 2, "to_host": 2, "to_device": 1}
 
 
-@pytest.mark.parametrize(("head", "features"), [("eagle3", "stored"), ("dspark", "online")])
+@pytest.mark.parametrize(("head", "features"), [("eagle3", "stream"), ("dspark", "stored")])
 def test_the_whole_pipeline_runs_and_no_training_step_waits(
     gpu, head, features, model_dir, tmp_path, caplog, monkeypatch
 ):

@@ -23,9 +23,9 @@ GB = 10**9
     ("device", "disk", "fits", "chosen"),
     [
         ("cpu", 400, True, "stored"),
-        ("cpu", 300, True, "online"),
+        ("cpu", 300, True, "stream"),
         ("cpu", 300, False, "stored"),
-        ("cuda", 2000, True, "online"),
+        ("cuda", 2000, True, "stream"),
     ],
 )
 def test_the_choice_for_166_gb_of_features(device, disk, fits, chosen, tmp_path, monkeypatch):
@@ -35,15 +35,15 @@ def test_the_choice_for_166_gb_of_features(device, disk, fits, chosen, tmp_path,
     assert features == chosen and "166.0 GB" in reason
 
 
-def test_a_small_disk_gets_online_features_and_the_store_keeps_them(model_dir, tmp_path, cli, monkeypatch):
+def test_a_small_disk_gets_stream_features_and_the_store_keeps_them(model_dir, tmp_path, cli, monkeypatch):
     words = [f"target.name={model_dir}", f"output_dir={tmp_path}", *SMALL_DATA]
     with monkeypatch.context() as patch:
         patch.setattr(estimate, "free_disk", lambda folder: 1000)
-        assert "Hidden states: online" in cli("train", *words, "dry_run=true").out
+        assert "Hidden states: stream" in cli("train", *words, "dry_run=true").out
         patch.setattr(estimate, "free_memory", lambda device: 1000)
         assert "does not fit in memory" in cli("train", *words, "dry_run=true").out
         patch.setattr(estimate, "free_memory", lambda device: 100 * GB)
-        assert "Hidden states: online" in cli("data", *words).err
+        assert "Hidden states: stream" in cli("data", *words).err
     cli("data", *words, "data.rows=44")
     store = Store(tmp_path / "data")
     assert store.layers == () and len(store.rows_done) == 44

@@ -8,11 +8,14 @@ from conftest import SMALL_DATA, load_config
 from safetensors.torch import load_file
 from tiny import save_model, spawn, write_rows
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig
 
 from draftsmith.conf.schema import choices_of
+from draftsmith.data.shards import read_index
 from draftsmith.data.store import Store
 from draftsmith.files import read_lines
 from draftsmith.heads.folder import load_head
+from draftsmith.train.checkpoints import Checkpoints
 
 TRAINING = [*SMALL_DATA, "train.max_steps=6", "train.batch_tokens=40", "train.softmax_size=32", "train.save_every=3"]
 
@@ -26,8 +29,7 @@ def assert_close_runs(first, second):
     )
 
 
-@pytest.mark.parametrize(("started_by", "fsdp"), [("accelerate", False), ("torchrun", True)])
-def test_two_processes_give_the_weights_of_one(started_by, fsdp, model_dir, tmp_path, cli):
+def train_in_two_processes(started_by, *words):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -35,18 +37,27 @@ def test_two_processes_give_the_weights_of_one(started_by, fsdp, model_dir, tmp_
     if started_by == "accelerate":
         launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--mixed_precision=fp16"]
         launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
-    words = ["train", f"target.name={model_dir}", *TRAINING]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-    with spawn(
-        *words,
-        f"output_dir={tmp_path / 'two'}",
-        f"train.fsdp={fsdp}",
-        "train.accumulation=2",
-        launcher=launcher,
-        env=environment,
-    ) as process:
+    with spawn(*words, launcher=launcher, env=environment) as process:
         said = process.communicate(timeout=200)[0]
     assert process.returncode == 0, said
+
+
+def test_each_process_streams_its_own_share(model_dir, tmp_path):
+    words = [f"target.name={model_dir}", f"output_dir={tmp_path}", "data.features=stream", "data.buffer_tokens=400"]
+    train_in_two_processes("torchrun", "train", *TRAINING, *words, "train.max_steps=24", "train.evaluations=1")
+    store = Store(tmp_path / "data")
+    writers = {entry.row: read_index(store.folder / entry.shard)[1].rank for entry in store.entries}
+    assert writers == {row: row % 2 for row in range(40)} and store.is_finished
+    progress = Checkpoints(tmp_path / "checkpoints").newest().progress
+    assert progress.step == 24 and progress.turn_start and progress.rows_reached == [[0, 40]]
+
+
+@pytest.mark.parametrize(("started_by", "fsdp"), [("accelerate", False), ("torchrun", True)])
+def test_two_processes_give_the_weights_of_one(started_by, fsdp, model_dir, tmp_path, cli):
+    words = ["train", f"target.name={model_dir}", *TRAINING]
+    settings = [f"output_dir={tmp_path / 'two'}", f"train.fsdp={fsdp}", "train.accumulation=2"]
+    train_in_two_processes(started_by, *words, *settings)
     cli(*words, f"output_dir={tmp_path / 'one'}")
     assert len(list(tmp_path.glob("two/data/shard-*"))) == 2
     assert_close_runs(tmp_path / "one", tmp_path / "two")
@@ -112,6 +123,31 @@ def test_recipes_train_a_tiny_model_of_their_family(recipe, tmp_path, cli):
     assert load_head(tmp_path / "out").trained_depth == load_config([f"recipe={recipe}"]).head["steps"]
 
 
+def test_a_dry_run_foretells_a_named_gpu(tmp_path, cli):
+    sizes = {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+    }
+    LlamaConfig(**sizes).save_pretrained(tmp_path)
+    words = ["train", f"target.name={tmp_path}", f"output_dir={tmp_path / 'out'}", "data.features=stream"]
+
+    def foretold(*settings):
+        said = cli(*words, *settings).out
+        assert said.count("(estimate") == 4 and "measured" not in said
+        found = re.search(r"Data: (\S+) .* in (\S+) hours.*\nTraining: (\S+) steps.* in (\S+) hours", said)
+        return [float(figure.replace(",", "")) for figure in found.groups()], said
+
+    (tokens, data_hours, steps, training_hours), said = foretold("dry_run=h100", "budget=10h")
+    assert data_hours + training_hours == pytest.approx(10, abs=0.1) and 2 <= steps * 8192 / tokens <= 4
+    assert 5000 < tokens / data_hours / 3600 < 15_000 and "does not fit" not in said
+    assert foretold("dry_run=8xH100", "budget=10h")[0][0] == pytest.approx(8 * tokens, rel=0.06)
+    (tokens, _, steps, _), said = foretold("dry_run=l4", "train.max_steps=30000", "data.rows=100000")
+    assert (tokens, steps) == (1e8, 30_000) and "does not fit" in said
+    assert "h100" in cli(*words, "dry_run=h10", status=2).err and not (tmp_path / "out").exists()
+
+
 def test_a_dry_run_foretells_the_real_sizes(trained, target, model_dir, tmp_path, cli):
     words = ["train", f"target.name={model_dir}", *SMALL_DATA, "dry_run=true", f"output_dir={tmp_path}"]
     said = cli(*words).out
@@ -127,5 +163,13 @@ def test_a_dry_run_foretells_the_real_sizes(trained, target, model_dir, tmp_path
     tokens = Store(trained / "data").counts()["tokens"]
     assert megabytes("Disk for data") == pytest.approx(bytes_in("data/shard-*") / tokens, rel=0.01)
     assert megabytes("target's weights") == round((model_dir / "model.safetensors").stat().st_size / 1e6, 1)
+    assert "rate" in said and "measured" not in said
+    measured = re.search(
+        r"Writing rate: ([\d,]+) .*measured.*\nTraining rate: .*measured", cli(*words, f"output_dir={trained}").out
+    )
+    store = Store(trained / "data")
+    assert int(measured[1].replace(",", "")) == pytest.approx(
+        store.counts()["supervised_tokens"] / store.seconds, rel=0.06
+    )
     written = bytes_in("head/*.safetensors") + 2 * bytes_in("checkpoints/*80/*.safetensors")
     assert megabytes("two checkpoints") == pytest.approx(written / 1e6, abs=0.06)

@@ -5,6 +5,7 @@ from safetensors.torch import save_file
 from version_1 import write
 
 from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.plan import Progress
 
 
 def test_checkpoints(tmp_path):
@@ -18,4 +19,4 @@ def test_checkpoints(tmp_path):
     save_file({"fc.weight:momentum": torch.ones(1)}, tmp_path / "checkpoints/step-000000002/tensors.safetensors")
     loaded = Checkpoints(tmp_path / "checkpoints").newest()
     progress["setup_seconds"] = 0.0
-    assert (vars(loaded.progress), loaded.data, list(loaded.tensors())) == (progress, "d", ["fc.weight:momentum"])
+    assert (loaded.progress, loaded.data, list(loaded.tensors())) == (Progress(**progress), "d", ["fc.weight:momentum"])

@@ -5,9 +5,6 @@ target:
   template_args:
     reasoning_effort: medium
 budget: 6h
-data:
-  features: online
-  share: 0.4
 head:
   steps: 5
 train:

@@ -3,9 +3,6 @@
 target:
   name: meta-llama/Llama-3.1-8B-Instruct
 budget: 4h
-data:
-  features: online
-  share: 0.4
 head:
   steps: 5
 train:

@@ -5,8 +5,6 @@ target:
   device_map: balanced_low_0
 budget: 12h
 data:
-  features: online
-  share: 0.5
   batch_size: 32
 head:
   steps: 5

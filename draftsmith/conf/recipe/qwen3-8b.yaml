@@ -5,9 +5,6 @@ target:
   template_args:
     enable_thinking: false
 budget: 4h
-data:
-  features: online
-  share: 0.4
 head:
   steps: 5
 train:
