@@ -39,7 +39,8 @@ def progress(title: str, start: float = 0.0) -> Iterator[Callable[[float, str], 
         speed_estimate_period=PACE_WINDOW_SECONDS,
     )
     with bar:
-        task = bar.add_task(title, total=1.0, completed=start, note="")
+        task = bar.add_task(title, total=1.0, note="")
+        bar.update(task, completed=start)
         logged_tenths = int(start * 10)
 
         def show(done: float, note: str) -> None:
