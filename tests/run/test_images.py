@@ -16,6 +16,8 @@ from tiny import write_rows
 
 import draftsmith
 from draftsmith.data.config import Source
+from draftsmith.data.features import open_features
+from draftsmith.data.readers import records
 from draftsmith.data.readers.formats import Dropped, to_conversation
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
@@ -80,10 +82,17 @@ def test_a_parquet_file_has_its_images_inside(tmp_path):
     assert row.messages[0]["images"][0].decode().tobytes() == large.tobytes()
 
 
+def test_large_images_fit_in_a_line_and_shuffling_holds_few(tmp_path, monkeypatch):
+    rows = [{"prompt": str(number), "image": data_url(PNG + bytes(2**20))} for number in range(5)]
+    source = Source(str(write_rows(tmp_path / "a.jsonl", rows)))
+    order = [row.messages[0]["content"] for row in read_conversations(source, seed=0)]
+    assert sorted(order) == [f"{IMAGE_MARK}{number}" for number in range(5)] != order
+    monkeypatch.setattr(records, "PASS_CHARACTERS", 3 * 2**20)
+    assert [row.messages[0]["content"] for row in read_conversations(source, seed=0)] == order
+
+
 @pytest.mark.parametrize("features", ["stored", "online"])
 def test_a_store_has_the_answers_and_features_of_each_image(model, features, cli, tmp_path):
-    from draftsmith.data.features import open_features
-
     rows = write_pictures(tmp_path / "set", range(3))
     words = [f"target.name={model.folder}", f"output_dir={tmp_path / 'run'}", f"data.features={features}", *SHORT]
     cli("data", f"data.path={rows}", *words)

@@ -19,7 +19,7 @@ from draftsmith.data.readers.columns import prompt_columns
 from draftsmith.data.readers.finding import KINDS, kind_of, source_files
 from draftsmith.data.readers.json_rows import parse_line, read_json_values, spans_lines
 from draftsmith.data.readers.recorded import read_shard
-from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Record, bounded_lines, from_arrow
+from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Record, bounded_lines, from_arrow, length_of
 from draftsmith.data.readers.tables import read_table
 from draftsmith.data.store import SHARDS
 from draftsmith.errors import UserError, first_line
@@ -28,6 +28,9 @@ MARKDOWN_FENCE = re.compile(r"\s*```\w*[ \t]*\n")
 #: The rows that shuffling holds in memory, in its first pass over the files and in each later one.
 FIRST_PASS_ROWS = 10_000
 PASS_ROWS = 100_000
+#: With images inside, far fewer rows fill this.
+PASS_CHARACTERS = 2**31
+LATEST = (-1.0, 0)
 #: datasets gives rows several times as fast in batches.
 BATCH_ROWS = 256
 
@@ -56,15 +59,25 @@ def _shuffled(read: Callable[[], Iterator[Located]], seed: int) -> Iterator[Loca
     So any start of the stream is a fair sample of a sorted file, in bounded memory. Stores number their rows by this
     order, which therefore must not change. It does not depend on the size of a pass.
     """
-    last_rank = (-1.0, 0)
+    last_rank = (1.0, 0)
     for size in itertools.chain([FIRST_PASS_ROWS], itertools.repeat(PASS_ROWS)):
         rng = random.Random(f"{seed}/shuffle")
-        ranked = (((rng.random(), index), record) for index, record in enumerate(read()))
-        taken = heapq.nsmallest(size, (pair for pair in ranked if pair[0] > last_rank))
-        yield from (record for _, record in taken)
-        if len(taken) < size:
+        # Ranks are negated, so that the heap's first record is the last to come.
+        taken: list[tuple[tuple[float, int], int, Located]] = []
+        held = 0
+        too_late = LATEST
+        for index, record in enumerate(read()):
+            if too_late < (rank := (-rng.random(), -index)) < last_rank:
+                length = length_of(record[1])
+                heapq.heappush(taken, (rank, length, record))
+                held += length
+                while len(taken) > size or held > PASS_CHARACTERS:
+                    too_late, length, _ = heapq.heappop(taken)
+                    held -= length
+        yield from (record for *_, record in sorted(taken, reverse=True))
+        if too_late == LATEST:
             return
-        last_rank, _ = taken[-1]
+        last_rank = taken[0][0]
 
 
 def _read_file(path: Path, source: Source) -> Iterator[Record]:

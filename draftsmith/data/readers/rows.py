@@ -1,5 +1,7 @@
 """What all readers share: the type of a record, dropped rows, and the limit on a row's size."""
 
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -14,10 +16,10 @@ is a UserError, which says why in a clause.
 
 # Bounds the memory that one row can take, so that a file without line ends is never read whole.
 MAX_ROW_CHARACTERS = 2**20
-BYTES_PER_CHARACTER = 32
-TOO_LARGE = (
-    f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it, or give its images as files"
-)
+#: Beside those, images in base64 may take this many.
+MAX_IMAGE_CHARACTERS = 2**25
+BASE64 = re.compile(r"(;base64,|iVBORw0K|/9j/)[\w+/\\]*")
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it"
 TOO_DEEP = "the row's lists or objects are nested too deeply. Flatten or remove the row"
 
 
@@ -33,16 +35,20 @@ class Dropped(Exception):
 def within_limits(row: object) -> Any:
     """A row that is already a Python object, or the error if it is too large."""
     try:
-        return UserError(TOO_LARGE) if _size(row) > MAX_ROW_CHARACTERS else row
+        return row if length_of(row, with_images=False) <= MAX_ROW_CHARACTERS else UserError(TOO_LARGE)
     except RecursionError:
         return UserError(TOO_DEEP)
 
 
-def _size(value: object) -> int:
-    """About its length as JSON. Bytes are images as a rule, and count for less."""
+def length_of(value: object, with_images: bool = True) -> int:
+    """About the length of a record's content as JSON. Bytes and base64 are taken to be images."""
+    if isinstance(value, functools.partial):
+        value = value.args
     if isinstance(value, dict | list | tuple):
-        return sum(map(_size, value.items() if isinstance(value, dict) else value)) + 1
-    return len(value) // BYTES_PER_CHARACTER if isinstance(value, bytes) else len(str(value))
+        return 1 + sum(length_of(item, with_images) for item in (value.items() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):
+        return len(value) * with_images
+    return len(str(value) if with_images else BASE64.sub("", str(value)))
 
 
 def from_arrow(row: dict[str, Any]) -> Any:
@@ -61,7 +67,12 @@ def _without_filler(value: Any) -> Any:
 def bounded_lines(text: TextIO) -> Iterator[str | None]:
     """The lines of a file, with their line ends. An overlong one is None, which comes before all of it is read."""
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        if len(line) <= MAX_ROW_CHARACTERS:
+        is_within = len(line) <= MAX_ROW_CHARACTERS
+        if not is_within and not line.endswith("\n") and BASE64.search(line):
+            line += text.readline(MAX_IMAGE_CHARACTERS)
+            is_whole = len(line) <= MAX_ROW_CHARACTERS + MAX_IMAGE_CHARACTERS
+            is_within = is_whole and length_of(line, with_images=False) <= MAX_ROW_CHARACTERS
+        if is_within:
             yield line
             continue
         yield None

@@ -43,6 +43,11 @@ class Image:
     def digest(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
 
+    @functools.cached_property
+    def size(self) -> tuple[int, int]:
+        """When upright. All of it is decoded for this, so that a broken one is found before the engine has it."""
+        return self.decode().size
+
     def __repr__(self) -> str:
         """Hashes of rows and questions are taken from this."""
         return f"Image({(self.path, self.fault) if self.fault else self.digest})"

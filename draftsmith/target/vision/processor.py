@@ -4,13 +4,12 @@ import copy
 import functools
 import inspect
 import itertools
-import weakref
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from draftsmith.errors import explained, first_line, require_choice
+from draftsmith.errors import UserError, explained, first_line, require_choice
 from draftsmith.target.vision.image import BadImage, Image
 from draftsmith.target.vision.spans import ImageSpan, with_spans
 
@@ -19,6 +18,7 @@ VISION_FAMILIES = (
     "idefics3", "smolvlm", "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
 )  # fmt: skip
 TOWER_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+CACHED_SIZES = 1024
 
 
 class Expansion(NamedTuple):
@@ -39,8 +39,8 @@ class ImageProcessor:
         self.tokenizer = tokenizer
         self.arguments = arguments
         self.reads_images = config.model_type in VISION_FAMILIES
-        # A conversation is rendered many times. Pixels are not kept, as they may take a hundred times the file.
-        self._expansions: weakref.WeakKeyDictionary[Image, tuple[str, list[int], int]] = weakref.WeakKeyDictionary()
+        # An image's tokens follow from its size, so its pixels are processed only when the tower needs them.
+        self._tokens_for = functools.lru_cache(CACHED_SIZES)(self._process_blank)
 
     @functools.cached_property
     def processor(self) -> ProcessorMixin:
@@ -66,33 +66,38 @@ class ImageProcessor:
         """What a chat template writes for an image."""
         return str(self.processor.image_token)
 
-    def inputs(self, images: list[Image]) -> dict[str, Tensor]:
-        """The tokens and the pixels of these images."""
-        processor = self.processor
-        for name in self.arguments:
-            require_choice(
-                "target.processor_args: the key", name, processor.image_processor.valid_kwargs.__annotations__
-            )
-        pictures = [image.decode() for image in images]
-        text = self.placeholder * len(images)
+    def inputs(self, pictures: list[Any]) -> dict[str, Tensor]:
+        """The tokens and the pixels of these decoded images."""
         options = {"images_kwargs": dict(self.arguments), "text_kwargs": {"add_special_tokens": False}}
-        try:
-            return dict(processor(images=[pictures], text=[text], return_tensors="pt", **options))
-        except Exception as error:  # such as Qwen's, for an image that is far longer than wide
-            raise images[0].error(f"is refused by the model's processor ({first_line(error)})") from error
+        text = self.placeholder * len(pictures)
+        return dict(self.processor(images=[pictures], text=[text], return_tensors="pt", **options))
 
     def expansion(self, image: Image) -> Expansion:
-        if image not in self._expansions:
-            inputs = self.inputs([image])
-            tokens = inputs["input_ids"][0].tolist()
-            grid = inputs.get("image_grid_thw")  # [1, 3]: the patches in time, height and width
-            grid_width = 0 if grid is None else int(grid[0, 2]) // self.config.vision_config.spatial_merge_size
-            text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-            self._expansions[image] = text, list(self._runs(tokens).values()), grid_width
-        text, lengths, grid_width = self._expansions[image]
+        """Raises `BadImage` for any that the tower could not be given."""
+        size = image.size
+        for name in self.arguments:
+            known = self.processor.image_processor.valid_kwargs.__annotations__
+            require_choice("target.processor_args: the key", name, known)
+        try:
+            text, lengths, grid_width = self._tokens_for(size)
+        except UserError:
+            raise
+        except Exception as error:  # such as Qwen's, for an image that is far longer than wide
+            raise image.error(f"is refused by the model's processor ({first_line(error)})") from error
         bidirectional = self.config.model_type == "gemma3"
         runs = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
         return Expansion(text, [ImageSpan(image, first, length, grid_width, bidirectional) for first, length in runs])
+
+    def _process_blank(self, size: tuple[int, int]) -> tuple[str, list[int], int]:
+        """The text of an image of this size, the lengths of its spans, and their `grid_width`."""
+        import PIL.Image
+
+        inputs = self.inputs([PIL.Image.new("RGB", size)])
+        tokens = inputs["input_ids"][0].tolist()
+        grid = inputs.get("image_grid_thw")  # [1, 3]: the patches in time, height and width
+        grid_width = 0 if grid is None else int(grid[0, 2]) // self.config.vision_config.spatial_merge_size
+        text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text, list(self._runs(tokens).values()), grid_width
 
     def expand(self, text: str, images: list[Image]) -> str:
         """A rendered conversation, with the tokens of each image in place of the one that the template wrote."""

@@ -24,7 +24,7 @@ class VisionTower:
         """`[tokens, width]`. As in vLLM, what Qwen3-VL adds after its first layers (DeepStack) follows in each row."""
         model = self.load()
         weight = next(model.get_encoder("image").parameters())
-        inputs = self.processor.inputs([image])
+        inputs = self.processor.inputs([image.decode()])
         pixels = {name: inputs[name].to(weight.device) for name in TOWER_INPUTS if name in inputs}
         output = model.base_model.get_image_features(**pixels, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or [])]
@@ -38,7 +38,7 @@ class VisionTower:
         if not hasattr(model.base_model, "get_image_features"):
             text, model = model, self.load()
             model.base_model.language_model, model.lm_head = text.get_decoder(), text.lm_head
-        inputs = self.processor.inputs(images)
+        inputs = self.processor.inputs([image.decode() for image in images])
         is_image = (input_ids == model.config.image_token_id).long()
         types = {name: is_image for name in inputs if name.endswith("token_type_ids")}
         return model, types | {name: inputs[name].to(input_ids.device) for name in TOWER_INPUTS if name in inputs}
