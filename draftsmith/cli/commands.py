@@ -92,7 +92,7 @@ def export(workspace: Workspace) -> None:
 def generate(workspace: Workspace) -> None:
     config = workspace.settings.config
     options = config.generate
-    params = SamplingParams(**vars(options), seed=config.seed)
+    params = SamplingParams(**{key: value for key, value in vars(options).items() if key != "images"}, seed=config.seed)
     chat = workspace.source.chat
     question: dict[str, object] = {"role": "user", "content": _prompt_text(config.prompt)}
     prompt = chat.prompt_tokens([question | {"images": options.images} if options.images else question])
