@@ -133,7 +133,7 @@ def time_extraction(options: argparse.Namespace) -> None:
             low, high = entry.speedup_interval
             speedup = f"{entry.speedup:.2f}x ({low:.2f}-{high:.2f})"
             rows.append(
-                [name, entry.name, entry.acceptance_length, speedup, entry.end_to_end_speedup, entry.identical_to_plain]
+                [name, entry.name, entry.acceptance_length, speedup, entry.end_to_end_speedup, entry.identical_outputs]
             )
     print_table(["Drafter", "Mix", "Acceptance length", "Speed-up of decoding", "With the prompt", "Identical"], rows)
 

@@ -86,7 +86,7 @@ def export(workspace: Workspace) -> None:
     _say("Checked: the head was read back, and on made-up input computes what its source does, up to rounding.\n")
     _say(f"{exported.advice}\n")
     _say("To serve it all the same:\n" if exported.use_head is False else "Serve it with:\n")
-    _say(exported.command)
+    _say(str(exported))
 
 
 def generate(workspace: Workspace) -> None:

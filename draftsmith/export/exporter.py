@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 
 from draftsmith.errors import UserError, explained
 from draftsmith.eval.outputs import evaluations_of
+from draftsmith.eval.results import ChainEntry
 from draftsmith.export.card import model_card, one_line
+from draftsmith.export.command import best_chain, command_notes
 from draftsmith.export.config import FORMATS, ExportConfig
 from draftsmith.export.merged import merged_folder, recorded_files, write_merged, write_patched
 from draftsmith.export.portability import portable_adapter
@@ -19,6 +22,7 @@ from draftsmith.heads.foreign import CARD_FILE
 from draftsmith.integrations import INTEGRATIONS
 from draftsmith.integrations.base import Integration, PrecisionError
 from draftsmith.integrations.target import ExportTarget
+from draftsmith.layout import RunFolder
 from draftsmith.ownership import holds_only, is_ours
 from draftsmith.paths import without_folders
 from draftsmith.terminal import log
@@ -27,9 +31,23 @@ from draftsmith.terminal import log
 OWN_FILES = {CARD_FILE, *(file for integration in INTEGRATIONS.values() for file in integration.files)}
 
 
-def export(head: Head, source: Path, target: ExportTarget, config: ExportConfig, folder: Path) -> str:
-    """Export `head`, which was loaded from `source`, to `folder`. Returns the command that serves it."""
+class Serving(NamedTuple):
+    """How to serve an export."""
+
+    command: str
+    #: What the command needs, and what may be added to it.
+    notes: list[str]
+    #: The evaluated chain whose length it drafts.
+    chain: ChainEntry | None
+
+
+def export(
+    head: Head, source: Path, target: ExportTarget, config: ExportConfig, folder: Path, *runs: RunFolder
+) -> Serving:
+    """Export `head`, which was loaded from `source`, to `folder`. Its own run or `runs` may have evaluated it."""
     integration, adapter = _check(head, target, config, folder)
+    if chain := best_chain(adapter, evaluations_of(source, None, *runs)):
+        adapter.draft_tokens = chain.drafted
     if config.merge_adapter and not head.ships_with_target:  # whose export holds the whole model anyway
         if target.settings.adapter or target.loaded:
             target.merged = merged_folder(folder)
@@ -52,8 +70,9 @@ def export(head: Head, source: Path, target: ExportTarget, config: ExportConfig,
         shared_command = command(
             one_line(target.shared), shared_export, replace(target, merged=None).note(without_folders)
         )
+        notes = command_notes(adapter, integration, replace(target, merged=None), without_folders)
         evaluations = evaluations_of(source, target.fingerprint)
-        card = model_card(adapter, target, integration, source, evaluations, shared_command)
+        card = model_card(adapter, target, integration, source, evaluations, with_notes(shared_command, notes))
         (scratch / CARD_FILE).write_text(card, encoding="utf-8")
     log.info("The head's weights are in %s.", dtype)
     if config.push_to:
@@ -64,7 +83,7 @@ def export(head: Head, source: Path, target: ExportTarget, config: ExportConfig,
         log.warning("%s. Add export.merge_adapter=true to have that model written, and named in the command.", note)
     elif note:
         log.warning("%s. Save that model, and export with target.name=<its folder>.", note)
-    return command(target.served, folder.resolve(), note)
+    return Serving(command(target.served, folder.resolve(), note), command_notes(adapter, integration, target), chain)
 
 
 def write_head(head: Head, target: ExportTarget, config: ExportConfig, folder: Path) -> None:
@@ -72,6 +91,10 @@ def write_head(head: Head, target: ExportTarget, config: ExportConfig, folder: P
     integration, adapter = _check(head, target, config, folder)
     with atomic(folder) as scratch:
         _write_verified(integration, adapter, target, config.dtype, scratch)
+
+
+def with_notes(command: str, notes: list[str]) -> str:
+    return "\n".join([*(f"# {one_line(note)}" for note in notes), command])
 
 
 def with_comment(command: str, notes: list[str | None]) -> str:

@@ -53,7 +53,7 @@ def _probe(head: Head, adapter: Adapter[Head]) -> list[Tensor]:
     if isinstance(adapter.head, DecoderHead):  # In EAGLE-1, the embedding's scale comes before the features'.
         features /= adapter.head.input_scale.view(-1, target.hidden_size)[-len(head.taps) :]
     roots = torch.randint(target.vocab_size, (length,), generator=rng)
-    drafted = torch.randint(target.vocab_size, (adapter.draft_tokens - 1,), generator=rng)
+    drafted = torch.randint(target.vocab_size, (type(adapter)(adapter.head).draft_tokens - 1,), generator=rng)
 
     memory: Memory = {}
     summaries = head.remember(features, roots, PackedContext(memory, torch.arange(length), [length], [length]))

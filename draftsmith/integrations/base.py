@@ -81,6 +81,10 @@ class Integration(ABC):
     #: The program and version whose source `exposes_layers` follows.
     checked_version: ClassVar[str]
 
+    def requirements(self, adapter: Adapter[Head], target: ExportTarget) -> list[str]:
+        """What its command needs, such as the oldest version that the export has been checked against."""
+        return [f"Use {self.checked_version} or later."]
+
     def obstacles(self, head: Head) -> list[str]:
         """Why it would run this head wrongly, whatever the head's kind."""
         return []
@@ -140,6 +144,15 @@ class ServerIntegration(Integration):
     completion_path: ClassVar[str]
     #: The key under which `/detokenize` returns the text.
     detokenized_key: ClassVar[str]
+    #: The flags that take a chat template's file, and one of `tool_parsers`.
+    template_flag: ClassVar[str] = "--chat-template"
+    tool_flag: ClassVar[str] = "--tool-call-parser"
+    #: Its names for the families in `serve/response_templates.yaml`, if it must be told.
+    tool_parsers: ClassVar[dict[str | None, str]] = {}
+
+    @abstractmethod
+    def lora_flags(self, name: str, path: str, rank: int) -> tuple[list[str], str]:
+        """The flags that apply a LoRA to the base model, and what else that takes."""
 
     @abstractmethod
     def plain_command(self, model: str, target: ExportTarget) -> list[str]:

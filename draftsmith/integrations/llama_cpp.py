@@ -66,6 +66,16 @@ class LlamaCpp(ServerIntegration):
     metrics_prefix = "llamacpp"
     completion_path = "/completion"
     detokenized_key = "content"
+    template_flag = "--chat-template-file"
+
+    def requirements(self, adapter: Adapter[Head], target: ExportTarget) -> list[str]:
+        notes = ["Use llama.cpp at commit 0c1e570 or later. Build 9222 is too old."]
+        if not is_gguf(target.served):
+            notes.append(f"Its converter makes the target: convert_hf_to_gguf.py <its folder> --outfile {TARGET_FILE}")
+        return notes
+
+    def lora_flags(self, name: str, path: str, rank: int) -> tuple[list[str], str]:
+        return ["--lora", f"{name}.gguf"], f"convert_lora_to_gguf.py makes that file from {path}."
 
     def obstacles(self, head: Head) -> list[str]:
         shape = head.builtin_options.get("shape") or {}

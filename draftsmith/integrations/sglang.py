@@ -4,7 +4,7 @@ Its n-grams are not measured: they remember earlier answers, so prompts that are
 """
 
 import uuid
-from typing import Any
+from typing import Any, ClassVar
 
 from draftsmith.heads.adapters.base import Adapter
 from draftsmith.heads.base import Head
@@ -33,6 +33,13 @@ class SGLang(ServerIntegration):
     draft_flag_patterns = ("--speculative-*",)
     completion_path = "/generate"
     detokenized_key = "text"
+    tool_parsers: ClassVar[dict[str | None, str]] = {
+        **{name: name for name in ("qwen3_coder", "llama3", "mistral", "gemma4")},
+        **{"hermes": "qwen", "mistral_nemo": "mistral", "harmony": "gpt-oss"},
+    }
+
+    def lora_flags(self, name: str, path: str, rank: int) -> tuple[list[str], str]:
+        return ["--enable-lora", "--lora-paths", f"{name}={path}"], f"Requests must then set lora_path to {name}."
 
     def exposes_layers(self, adapter: Adapter[Head]) -> bool | None:
         own, other = (FOR_AUTOREGRESSIVE, FOR_BLOCKS) if adapter.unrolls else (FOR_BLOCKS, FOR_AUTOREGRESSIVE)

@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers.utils import CONFIG_NAME, cached_file
 
+from draftsmith.errors import UserError
 from draftsmith.files import read_json
 from draftsmith.paths import anchored
+from draftsmith.target.chat import Chat
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.source import ModelSource
@@ -20,6 +23,14 @@ MERGED_PLACEHOLDER = "MERGED_MODEL"
 SAVED_PLACEHOLDER = "SAVED_MODEL"
 # Nearly all recent models are published in it.
 USUAL_DTYPE = "bfloat16"
+
+
+def local_file(name: str, file: str) -> Path | None:
+    """A file of a folder, or of a hub repository as far as that has been downloaded."""
+    try:
+        return Path(cached_file(name, file, local_files_only=True))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 @dataclass
@@ -108,14 +119,20 @@ class ExportTarget:
         return SharedEmbeddings(self.info.frozen.embedding.cpu(), self.info.frozen.unembedding.cpu())
 
     @functools.cached_property
+    def chat(self) -> Chat | None:
+        """None unless the model is on this machine."""
+        with suppress(UserError):
+            if self.loaded or local_file(self.name, "tokenizer_config.json"):
+                return self.source.chat
+        return None
+
+    @functools.cached_property
     def stored_dtype(self) -> str:
         """The precision that an engine finds in the model's config. The hub is not asked for it."""
         if self.loaded:
             return str(self.loaded.dtype).removeprefix("torch.")
-        try:
-            config = read_json(Path(cached_file(self.name, CONFIG_NAME, local_files_only=True)))
-        except (OSError, ValueError, TypeError):  # each of them means that the model is not on this machine
-            return USUAL_DTYPE
+        file = local_file(self.name, CONFIG_NAME)
+        config = read_json(file) if file else {}
         for part in (config, config.get("text_config") or {}):
             dtype = part.get("dtype") or part.get("torch_dtype")
             if dtype in FLOAT_DTYPES:

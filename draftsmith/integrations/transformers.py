@@ -11,6 +11,7 @@ from draftsmith.integrations.target import ExportTarget
 class TransformersAssistant(Integration):
     format = "transformers"
     engine = "transformers"
+    checked_version = "transformers 5.27.1"
 
     def serve_command(self, adapter: Adapter[Head], target: ExportTarget, model: str, export: Path) -> str:
         return (

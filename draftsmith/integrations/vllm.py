@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from draftsmith.heads.adapters.base import Adapter, HeadFiles
 from draftsmith.heads.adapters.formats import EMBEDDING
@@ -24,6 +24,9 @@ UNSUPPORTED = """
 # vLLM takes the longest match of these lengths. Its default, exactly 5 tokens, seldom finds one.
 NGRAM_MATCH = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
 
+# The values that --max-lora-rank takes.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
 
 class Vllm(ServerIntegration):
     format = "vllm"
@@ -36,6 +39,21 @@ class Vllm(ServerIntegration):
     metrics_prefix = "vllm"
     completion_path = "/v1/completions"
     detokenized_key = "prompt"
+    tool_flag = "--enable-auto-tool-choice --tool-call-parser"
+    tool_parsers: ClassVar[dict[str | None, str]] = {
+        **{name: name for name in ("hermes", "qwen3_coder", "mistral", "gemma4")},
+        **{"llama3": "llama3_json", "mistral_nemo": "mistral", "harmony": "openai"},
+    }
+
+    def requirements(self, adapter: Adapter[Head], target: ExportTarget) -> list[str]:
+        if adapter.method == "medusa":  # whose caveat names the last version
+            return []
+        return [f"Use vLLM {'0.32.0' if adapter.method in ('eagle', 'eagle3') else '0.35.0'} or later."]
+
+    def lora_flags(self, name: str, path: str, rank: int) -> tuple[list[str], str]:
+        most = next((size for size in LORA_RANKS if size >= rank), rank)
+        flags = ["--enable-lora", "--lora-modules", f"{name}={path}", "--max-lora-rank", str(most)]
+        return flags, f"Requests must then name the model {name}. vLLM's own tests cover a LoRA with eagle3 heads."
 
     def exposes_layers(self, adapter: Adapter[Head]) -> bool | None:
         return listed(adapter, SUPPORTED, UNSUPPORTED)

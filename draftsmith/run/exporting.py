@@ -35,25 +35,36 @@ class Export:
     folder: Path
     #: What serves it: the fastest command that `eval.engine` measured with it, if it did.
     command: str
+    #: What the command needs, such as the engine's version, and what to add for a LoRA or for tool calls.
+    notes: list[str]
     #: What is known of its speed in that engine.
     advice: str = ""
     #: Whether it was measured to pay there. None if it was not measured.
     use_head: bool | None = None
 
+    def __str__(self) -> str:
+        return exporter.with_notes(self.command, self.notes)
+
 
 def export(workspace: Workspace, config: ExportConfig) -> Export:
     head, head_folder, target = open_for_export(workspace)
     folder = _destination(workspace, config)
-    command = exporter.export(head, head_folder, target, config, folder)
+    command, needs, chain = exporter.export(head, head_folder, target, config, folder, workspace.folder)
     integration = INTEGRATIONS[str(config.format)]
     if not isinstance(integration, ServerIntegration):
-        return Export(folder, command, unknown_speed(integration.engine))
+        return Export(folder, command, needs, unknown_speed(integration.engine))
     # The draft flags end the usual command.
     usual_words = shlex.split(command, comments=True)
     plain_command = shlex.join(itertools.takewhile(lambda word: not integration.is_draft_flag(word), usual_words))
     results = measured_in(integration.engine, evaluations_of(head_folder, target.fingerprint, workspace.folder))
     if results is None:
-        return Export(folder, command, _how_to_measure(workspace, integration.engine, plain_command))
+        advice_text = _how_to_measure(workspace, integration.engine, plain_command)
+        if chain:
+            figure = f"Its acceptance length was {chain.acceptance_length:.2f} with {chain.drafted} drafted"
+            advice_text = (
+                f"{figure}, which the command takes: no other length repays its drafts as well.\n{advice_text}"
+            )
+        return Export(folder, command, needs, advice_text)
 
     (advice,) = results.engine_advice
     # If the engine is faster without the head, its command for that is the one to show.
@@ -67,7 +78,7 @@ def export(workspace: Workspace, config: ExportConfig) -> Export:
         notes.append(f"{HIDDEN} stands for a secret that was not stored")
     flags = _with_head_path(advice.draft_flags, str(integration.head_path(folder.resolve())))
     measured_command = exporter.with_comment(f"{advice.plain_command or plain_command} {shlex.join(flags)}", notes)
-    return Export(folder, measured_command, "\n".join(lines), advice.use_head)
+    return Export(folder, measured_command, needs, "\n".join(lines), advice.use_head)
 
 
 def _with_head_path(flags: list[str], path: str) -> list[str]:

@@ -87,20 +87,21 @@ def _families() -> dict[str, dict[str, Any]]:
     return yaml.safe_load(FAMILIES.read_text(encoding="utf-8"))
 
 
-def _built_in_format(chat: Chat) -> ResponseFormat:
-    families = _families()
+def markup_family(chat: Chat) -> str | None:
+    """The entry of `FAMILIES` that parses a call as the chat template writes it."""
     answer = rendered_calls(chat, 1)
+    formats = ((name, _format_of(chat, family, USUAL_MARKS.end)) for name, family in _families().items())
+    return next((name for name, markup in formats if parsed_calls(markup, answer) == [PROBE_CALL]), None)
+
+
+def _built_in_format(chat: Chat) -> ResponseFormat:
+    name = markup_family(chat)
+    family = _families()[name or "hermes"]
     marks = Reasoning(chat).marks or USUAL_MARKS
     is_tag = CLOSING_TAG.fullmatch(marks.end)
-    closing_tag = marks.end if is_tag else USUAL_MARKS.end
-
-    matches = (
-        one for one in families.values() if parsed_calls(_format_of(chat, one, closing_tag), answer) == [PROBE_CALL]
-    )
-    family: dict[str, Any] = next(matches, {})
     if not is_tag and "reasoning_content" not in family:
         log.warning("This model's reasoning will come as content. To split it off, give serve.response_template.")
-    return replace(_format_of(chat, family or families["hermes"], closing_tag), knows_tool_calls=bool(family))
+    return replace(_format_of(chat, family, marks.end if is_tag else USUAL_MARKS.end), knows_tool_calls=bool(name))
 
 
 def _format_of(chat: Chat, family: dict[str, Any], closing_tag: str) -> ResponseFormat:

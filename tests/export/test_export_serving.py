@@ -5,6 +5,7 @@ import os
 import shlex
 import stat
 from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import gguf
 import huggingface_hub
@@ -12,11 +13,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from tiny import make_config, make_head, make_model, make_target, make_tokenizer, save_model
+from tiny import TEMPLATE, make_config, make_head, make_model, make_target, make_tokenizer, save_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from unrolled import document_of, training_logits
 
 from draftsmith import Run, UserError
+from draftsmith.eval.results import ChainEntry
 from draftsmith.export import exporter
 from draftsmith.export.config import ExportConfig
 from draftsmith.export.merged import SMALL_FILES, copy_model_files
@@ -33,7 +35,7 @@ def export(head, model, folder, engine, adapter=None, **settings):
     target = TargetConfig(str(model), adapter and str(adapter))
     return exporter.export(
         head, folder / "head", ExportTarget.of(head.target, target), ExportConfig(engine, **settings), folder / engine
-    )
+    ).command
 
 
 def gguf_types(folder):
@@ -129,6 +131,40 @@ def test_the_base_model_is_never_served_in_place_of_a_fine_tune(engine, adapted,
     assert "head for tiny with the adapter tickets" in card and "MERGED_MODEL" in card and str(tmp_path) not in card
     if engine == "speculators":
         assert str(model_dir) not in (tmp_path / engine / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("engine", "version", "lora", "tools"),
+    [
+        ("vllm", "vLLM 0.32.0", "--lora-modules tickets={} --max-lora-rank 8 --chat-template {}/", "parser hermes"),
+        ("sglang", "SGLang 1.0.1", "--lora-paths tickets={} --chat-template {}/", "parser qwen"),
+        ("gguf", "commit 0c1e570", "--lora tickets.gguf --chat-template-file {}/", ""),
+    ],
+)
+def test_the_command_comes_with_what_it_needs(engine, version, lora, tools, adapted, target, model_dir, tmp_path, cli):
+    adapter = adapted[0]
+    calls = TEMPLATE.replace("{{ call.function | tojson }}", "<tool_call>{{ call.function | tojson }}</tool_call>")
+    make_tokenizer(calls).save_pretrained(adapter)
+    save_head(make_head(target, "eagle3"), tmp_path / "head")
+    words = [f"output_dir={tmp_path}", f"target.name={model_dir}", f"target.adapter={adapter}"]
+    printed = cli("export", *words, f"export.format={engine}").out.partition("Serve it with")[2]
+    card = (tmp_path / "export" / engine / "README.md").read_text()
+    for text, path in ((printed, adapter), (card, "tickets")):
+        assert version in text and lora.format(path, path) in text and tools in text
+
+
+@pytest.mark.parametrize(("gain", "drafted"), [(0.9, 7), (0.5, 2)])
+def test_the_draft_length_follows_the_evaluated_chains(gain, drafted, target, model_dir, tmp_path, monkeypatch):
+    lengths = {count: sum(gain**depth for depth in range(count + 1)) for count in range(1, 8)}
+    chains = [
+        ChainEntry(drafted=n, depth=n, acceptance_length=one, acceptance_length_interval=None)
+        for n, one in lengths.items()
+    ]
+    found = [SimpleNamespace(faults=[], chain=chains)]
+    monkeypatch.setattr(exporter, "evaluations_of", lambda *_: [found.pop()] if found else [])
+    command = export(make_head(target, "eagle3"), model_dir, tmp_path, "speculators")
+    assert f'"num_speculative_tokens": {drafted}' in command
+    assert f'"speculative_tokens": {drafted}' in (tmp_path / "speculators/config.json").read_text()
 
 
 def test_naming_the_base_model_again_keeps_the_adapter(adapted, model_dir, tmp_path, cli):

@@ -266,7 +266,7 @@ def export_directly(head, model, folder, training=None, results=None):
         (folder / "results.json").write_text(json.dumps(results))
     command = exporter.export(
         head, folder / "head", ExportTarget.of(head.target, TargetConfig(model)), ExportConfig("vllm"), folder / "vllm"
-    )
+    ).command
     return command, (folder / "vllm/README.md").read_text()
 
 
@@ -314,7 +314,7 @@ def test_the_card_says_how_its_figures_were_drafted(kind, said, unsaid, target, 
     ]
     _, card = export_directly(make_head(target, "eagle3"), "someone/model", tmp_path, results=results)
     assert "| head, 4 nodes | 1.50 | 1.25x | 9 |" in card
-    assert "chains of 3 drafted tokens as it is served: 1.40" in card and "1.30" not in card
+    assert "chains of 2 drafted tokens as it is served: 1.30" in card and "1.40" not in card
     assert said in card and unsaid not in card
 
 

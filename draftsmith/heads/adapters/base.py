@@ -1,5 +1,6 @@
 """The interface between a head and the formats of other tools."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -60,7 +61,7 @@ class Adapter(Generic[HeadType]):
         """Why one of `engines` would not draft the tokens that draftsmith does. Each clause's "it" is the engine."""
         return []
 
-    @property
+    @functools.cached_property
     def draft_tokens(self) -> int:
         """How many tokens an engine is to draft in a round. Another length would change a block head's drafts."""
         return min(UNROLLED_DRAFT_TOKENS, self.head.depth) if self.unrolls else self.head.depth
