@@ -22,7 +22,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def send(array: np.ndarray, device: torch.device) -> Tensor:
     """`to_device` for an array."""
     tensor = torch.from_numpy(array)
-    return tensor if device == CPU else to_device(tensor, device)
+    return tensor if device == CPU else to_device(pinned_for(tensor, device), device)
 
 
 def index_for(tensor: Tensor, rows: Sequence[int]) -> Tensor:
@@ -43,6 +43,20 @@ def to_host(*tensors: Tensor) -> list[Tensor]:
     pieces = joined.split([tensor.nbytes for tensor in tensors])
     # A piece may start at any byte, and its copy is aligned for any type.
     return [piece.clone().view(like.dtype).view(like.shape) for piece, like in zip(pieces, tensors, strict=True)]
+
+
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """What gives the tensor on the CPU. It waits only for the work that was launched before this call."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    on_host = tensor.to(CPU, non_blocking=True)
+    arrived = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        arrived.synchronize()
+        return on_host
+
+    return wait
 
 
 def pinned_for(tensor: Tensor, device: torch.device) -> Tensor:

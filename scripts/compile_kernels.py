@@ -40,6 +40,9 @@ def launch_all(size: int, dtype: torch.dtype) -> None:
         queries, keys, values = torch.empty(rows, 2 * group + 4, size, dtype=dtype).split([2 * group, 2, 2], dim=1)
         attention.store(0, keys, values)
         attention.attend(0, queries[:, None], options)
+        if size == 128 and rows == 1:  # A head's block, with keys of its own.
+            own = torch.empty(1, 2, 8, 2, size, dtype=dtype)
+            attention.attend(0, queries[:, None].expand(-1, 8, -1, -1), AttentionOptions(causal=True), own)
     if size == 128:
         operators = TritonOperators()
         state = torch.empty(2, 4096, dtype=dtype)

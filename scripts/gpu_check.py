@@ -1,6 +1,7 @@
-"""All that a GPU machine can prove, in under ten minutes and with no network.
+"""All that a GPU machine can prove, in under eight minutes and with no network.
 
-Each part runs in a process of its own and has its own time, so one that fails or hangs costs only itself.
+The most informative part comes first. Each runs in a process of its own and has its own time, so one that fails or
+hangs costs only itself.
 """
 
 import argparse
@@ -17,15 +18,20 @@ ROOT = Path(__file__).resolve().parent.parent
 GPU_TESTS = ("tests/ops/test_triton.py", "tests/ops/test_cuda.py")
 
 
-def parts(shape: str, seconds: int) -> dict[str, tuple[int, list[str]]]:
-    """For each part, the seconds that it may take, and the arguments of Python. The seconds add up to 590."""
-    sizes = ["--contexts", "256", "2048", "16000", "--nodes", "1", "32"]
+def parts(shape: str) -> dict[str, tuple[int, list[str]]]:
+    """For each part, the seconds that it may take, and the arguments of Python. The seconds add up to 470."""
+    if shape == "tiny":
+        decoding = "--contexts 40 --nodes 1 8 --answers 1 --answer-tokens 12"
+        throughput = "--seconds 1"
+    else:
+        decoding = "--contexts 256 2048 16000 --nodes 1 32 --answers 8 --quantizations fp8 int8 int4"
+        throughput = "--seconds 25"
     return {
-        "doctor": (80, ["-m", "draftsmith", "doctor"]),
-        "tests": (130, ["-m", "pytest", "-q", "-k", "not compile_for", *GPU_TESTS]),
-        "pass-cost": (90, ["scripts/pass_cost.py", "--shape", shape, *sizes]),
-        "throughput": (170, ["scripts/throughput.py", "--shape", shape, "--seconds", str(seconds)]),
-        "pipeline": (120, ["scripts/toy_pipeline.py"]),
+        "decoding": (150, ["scripts/pass_cost.py", "--shape", shape, *decoding.split()]),
+        "throughput": (130, ["scripts/throughput.py", "--shape", shape, *throughput.split()]),
+        "doctor": (60, ["-m", "draftsmith", "doctor"]),
+        "pipeline": (50, ["scripts/toy_pipeline.py"]),
+        "tests": (80, ["-m", "pytest", "-q", "-k", "not compile_for", *GPU_TESTS]),
     }
 
 
@@ -45,9 +51,8 @@ def run_part(name: str, limit: int, arguments: list[str], logs: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="8b", help="of the random model; a 24 GB card takes 1b")
-    parser.add_argument("--seconds", type=int, default=25, help="of generation")
-    parser.add_argument("--only", nargs="+", choices=parts("", 0), help="these parts, each with four times its time")
+    parser.add_argument("--shape", default="8b", help="of the random model; a card under 80 GB takes 1b")
+    parser.add_argument("--only", nargs="+", choices=parts(""), help="these parts, each with four times its time")
     parser.add_argument("--logs", type=Path, default=Path("runs/gpu-check"))
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -57,7 +62,7 @@ def main() -> None:
     options.logs.mkdir(parents=True, exist_ok=True)
 
     rows = []
-    for name, (limit, arguments) in parts(options.shape, options.seconds).items():
+    for name, (limit, arguments) in parts(options.shape).items():
         if not options.only or name in options.only:
             start = time.monotonic()
             outcome = run_part(name, 4 * limit if options.only else limit, arguments, options.logs)

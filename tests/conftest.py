@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 from types import SimpleNamespace
@@ -10,10 +11,13 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 from tiny import make_target, save_model
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from draftsmith.cli.main import main
 from draftsmith.conf.loader import load_settings
 from draftsmith.conf.values import from_command_line
+from draftsmith.kernel import binding
+from draftsmith.ops import graphs
 from draftsmith.terminal import log
 
 os.environ["WANDB_MODE"] = "offline"
@@ -73,3 +77,28 @@ def trained(model_dir, tmp_path_factory):
 def on_store(model_dir, trained):
     """The words for training on that run's data."""
     return [f"target.name={model_dir}", f"data.store={trained / 'data'}", "train.batch_tokens=64", *PINNED]
+
+
+@pytest.fixture
+def rerun_graphs(monkeypatch):
+    """The path that GPUs take, on a CPU. To replay a graph is to run its function again."""
+    monkeypatch.setattr(graphs, "record", lambda function, inputs, pool, device: functools.partial(function, *inputs))
+    monkeypatch.setattr(graphs, "captures", lambda device: True)
+    monkeypatch.setattr(binding, "library", lambda: None)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+
+
+@pytest.fixture
+def traced(rerun_graphs, monkeypatch):
+    """The recordings made. As a CUDA graph does, a trace keeps only tensor operations, and cannot read a value."""
+    recordings = []
+
+    def record(function, inputs, pool, device):
+        recordings.append(make_fx(lambda *tensors: tuple(function(*tensors)))(*inputs))
+        assert "lift_fresh" not in recordings[-1].code, "a tensor is made on the host"
+        return functools.partial(recordings[-1], *inputs)
+
+    monkeypatch.setattr(graphs, "record", record)
+    for module in ("ops.sampling", "engine.tree_sampler", "engine.round_graphs"):
+        monkeypatch.setattr(f"draftsmith.{module}.argmax", lambda scores: scores.argmax(-1))  # not NumPy's
+    return recordings

@@ -82,9 +82,7 @@ class ByHand:
         batch = self.batch._replace(lengths=np.array([row + 1]))
         self.drafter.prepare(batch)
         tables = torch.from_numpy(batch.block_tables)
-        self.drafter.begin(
-            DraftInputs(None, tables, torch.tensor([[row + 1]]), self.history.read_blocks("tokens", tables))
-        )
+        self.drafter.begin(DraftInputs(None, tables, torch.tensor([[row + 1]]), self.history))
         self.depth = -1
         return self.expand([self.tokens[row + 1]], [0], count)
 

@@ -100,7 +100,7 @@ class StandIn(TorchFunctionMode):
 
     def transfer(self, from_device, to_device, non_blocking):
         if from_device != to_device:
-            waits = ["waits"] if from_device or not non_blocking else []
+            waits = [] if non_blocking else ["waits"]
             self.count("to_host" if from_device else "to_device", *waits)
 
     def move(self, name, tensor, *arguments, copy=False, **options):
@@ -197,6 +197,7 @@ def dense_flex_attention(queries, keys, values, block_mask, enable_gqa, return_a
 def standin_gpu(monkeypatch):
     device = StandIn()
     real_autocast = torch.autocast.__init__
+    event = types.SimpleNamespace(synchronize=lambda: device.count("waits"))
     replacements = [
         (graphs, "record", device.record),
         (flex, "compiled_kernel", lambda: dense_flex_attention),
@@ -211,6 +212,7 @@ def standin_gpu(monkeypatch):
         (torch.accelerator, "empty_cache", lambda: None),
         (torch.accelerator, "device_index", lambda _: contextlib.nullcontext()),
         (torch.cuda, "device", lambda _: contextlib.nullcontext()),
+        (torch.cuda, "current_stream", lambda _: types.SimpleNamespace(record_event=lambda: event)),
         (torch.cuda, "mem_get_info", lambda *_: (MEMORY, MEMORY)),
         (torch.cuda, "memory_reserved", lambda *_: 0),
         (torch.cuda, "memory_allocated", lambda *_: 0),

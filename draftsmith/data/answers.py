@@ -150,7 +150,9 @@ class Answerer:
     def _new_engine(self) -> Engine:
         """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
         backend = self.target.data_backend() if self.config.may_use_int8 else self.target.backend
-        return Engine(backend, Proposer([], TreeConfig(1)), self.limits(), Capture(self.layers, self.config.top_k))
+        engine = Engine(backend, Proposer([], TreeConfig(1)), self.limits(), Capture(self.layers, self.config.top_k))
+        engine.use_round_graphs(at_once=False)
+        return engine
 
     def limits(self) -> Limits:
         """The sequences share the cache, so their number goes by typical ones. If too many grow long, one waits."""

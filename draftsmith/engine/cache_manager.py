@@ -74,9 +74,9 @@ class CacheManager:
         self._restore_state(sequence)
         return True
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Give a sequence the blocks for its next round, if there are so many."""
-        missing = self._blocks_needed(sequence) - len(sequence.blocks)
+    def grow(self, sequence: Sequence, coming: int = 0) -> bool:
+        """Give a sequence the blocks for the round after its `coming` tokens, if there are so many."""
+        missing = self._blocks_needed(sequence, coming) - len(sequence.blocks)
         if missing > self.blocks.available:
             return False
         sequence.blocks += [self.blocks.take() for _ in range(missing)]
@@ -119,8 +119,8 @@ class CacheManager:
         self.snapshots.clear()
         self.runner.images.cache.clear()
 
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return blocks_for(len(sequence.tokens) + self.size.lookahead)
+    def _blocks_needed(self, sequence: Sequence, coming: int = 0) -> int:
+        return blocks_for(len(sequence.tokens) + coming + self.size.lookahead)
 
     def _copy_block(self, source: int, destination: int) -> None:
         self.runner.cache.copy_block(source, destination)

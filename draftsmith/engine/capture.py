@@ -30,10 +30,10 @@ class FeatureCapture:
         places = np.array([history.layers.index(layer) for layer in capture.layers])
         self._places = None if history.layers == capture.layers else send(places, device)
 
-    def add(self, addresses: Tensor, taught: Integers, logits: Tensor) -> None:
-        """`logits` are those at the addresses `taught`. The others, whose next token was given, get zeros."""
+    def add(self, addresses: Tensor, taught: Integers | None, logits: Tensor) -> None:
+        """`logits` are those at the addresses `taught`, or at all. Those whose next token was given get zeros."""
         for name, rows in zip(("teacher_ids", "teacher_logprobs"), teacher_of(logits, self.top_k), strict=True):
-            if len(rows) < len(addresses):
+            if taught is not None and len(rows) < len(addresses):
                 rows = rows.new_zeros(len(addresses), rows.shape[1]).index_copy_(0, send(taught, self.device), rows)
             self.history.write(name, addresses, rows)
 

@@ -18,10 +18,13 @@ from draftsmith.engine.generation import Round, Tree
 from draftsmith.engine.grammar import revise_trees
 from draftsmith.engine.limits import Limits
 from draftsmith.engine.logprobs import add_logprobs
-from draftsmith.engine.sampler import DRAFT_STREAM, Sampler, noise_of
+from draftsmith.engine.round_graphs import Launch, RoundGraphs
+from draftsmith.engine.sampler import Sampler
 from draftsmith.engine.scheduler import Scheduler, SchedulerOutput
-from draftsmith.engine.sequence import Sequence
+from draftsmith.engine.sequence import Sampling, Sequence, Stop
+from draftsmith.engine.tree_sampler import DRAFT_STREAM, noise_of
 from draftsmith.errors import UserError
+from draftsmith.fallback import passes
 from draftsmith.kernel.binding import BLOCK_SIZE
 from draftsmith.ops.batch import Flags, ForwardBatch, Integers, Layout, Output
 from draftsmith.ops.graphs import steady_clock
@@ -56,6 +59,26 @@ class Engine:
         self.capture = FeatureCapture(capture, self.history, self.device) if capture and capture.layers else None
         self.caches = CacheManager(self.runner, proposer, self.history, size, limits.cached_blocks)
         self.scheduler = Scheduler(self.caches, limits, self.capture)
+        self.round_graphs: RoundGraphs | None = None
+        #: The round that the device has begun while the host read the one before.
+        self._next: Launch | None = None
+
+    @torch.inference_mode()
+    def use_round_graphs(self, at_once: bool = True) -> None:
+        """Run each round as one graph, where that is possible. Capture them `at_once`, or else on their first use."""
+        if not RoundGraphs.suit(self.runner, self.proposer):
+            return
+        graphs = RoundGraphs(self.runner, self.proposer, self.capture, self.caches.size, self.caches.block_tables)
+        if at_once:
+            trial = Sequence([0, 0], Sampling(), Stop(self.limits.tokens))
+            next(self.run([trial]))
+            self._new_tokens(self.scheduler.schedule())
+            is_recorded = passes(partial(graphs.record, trial), "A round takes several CUDA graphs, as one failed")
+            self.abort(trial)
+            self.caches.reset_prefix_cache()
+            if not is_recorded:
+                return
+        self.round_graphs = graphs
 
     @property
     def busy(self) -> bool:
@@ -99,9 +122,38 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[StepResult]:
         """One pass of the target. A sequence whose prompt is not yet prefilled to its end gets no result."""
-        # Reading the trees and the target's choices already waits for the device, so these clocks need not.
+        # Reading a round's tokens already waits for the device, so these clocks need not.
         started_at = steady_clock()
+        graphs = self.round_graphs
+        if graphs and self._next:
+            return self._finish(graphs, self._next, started_at)
         schedule = self.scheduler.schedule()
+        sequences, num_decodes, _ = schedule
+        # Without drafts the host waits only once anyway, and short chunks of prompts can share the pass.
+        gains = num_decodes and (self.proposer.drafters or num_decodes == len(sequences))
+        if not (graphs and gains and graphs.takes(sequences[:num_decodes])):
+            return self._run_on_host(schedule, started_at)
+        decoding, prefilling = schedule.split()
+        self._new_tokens(decoding)
+        launch = graphs.launch(decoding.sequences)
+        prefilled = self._run_on_host(prefilling, started_at)
+        return self._finish(graphs, launch, started_at) + prefilled
+
+    def _finish(self, graphs: RoundGraphs, launch: Launch, started_at: float) -> list[StepResult]:
+        """Launch the next round, and then read this one."""
+        goes_on = all(launch.unchanged()) and self.scheduler.extend(launch.sequences, graphs.most_tokens(launch))
+        self._next = graphs.launch_after(launch) if goes_on else None
+        sequences, trees, choices, accepted = graphs.read(launch)
+        rounds, _ = _append(sequences, trees, choices, accepted)
+        seconds = steady_clock() - started_at
+        for round_ in rounds:
+            round_.seconds = seconds
+        _move_on(sequences, [len(round_.path) for round_ in rounds], answered=len(rounds))
+        self.scheduler.retire([sequence for sequence in sequences if sequence.finish_reason])
+        return list(map(StepResult._make, zip(sequences, rounds, strict=True)))
+
+    def _run_on_host(self, schedule: SchedulerOutput, started_at: float) -> list[StepResult]:
+        """A pass in which the host reads the trees, and finds the accepted paths."""
         if not schedule.sequences:
             return []
         ready = schedule.sequences[: schedule.layout.logit_counts.sum()]
@@ -125,8 +177,7 @@ class Engine:
         # 3. Commit those paths to the caches.
         self._commit(batch, output, sampled_at)
         if schedule.num_decodes and self.proposer.shape.depth:
-            before_roots = np.array([one.tokens[one.computed - 1] for one in ready[: schedule.num_decodes]])
-            self.proposer.observe(_decoding(schedule), proposal.trees, before_roots, sampled_at, output.logits)
+            self.proposer.observe(_decoding(schedule), proposal.trees, sampled_at, output.logits)
         self._advance(schedule, rounds)
 
         seconds = steady_clock() - started_at
@@ -159,8 +210,7 @@ class Engine:
         # A round adds a token of the target's own, which needs room too.
         max_depths = np.array([sequence.stop.max_length for sequence in decoding]) - batch.lengths - 2
         if self.proposer.rule == "rejection" and any(sequence.sampling.temperature for sequence in decoding):
-            depths, owners = np.indices((self.proposer.shape.depth, len(decoding)))
-            keys = noise_of(decoding, owners.ravel(), depths.ravel(), DRAFT_STREAM).reshape(*depths.shape, 2)
+            keys = noise_of(decoding, self.proposer.shape.depth, DRAFT_STREAM).swapaxes(0, 1)
             temperatures = np.array([sequence.sampling.temperature for sequence in decoding], dtype=np.float32)
             inputs = (roots[: len(decoding), None], max_depths[:, None], temperatures[:, None], keys)
             proposal = self.proposer.sample_chains(batch, *(send(array, self.device) for array in inputs))
@@ -198,11 +248,7 @@ class Engine:
         sequences, num_decodes, layout = schedule
         gained = layout.counts.copy()
         gained[:num_decodes] = [len(round_.path) for round_ in rounds[:num_decodes]]
-        for sequence, count in zip(sequences, gained.tolist(), strict=True):
-            sequence.computed += count
-        for sequence in sequences[: len(rounds)]:
-            # Tokens that it was given in place of the sampled one are prefilled.
-            sequence.decoding = sequence.computed == len(sequence.tokens) - 1
+        _move_on(sequences, gained.tolist(), answered=len(rounds))
         if num_decodes and self.proposer.shape.depth:
             self.proposer.record(gained[:num_decodes])
 
@@ -212,8 +258,16 @@ class Engine:
             for sequence, ends_prompt in zip(sequences[num_decodes:], chunks.logit_counts.tolist(), strict=True):
                 # A template may write an answer otherwise once it is an earlier turn, so the next turn starts here.
                 self.caches.publish(sequence, with_state=ends_prompt or sequence.computed == sequence.branch_point)
-        if finished := [sequence for sequence in sequences if sequence.finish_reason]:
-            self.scheduler.retire(finished)
+        self.scheduler.retire([sequence for sequence in sequences if sequence.finish_reason])
+
+
+def _move_on(sequences: list[Sequence], counts: list[int], answered: int) -> None:
+    """The target has computed so many more positions of each. The first `answered` have got a token."""
+    for sequence, count in zip(sequences, counts, strict=True):
+        sequence.computed += count
+    for sequence in sequences[:answered]:
+        # Tokens that it was given in place of the sampled one are prefilled.
+        sequence.decoding = sequence.computed == len(sequence.tokens) - 1
 
 
 def _decoding(schedule: SchedulerOutput) -> DraftBatch:

@@ -15,7 +15,7 @@ from draftsmith.engine.generation import Round
 from draftsmith.engine.hf_generate import sampling_and_stop
 from draftsmith.engine.limits import Limits, default_sequences, fit_limits
 from draftsmith.engine.params import SamplingParams
-from draftsmith.engine.profiling import Profiler, measure_batch_costs, measure_costs
+from draftsmith.engine.profiling import Profiler, measure_batch_costs, measure_costs, timed_depths
 from draftsmith.engine.prompt import Tool, check_prompt, encode_prompt
 from draftsmith.engine.sequence import Sequence
 from draftsmith.fallback import passes
@@ -69,14 +69,12 @@ class LLM:
         self.correction: Correction | None = None
         like = like if like and like.setting() == self.setting() else None
         if tree.nodes == "auto" and self.names:
-            tuned = tuning.find_tuning(weights.named.tunings, self.setting()) or (
-                like and (like.costs, like.correction)
-            )
-            self.costs, self.correction = tuned or (self.measure_costs(), None)
-        resting = self.costs.resting if self.costs else []
-        for name in resting:
+            tuned = tuning.find_tuning(weights.named.tunings, self.setting())
+            inherited = like and (like.costs, like.correction)
+            self.costs, self.correction = tuned or inherited or (self._untuned_costs(), None)
+        for name in self.costs.resting if self.costs else []:
             log.info("The %s rests, as the other drafters are faster without it.", name)
-        running = [name for name in self.names if name not in resting]
+        running = self._running(self.costs)
         #: Measures the costs of a batch, the first time that it is called.
         self.batch_costs = functools.cache(functools.partial(_measure_batch_costs, weights, running, self._captures))
         if like:
@@ -96,11 +94,13 @@ class LLM:
         return fit_limits(models, sequences, length, proposer.lookahead, len(layers))
 
     def new_engine(self, limits: Limits, capture: Capture | None = None) -> Engine:
-        """An engine with a cache of its own. The costs that it needs are measured now, and not in a step."""
+        """An engine with a cache of its own. Its costs are measured and its graphs captured now, and not in a step."""
         proposer = self.new_proposer(self.costs)
         if proposer.controller and limits.sequences > 1:
             self.batch_costs()
-        return Engine(self.target.backend, proposer, limits, capture)
+        engine = Engine(self.target.backend, proposer, limits, capture)
+        engine.use_round_graphs()
+        return engine
 
     def new_sequence(self, prompt: list[int], params: SamplingParams) -> Sequence:
         """Check a request. This touches no engine, so any thread may call it."""
@@ -181,7 +181,7 @@ class LLM:
     def new_proposer(self, costs: Costs | None) -> Proposer:
         """With `costs`, its trees adapt."""
         return Proposer(
-            _new_drafters(self.weights, [name for name in self.names if not costs or name not in costs.resting]),
+            _new_drafters(self.weights, self._running(costs)),
             self.tree,
             costs,
             chains=not self.target.backend.verifies_trees,
@@ -191,9 +191,19 @@ class LLM:
             correction=self.correction,
         )
 
-    def measure_costs(self, repeats: int = 5, may_rest: bool = True) -> Costs:
+    def measure_costs(self, repeats: int = 5) -> Costs:
         """Time verifying and drafting on this machine."""
-        return measure_costs(self.target, _new_drafters(self.weights, self.names), self._captures, repeats, may_rest)
+        return measure_costs(self.target, _new_drafters(self.weights, self.names), self._captures, repeats)
+
+    def _untuned_costs(self) -> Costs:
+        costs = self.measure_costs()
+        if not {"head", "model"} <= set(self.names):
+            return costs
+        return costs.untuned(timed_depths(self.target, _new_drafters(self.weights, self.names)))
+
+    def _running(self, costs: Costs | None) -> list[str]:
+        """The drafters that do not rest."""
+        return [name for name in self.names if not costs or name not in costs.resting]
 
     def setting(self, without: str | None = None) -> dict[str, str]:
         """What the costs depend on: the `valid_for` key of `tuning.json`."""

@@ -42,10 +42,16 @@ COMMON_TOKENS = 20_000
 # Before any tuning, trees grow as large as this many plain steps can verify, and at least to this size.
 UNTUNED_COST_LIMIT = 1.5
 UNTUNED_MIN_SIZE = 4
-# And of a head and a draft model, the model rests if a depth costs more plain steps than this. Otherwise the head rests
-# if it is not much the cheaper.
-UNTUNED_MODEL_COST = 0.25
-UNTUNED_MODEL_SHARE = 0.7
+
+
+def _timed_proposer(target: Target, drafters: list[Drafter], captures: bool = False) -> Proposer:
+    tree = CPU_TREE if target.device.type == "cpu" and binding.library() else ACCELERATOR_TREE
+    return Proposer(drafters, tree, chains=not target.backend.verifies_trees, captures=captures)
+
+
+def timed_depths(target: Target, drafters: list[Drafter]) -> int:
+    """How many depths the pass of drafting has that is timed."""
+    return max(1, _timed_proposer(target, drafters).depths(drafters))
 
 
 class Profiler:
@@ -60,8 +66,7 @@ class Profiler:
         # One repeated token would go to the same few experts, and make a large tree look cheap.
         self.varied_tokens = partial(random.Random(0).choices, range(min(target.spec.vocab_size, COMMON_TOKENS)))
 
-        tree = CPU_TREE if self.device.type == "cpu" and binding.library() else ACCELERATOR_TREE
-        proposer = Proposer(drafters, tree, chains=not target.backend.verifies_trees, captures=captures)
+        proposer = _timed_proposer(target, drafters, captures)
         # The caches get room for the largest tree that is timed, which is never drafted.
         proposer.lookahead = max(proposer.lookahead, min(max(sizes), LARGEST_TREE))
         room = length + proposer.lookahead + 4 * BLOCK_SIZE
@@ -101,8 +106,8 @@ class Profiler:
 
 
 @torch.inference_mode()
-def measure_costs(target: Target, drafters: list[Drafter], captures: bool, repeats: int, may_rest: bool) -> Costs:
-    """The costs of one sequence. With `may_rest`, they are without a network that seems too dear beside the other."""
+def measure_costs(target: Target, drafters: list[Drafter], captures: bool, repeats: int) -> Costs:
+    """The costs of one sequence."""
     profiler = Profiler(target, drafters, captures, 1, CPU_SIZES if target.device.type == "cpu" else ACCELERATOR_SIZES)
     timers = [partial(profiler.verify, 1, size) for size in profiler.sizes]
     if not {"head", "model"} <= {drafter.name for drafter in drafters}:
@@ -113,9 +118,7 @@ def measure_costs(target: Target, drafters: list[Drafter], captures: bool, repea
     *verify, head_level, model_level = _medians(timers, repeats)
     costs = _as_costs(profiler.sizes, verify, head_level + model_level)
     costs.model_share = model_level / costs.level
-    if may_rest and model_level / max(1, profiler.engine.proposer.depths(drafters)) > UNTUNED_MODEL_COST * verify[0]:
-        return costs.with_resting("model")
-    return costs.with_resting("head") if may_rest and costs.model_share < UNTUNED_MODEL_SHARE else costs
+    return costs
 
 
 @torch.inference_mode()
@@ -130,8 +133,7 @@ def measure_batch_costs(target: Target, drafters: list[Drafter], captures: bool)
     draft_row = max(0.0, batch_level - level) / (many - 1)
     rows = _as_costs(profiler.sizes, verify, level=max(0.0, level - draft_row))
     sequence = max(0.0, batch_step - rows.verifying(many)) / (many - 1)
-    depths = max(1, profiler.engine.proposer.depths(drafters))
-    return BatchCosts(rows, sequence, draft_row, target.backend.pads_trees, depths)
+    return BatchCosts(rows, sequence, draft_row, target.backend.pads_trees, timed_depths(target, drafters))
 
 
 def _medians(timers: abc.Sequence[abc.Callable[[], float]], repeats: int) -> list[float]:

@@ -26,6 +26,12 @@ class SchedulerOutput(NamedTuple):
     #: With one row for each sequence that decodes, as if nothing were drafted.
     layout: Layout
 
+    def split(self) -> tuple["SchedulerOutput", "SchedulerOutput"]:
+        """The sequences that decode, and those that prefill, as passes of their own."""
+        sequences, count, layout = self
+        decoding = SchedulerOutput(sequences[:count], count, layout.select(slice(count)))
+        return decoding, SchedulerOutput(sequences[count:], 0, layout.select(slice(count, None)))
+
 
 class Scheduler:
     """First come, first served. When blocks run short, the newest sequence gives up its own and waits again."""
@@ -66,9 +72,16 @@ class Scheduler:
         layout = Layout(indices, block_tables, starts, rows, logit_counts, tree_sizes=np.zeros_like(rows))
         return SchedulerOutput(sequences, num_decodes, layout)
 
+    def extend(self, sequences: list[Sequence], coming: int) -> bool:
+        """Schedule these again while their round of up to `coming` tokens is under way, if nothing else is due."""
+        if sequences != self.running or (self.waiting and len(sequences) < self.limits.sequences):
+            return False
+        may_end = any([len(one.tokens) + coming >= one.stop.max_length for one in sequences])  # noqa: C419
+        return not may_end and all(self.caches.grow(sequence, coming) for sequence in sequences)
+
     def retire(self, sequences: list[Sequence]) -> None:
         """Take running sequences out, and free their blocks."""
-        if self.capture:
+        if self.capture and sequences:
             self.capture.collect(sequences, self.caches.block_tables)
         for sequence in sequences:
             self.running.remove(sequence)
@@ -114,7 +127,8 @@ class Scheduler:
 
     def _pads_too_much(self, sequence: Sequence) -> bool:
         """Whether so many sequences beside the longest would take more memory for attention than is left for it."""
-        if not isinstance(self.caches.runner.cache, KVCache):
+        runner = self.caches.runner
+        if not isinstance(runner.cache, KVCache) or not runner.backend.attention.gathers:
             return False
         lengths = [len(one.tokens) for one in (*self.running, sequence)]
         return len(lengths) * max(lengths) > MOST_PADDED_CACHES * self.limits.tokens

@@ -115,6 +115,11 @@ class Sequence:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether its next token may be another than the likeliest."""
+        return not self.sampling.is_argmax or len(self.tokens) < self.stop.min_length
+
     def signals(self) -> TargetSignals | None:
         """What the engine captured, for all positions but the last. Only those that it sampled at have a teacher."""
         return TargetSignals.join(self.captured) if self.captured else None

@@ -15,7 +15,7 @@ from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.spec.costs import Costs
 from draftsmith.spec.proposer import Proposer
-from draftsmith.spec.scorer_fit import Examples, fit_correction
+from draftsmith.spec.scorer_fit import ExampleCollector, Examples, fit_correction
 from draftsmith.spec.tuning import save_tuning
 from draftsmith.target.target import Target
 from draftsmith.terminal import progress
@@ -59,7 +59,7 @@ def tune(llm: LLM, documents: list[Document], path: Path) -> Tuning:
     With both a head and a draft model, each is also tuned without the other.
     """
     prompts = [document.tokens[: document.last_answer.start] for document in documents]
-    costs = llm.measure_costs(COST_REPEATS, may_rest=False)
+    costs = llm.measure_costs(COST_REPEATS)
     costs.nodes = costs.sizes[-1]
     mixes = [costs]
     if {"head", "model"} <= set(llm.names):
@@ -97,8 +97,8 @@ def _examples(llm: LLM, costs: Costs, prompts: list[list[int]]) -> list[Examples
     # With drafting taken to be free, more nodes are expanded.
     proposer = llm.new_proposer(replace(costs, level=0))
     proposer.rule = "exact"
-    examples: list[Examples] = []
-    proposer.examples = examples
+    proposer.examples = ExampleCollector()
+    examples = proposer.examples.gathered
     requests = [
         (prompt, SamplingParams(ANSWER_TOKENS, TEMPERATURE * (seed >= len(prompts)), seed=seed))
         for seed, prompt in zip(range(MOST_ANSWERS), itertools.cycle(prompts))

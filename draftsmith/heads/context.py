@@ -1,6 +1,5 @@
 """What a head's rows may attend to. Training and decoding differ only in the context that they pass."""
 
-import torch
 from torch import Tensor
 
 from draftsmith.heads import flex
@@ -64,8 +63,5 @@ class PagedContext(Context):
         self.attention.store(layer, *keys_values[:, :, 0].unbind(1))
 
     def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
-        own_visible = None
-        if own is not None and mask and mask.causal:
-            own_visible = own.new_ones((queries.shape[1], own.shape[2]), dtype=torch.bool).tril()
-        options = AttentionOptions(window=mask.window if mask else None, offset=1)
-        return self.attention.attend(layer, queries, options, own, own_visible)
+        window, causal = mask or (None, False)
+        return self.attention.attend(layer, queries, AttentionOptions(window=window, offset=1, causal=causal), own)

@@ -2,7 +2,7 @@
 
 `PagedAttention` is made once for a pass, and serves all its layers. It computes only on tensors of fixed shapes, so a
 CUDA graph can hold it. On a CPU, `cpu_cache.py` hands the same batch to the C++ kernel, and on CUDA
-`triton/attention.py` reads a target's keys where they lie.
+`triton/attention.py` reads the keys where they lie.
 """
 
 import functools
@@ -90,10 +90,15 @@ class AttentionOptions(NamedTuple):
     cap: float | None = None
     #: `[heads]`: gpt-oss's scores for attending to nothing.
     sinks: Tensor | None = None
+    #: Whether a row's query q sees its own keys only up to key q.
+    causal: bool = False
 
 
 class PagedAttention:
     """A row sees its sequence's columns up to its own, and of a tree only its own path."""
+
+    #: Whether it copies a layer's keys, padded to the longest sequence. Its shapes then depend on the context.
+    gathers = True
 
     def __init__(self, cache: KVCache, metadata: AttentionMetadata, span: int | None = None) -> None:
         """`span` is how many columns are read. By default it is all of the block tables."""
@@ -188,18 +193,10 @@ class PagedAttention:
         positions = self.query_positions[..., None] + torch.arange(offset, offset + per_row, device=visible.device)
         return visible & (self.key_positions[:, None, None] > positions[..., None] - window)
 
-    def attend(
-        self,
-        layer: int,
-        queries: Tensor,
-        options: AttentionOptions,
-        own: Tensor | None = None,
-        own_visible: Tensor | None = None,
-    ) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, options: AttentionOptions, own: Tensor | None = None) -> Tensor:
         """From `queries` `[rows, per row, heads, size]` to `[rows, per row, heads * size]`.
 
         `own` `[rows, 2, keys, kv heads, size]` are further keys and values, which only their row sees.
-        `own_visible` `[per row, keys]` tells which of its queries do.
         """
         keys, values = self.cached(layer)
         _, per_row, heads, size = queries.shape
@@ -225,8 +222,9 @@ class PagedAttention:
                 # Each becomes [sequences, kv heads, queries, keys, size].
                 own_keys, own_values = self.as_padded(own).permute(2, 0, 4, 1, 3, 5)
                 own_scores = (grouped.unflatten(2, (shape[2], -1)) @ own_keys.mT).float().view(*shape, -1) * scale
-                if own_visible is not None:
-                    own_scores = own_scores.masked_fill(~own_visible[:, None], -torch.inf)
+                if options.causal:
+                    is_later = own.new_ones((per_row, own.shape[2]), dtype=torch.bool).triu(1)
+                    own_scores = own_scores.masked_fill(is_later[:, None], -torch.inf)
                 scores.append(own_scores.flatten(2, 4))
             if options.sinks is not None:
                 scores.append(options.sinks.float().view(kv_heads, 1, 1, group).expand(shape).flatten(2)[..., None])

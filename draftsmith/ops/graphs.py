@@ -20,8 +20,8 @@ Function = Callable[..., Outputs]
 Replay = Callable[[], Outputs]
 
 SHORTEST_SPAN = 512
-#: Each graph keeps its own outputs, such as logits. Beyond this, the least recently used graphs are dropped.
-MOST_OUTPUT_BYTES = 2**31
+#: Each graph keeps its own inputs and outputs, such as logits. Beyond this, the least recently used are dropped.
+MOST_KEPT_BYTES = 2**31
 
 #: The time that this process has spent on capturing graphs.
 _capture_seconds = 0.0
@@ -91,7 +91,7 @@ def run_eagerly(function: Function, inputs: Inputs, device: torch.device) -> Out
 class Graph(NamedTuple):
     inputs: Inputs
     replay: Replay
-    output_bytes: int
+    kept_bytes: int
 
 
 class Graphs:
@@ -123,9 +123,9 @@ class Graphs:
         started = time.perf_counter()
         buffers = [None if tensor is None else tensor.to(self.device, copy=True) for tensor in inputs]
         # A cache is allocated at its first write, which must not be in the graph's memory.
-        output_bytes = sum(output.nbytes for output in function(*buffers))
+        kept_bytes = sum(tensor.nbytes for tensor in (*buffers, *function(*buffers)) if tensor is not None)
         replay = record(function, buffers, self._pool, self.device)
-        while sum(graph.output_bytes for graph in self.recorded.values()) > MOST_OUTPUT_BYTES:
+        while sum(graph.kept_bytes for graph in self.recorded.values()) > MOST_KEPT_BYTES:
             del self.recorded[next(iter(self.recorded))]
         _capture_seconds += time.perf_counter() - started
-        return Graph(buffers, replay, output_bytes)
+        return Graph(buffers, replay, kept_bytes)

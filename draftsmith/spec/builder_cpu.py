@@ -126,9 +126,7 @@ class CpuTreeBuilder:
             drafter.describe(network)
             return
         indices, tables, lengths = map(torch.from_numpy, batch)
-        drafter.begin(
-            DraftInputs(indices[:, None], tables, lengths[:, None], self.history.read_blocks("tokens", tables))
-        )
+        drafter.begin(DraftInputs(indices[:, None], tables, lengths[:, None], self.history))
 
     def _expand(self, drafter: Drafter | None, depth: int, sequences: int) -> None:
         assert drafter

@@ -4,6 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+# Before any tuning, a draft model rests beside a head if one of its depths costs more plain steps than this.
+UNTUNED_MODEL_COST = 0.25
+# Otherwise the head rests if it is not much the cheaper.
+UNTUNED_MODEL_SHARE = 0.7
+
 
 @dataclass
 class Costs:
@@ -25,6 +30,12 @@ class Costs:
         """These are of a head and a draft model. Without one of them."""
         share = self.model_share if network == "head" else 1 - self.model_share
         return replace(self, level=self.level * share, resting=[network])
+
+    def untuned(self, depths: int) -> "Costs":
+        """These are of a head and a draft model, and `level` is of so many depths. Without one that seems too dear."""
+        if self.level * self.model_share / depths > UNTUNED_MODEL_COST * self.verify[0]:
+            return self.with_resting("model")
+        return self.with_resting("head") if self.model_share < UNTUNED_MODEL_SHARE else self
 
     def verifying(self, rows: int) -> float:
         """Seconds to verify any number of rows, by interpolation."""

@@ -19,17 +19,19 @@ from draftsmith.spec.builder_cpu import CpuTreeBuilder
 from draftsmith.spec.config import MAX_NODES, TreeConfig
 from draftsmith.spec.controller import Controller
 from draftsmith.spec.costs import BatchCosts, Costs
-from draftsmith.spec.drafters.base import CachedDrafter, DraftBatch, Drafter, DraftInputs, Frontier, History
+from draftsmith.spec.drafters.base import CachedDrafter, Candidates, DraftBatch, Drafter, DraftInputs, Frontier, History
 from draftsmith.spec.drafters.lookup import MAX_MATCHES
 from draftsmith.spec.drafters.model import ModelDrafter
 from draftsmith.spec.drafters.recycled import REMEMBERED_TOKENS, RecycledLogits
 from draftsmith.spec.scorer import NETWORKS, Correction, Evidence, Scorer
-from draftsmith.spec.scorer_fit import Examples
-from draftsmith.spec.tree import MAX_BRANCHES, PADDING, DraftTree, chains_of, cut_trees, depths_of
+from draftsmith.spec.scorer_fit import ExampleCollector
+from draftsmith.spec.tree import MAX_BRANCHES, PADDING, DraftTree, chains_of, cut_trees
 from draftsmith.transfers import send, to_host
 
 # The depth of a fixed tree, when neither the settings nor a head give one.
 DEFAULT_FIXED_DEPTH = 8
+# The nodes of the chains that a tree gives way to in a graph. The last is a plain step.
+CHAIN_SIZES = (4, 2, 1)
 
 #: Changes trees in place before they are cut, within these depths.
 Revise = Callable[[DraftTree[np.ndarray], Integers], None]
@@ -66,8 +68,8 @@ class Proposer:
         self.drafters = drafters
         self.recycles = recycles and any(drafter.free for drafter in drafters)
         self.correction = correction
-        #: If it is a list, each round adds what a scorer can be fitted to.
-        self.examples: list[Examples] | None = None
+        #: If it is set, each round adds what a scorer can be fitted to.
+        self.examples: ExampleCollector | None = None
         self.rule = tree.rule
         self.captures = captures
         self.cached = [drafter for drafter in drafters if isinstance(drafter, CachedDrafter)]
@@ -85,8 +87,7 @@ class Proposer:
         # A fixed tree keeps its shape.
         self.controller = Controller(costs, batch_costs) if costs and not paths else None
         self._controlled = False
-        self._evidence: Evidence | None = None
-        # A bushy tree gains about one depth as it doubles, and seldom keeps more. Only `_grow` cannot stop early.
+        # A bushy tree gains about one depth as it doubles, and seldom keeps more. Only `grow` cannot stop early.
         self._caps_depth = not (self.chains or paths or tree.depth)
 
         cached_depths = [min(self.shape.depth, drafter.depth) for drafter in drafters if drafter.caches_nodes]
@@ -106,6 +107,7 @@ class Proposer:
         )
         self._fixed = None if self.shape.children is None else send(self.shape.children, device)
         for drafter in self.drafters:
+            drafter.captured = self.captures
             drafter.allocate(size, history)
         if self.controller:
             self.controller.allocate(size.sequences)
@@ -137,9 +139,10 @@ class Proposer:
                 drafters = [drafter for drafter in drafters if drafter.free]
         key = tuple([(drafter.name, drafter.prepare(batch)) for drafter in drafters])
         if self.cpu_builder:
-            if self.examples is not None:
-                self._evidence = Evidence.zeros((len(max_depths), self.shape.size), self._most_candidates)
-            trees = self.cpu_builder.grow(batch, max_depths, drafters, controller, self._evidence)
+            if self.examples:
+                self.examples.evidence = Evidence.zeros((len(max_depths), self.shape.size), self._most_candidates)
+            evidence = self.examples.evidence if self.examples else None
+            trees = self.cpu_builder.grow(batch, max_depths, drafters, controller, evidence)
         else:
             trees = DraftTree(*(part.numpy() for part in to_host(*self._draft(key, batch, max_depths, drafters))))
             if controller and not all(drafter.free for drafter in drafters):
@@ -150,46 +153,52 @@ class Proposer:
         sizes = controller.choose_sizes(trees.scores) if controller else (trees.scores > 0).sum(1)
         return Proposal(cut_trees(trees, sizes))
 
-    def observe(
-        self, batch: DraftBatch, trees: DraftTree[np.ndarray], before_roots: Integers, accepted: Flags, logits: Tensor
-    ) -> None:
+    def observe(self, batch: DraftBatch, trees: DraftTree[np.ndarray], accepted: Flags, logits: Tensor) -> None:
         """Learn from the target's `logits` at the nodes of the last proposal. Further trees and rows are ignored."""
         is_idle = self._controlled and self.controller and not self.controller.budget.pays_for_networks
-        if not self._evidence and (is_idle or not self.recycled):
+        if not self.examples and (is_idle or not self.recycled):
             return
         trees = DraftTree(*(part[: len(batch.indices)] for part in trees))
         is_node = trees.tokens != PADDING
-        rows = int(is_node.sum())
-        top = topk_logprobs(logits[:rows], REMEMBERED_TOKENS)
+        logprobs, tokens = topk_logprobs(logits[: is_node.sum()], REMEMBERED_TOKENS)
+        if self.examples:
+            self.examples.add(trees, tokens.cpu(), logprobs.cpu())
         if self.recycled:
-            self.recycled.remember(batch.indices, trees, before_roots, batch.lengths, accepted[:rows], top)
-        if self._evidence and self.examples is not None:
-            evidence = Evidence(*(part[:, : is_node.shape[1]][is_node] for part in self._evidence))
-            depths = torch.from_numpy(depths_of(trees)[is_node, None])
-            logprobs, tokens = (part.cpu() for part in top)
-            kept = evidence.matches.any(1)  # Leaves have none.
-            evidence = Evidence(*(part[kept] for part in evidence))
-            self.examples.append(Examples(evidence, depths[kept], tokens[kept], logprobs[kept]))
+            rows = is_node.cumsum().reshape(is_node.shape) - 1  # Padding repeats the node before it.
+            parts = np.stack([trees.tokens, trees.parents, rows, accepted[rows] & is_node])
+            nodes, parents, its_rows, on_path = send(parts, self.device)
+            top = Candidates(tokens.to(self.device)[its_rows], logprobs.exp().to(self.device)[its_rows])
+            self.recycled.remember(self._inputs_of(batch), nodes, parents, on_path > 0, top)
 
-    @property
-    def _most_candidates(self) -> int:
-        return NETWORKS * self.shape.offered + MAX_MATCHES + 3 * REMEMBERED_TOKENS
+    def _inputs_of(self, batch: DraftBatch) -> DraftInputs:
+        indices, block_tables, lengths = (send(array, self.device) for array in batch)
+        return DraftInputs(indices[:, None], block_tables, lengths[:, None], self.history)
 
     def record(self, tokens: Integers) -> None:
         """How many tokens each tree of the last proposal yielded."""
         if self.controller and self._controlled:
             self.controller.record(tokens)
 
-    def depths(self, drafters: list[Drafter]) -> int:
+    def graph_shapes(self) -> list[TreeShape]:
+        """What the graph of a whole round may draft, largest first."""
+        if not self.controller:
+            return [self.shape]
+        size, branches, _, depth, _ = self.shape
+        smaller = [TreeShape.best_first(size // 4, branches, depth)] if size // 4 > CHAIN_SIZES[0] else []
+        chains = [TreeShape.best_first(nodes, 1, depth) for nodes in CHAIN_SIZES if nodes < size]
+        return [self.shape, *smaller, *chains]
+
+    def depths(self, drafters: list[Drafter], shape: TreeShape | None = None) -> int:
         """How many depths torch drafts in a round."""
-        depths = min(self.shape.depth, max((drafter.depth for drafter in drafters), default=0))
-        return min(depths, self.shape.size.bit_length() + 1) if self._caps_depth else depths
+        shape = shape or self.shape
+        depths = min(shape.depth, max((drafter.depth for drafter in drafters), default=0))
+        return min(depths, shape.size.bit_length() + 1) if self._caps_depth else depths
 
     def _draft(self, key: Hashable, batch: DraftBatch, max_depths: Integers, drafters: list[Drafter]) -> Outputs:
-        """Run `_grow` on the device, in a graph where that is possible."""
-        grow = functools.partial(self._grow, drafters)
+        """Run `grow` on the device, in a graph where that is possible."""
+        grow = functools.partial(self._grow_from_arrays, drafters)
         sequences = len(max_depths)
-        columns = int(batch.lengths.max()) + 1
+        columns = int(batch.lengths.max()) + self.lookahead
         is_capturable = self.examples is None and all(drafter.capturable for drafter in drafters)
         graphs = self.graphs if is_capturable else None
         numbers = np.stack([batch.indices, batch.lengths, max_depths], axis=1)
@@ -202,25 +211,33 @@ class Proposer:
         arrays = (batch.block_tables[np.ix_(rows, blocks)], numbers[rows])
         return tuple(part[:sequences] for part in graphs.run(key, grow, [*map(torch.from_numpy, arrays)]))
 
-    def _grow(self, drafters: list[Drafter], block_tables: Tensor, numbers: Tensor) -> Outputs:
-        """It reads no tensor's value, as waiting for each depth would cost more than computing it."""
+    def _grow_from_arrays(self, drafters: list[Drafter], block_tables: Tensor, numbers: Tensor) -> Outputs:
         indices, lengths, max_depths = numbers.split(1, dim=1)
-        inputs = DraftInputs(indices, block_tables, lengths, self.history.read_blocks("tokens", block_tables))
-        builder = TreeBuilder(inputs.text.gather(1, lengths), max_depths, self.shape, self._fixed, self.scorer)
+        return self.grow(drafters, self.shape, DraftInputs(indices, block_tables, lengths, self.history), max_depths)
+
+    def grow(
+        self, drafters: list[Drafter], shape: TreeShape, inputs: DraftInputs, max_depths: Tensor
+    ) -> DraftTree[Tensor]:
+        """The trees, on the device. It reads no tensor's value, as waiting for a depth costs more than computing it."""
+        builder = TreeBuilder(inputs.tokens_at(inputs.lengths), max_depths, shape, self._fixed, self.scorer)
         for drafter in drafters:
             drafter.begin(inputs)
         if self.recycled:
             self.recycled.begin(inputs)
-        for depth in range(self.depths(drafters)):
+        for depth in range(self.depths(drafters, shape)):
             if depth:
                 builder.advance()
             reaching = [drafter for drafter in drafters if drafter.depth > depth]
-            offers = {drafter.name: drafter.expand(builder.frontier, self.shape.offered) for drafter in reaching}
+            offers = {drafter.name: drafter.expand(builder.frontier, shape.offered) for drafter in reaching}
             builder.add(offers | self.recycled.expand(builder.frontier) if self.recycled else offers)
         trees = builder.finish()
-        if self.examples is not None:
-            self._evidence = builder.evidence(self._most_candidates)
+        if self.examples:
+            self.examples.evidence = builder.evidence(self._most_candidates)
         return trees
+
+    @property
+    def _most_candidates(self) -> int:
+        return NETWORKS * self.shape.offered + MAX_MATCHES + 3 * REMEMBERED_TOKENS
 
     def sample_chains(
         self, batch: DraftBatch, roots: Tensor, max_depths: Tensor, temperatures: Tensor, keys: Tensor
@@ -233,6 +250,7 @@ class Proposer:
         (drafter,) = self.drafters
         assert isinstance(drafter, ModelDrafter)
         drafter.prepare(batch)
+        drafter.begin(self._inputs_of(batch))
         self._controlled = False
         tokens = [roots]
         distributions = []

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftsmith.ops.batch import ancestors_of
 from draftsmith.spec.scorer import HIDDEN, INPUTS, NETWORKS, Correction, Evidence, Scorer, corrected_logits
+from draftsmith.spec.tree import PADDING, DraftTree
 from draftsmith.transfers import CPU
 
 STEPS = 300
@@ -29,6 +32,24 @@ class Examples(NamedTuple):
     #: `[nodes, count]`: the target's likeliest tokens there, and their log-probabilities.
     tokens: Tensor
     logprobs: Tensor
+
+
+class ExampleCollector:
+    """Pairs what the drafters offered in each round with what the target then gave."""
+
+    def __init__(self) -> None:
+        self.gathered: list[Examples] = []
+        #: `[sequences, nodes, ...]`, of the round that is under way.
+        self.evidence = Evidence.zeros((0, 0), 0)
+
+    def add(self, trees: DraftTree[np.ndarray], tokens: Tensor, logprobs: Tensor) -> None:
+        """The target's likeliest `tokens` have a row for each node."""
+        is_node = trees.tokens != PADDING
+        evidence = Evidence(*(part[:, : is_node.shape[1]][is_node] for part in self.evidence))
+        depths = (ancestors_of(torch.from_numpy(trees.parents)).sum(2) - 1)[is_node][:, None]
+        kept = evidence.matches.any(1)  # Leaves have none.
+        evidence = Evidence(*(part[kept] for part in evidence))
+        self.gathered.append(Examples(evidence, depths[kept], tokens[kept], logprobs[kept]))
 
 
 def fit_correction(rounds: list[Examples]) -> Correction | None:

@@ -36,16 +36,6 @@ def chains_of(tokens: Integers, source: str = TARGET) -> DraftTree[np.ndarray]:
     return DraftTree(tokens, parents, tokens != PADDING, (parents >= 0) * SOURCES.index(source))
 
 
-def depths_of(trees: DraftTree[np.ndarray]) -> Integers:
-    """`[sequences, nodes]`"""
-    above = (np.arange(len(trees.parents))[:, None], trees.parents.clip(min=0))
-    is_draft = trees.parents >= 0
-    depths = is_draft.astype(np.int64)
-    while ((deeper := depths[above] + is_draft) != depths).any():
-        depths = deeper
-    return depths
-
-
 def cut_trees(trees: DraftTree[np.ndarray], sizes: Integers) -> DraftTree[np.ndarray]:
     """Only so many first nodes of each tree."""
     tokens, parents, scores, sources = (part[:, : sizes.max()] for part in trees)

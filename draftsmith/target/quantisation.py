@@ -64,11 +64,11 @@ def load_quantised(source: ModelSource, bits: int) -> tuple[PreTrainedModel, str
     spread = bool(source.settings.device_map)
     model = source.load_model(None if spread else torch.device("cpu")).requires_grad_(False)
     original = fingerprint(model)
-    _quantise_model(model, source, bits, None if spread else source.device)
+    quantise_model(model, source, bits, None if spread else source.device)
     return model, original
 
 
-def _quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, device: torch.device | None) -> None:
+def quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, device: torch.device | None) -> None:
     """Swap the linear layers in place, and move the model to `device`. Heads borrow the output matrix, which stays."""
     output = model.get_output_embeddings()
     linears = {

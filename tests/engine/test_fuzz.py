@@ -23,6 +23,7 @@ KINDS = (
     "llama", "mistral", "qwen3_5_text", "gemma3_text", "gpt_oss", "qwen3", "qwen3_next", "lfm2", "mamba2",
     "gemma4_text", "gpt2", "qwen2", "falcon_h1", "gpt_neo", "phi3", "qwen3_moe",
 )  # fmt: skip
+GRAPH_KINDS = ("llama", "mistral", "gemma3_text")
 CHAINS = ("lfm2", "mamba2", "falcon_h1", "gpt_neo")
 MIXES = (["model"], ["model", "lookup"], ["head", "lookup"], ["head", "model", "lookup"], ["head", "model"])
 REQUESTS = 8
@@ -36,12 +37,12 @@ def occurrence_penalty(prompt_length, presence, frequency, input_ids, scores):
     return scores
 
 
-def random_llm(rng, kind):
+def random_llm(rng, kind, runtimes):
     """The draft model is the target with a little noise, so that paths are really accepted."""
     changes = {"max_position_embeddings": 512}
     if "sliding_window" in (ARCHITECTURES | MORE_ARCHITECTURES)[kind]:
         changes["sliding_window"] = rng.choice([6, 31, 32, 33, 64])
-    runtime = rng.choice(["auto", "auto", "auto", "eager", "generic"])
+    runtime = rng.choice(runtimes)
     target = target_of(make_model(kind, **changes), runtime, name=kind)
     mix = rng.choice(MIXES) if kind not in CHAINS else ["head", "lookup"]
     head = make_head(target, rng.choice(list(HEADS))) if "head" in mix else None
@@ -98,7 +99,17 @@ def expected_answer(target, prompt, params):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAFTSMITH_FUZZ_SEEDS", len(KINDS)))))
 def test_every_output_equals_generate(seed):
     rng = random.Random(seed)
-    llm = random_llm(rng, KINDS[seed % len(KINDS)])
+    run_random_traffic(rng, random_llm(rng, KINDS[seed % len(KINDS)], ["auto", "auto", "auto", "eager", "generic"]))
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAFTSMITH_FUZZ_SEEDS", len(GRAPH_KINDS)))))
+def test_so_it_does_where_a_round_is_one_graph(seed, rerun_graphs):
+    rng = random.Random(seed)
+    assert run_random_traffic(rng, random_llm(rng, GRAPH_KINDS[seed % len(GRAPH_KINDS)], ["eager"])).round_graphs
+
+
+def run_random_traffic(rng, llm):
     target = llm.target
     sequences, tokens = rng.choice([2, 4, 16]), rng.choice([200, 330, 400, 512, 700])
     limits = Limits(sequences, tokens, rng.choice([0, 1, 16]), prefill_rows=rng.choice([7, 32, 128]))
@@ -125,6 +136,10 @@ def test_every_output_equals_generate(seed):
         assert answer == (expected[: len(answer)] if sequence.finish_reason == "abort" else expected)
         if capture and sequence.finish_reason != "abort":
             with torch.no_grad():
-                states = target.model(torch.tensor([sequence.tokens[:-1]]), output_hidden_states=True).hidden_states
+                output = target.model(torch.tensor([sequence.tokens[:-1]]), output_hidden_states=True)
+            states = output.hidden_states
             features = torch.stack([states[layer][0] for layer in capture.layers], dim=1)
             assert (sequence.signals().features - features).norm() < 0.01 * features.norm()
+            taught = slice(sequence.prompt_length - 1, None)
+            assert sequence.signals().teacher_ids[taught, 0].tolist() == output.logits[0, taught].argmax(1).tolist()
+    return engine

@@ -40,10 +40,10 @@ def test_drafting_and_verifying_are_captured(target, name, runtime, tmp_path):
     batch = decoder.generate_batch(prompts, 20)
     assert [output.tokens for output in batch] == [reference(decoder.model, prompt, 20) for prompt in prompts]
     engine = decoder._llm.idle[0].engine
-    assert engine.runner.graphs.recorded and engine.proposer.graphs.recorded
+    assert engine.round_graphs.graphs.recorded
 
 
-def test_a_greedy_round_waits_for_the_device_twice(target, tmp_path):
+def test_a_round_never_waits_for_the_whole_stream(target, tmp_path):
     decoder = load(target, "eagle3", tmp_path, "eager")
     decoder.generate(PROMPT, 40)
     rounds = decoder._llm.generate_rounds(PROMPT, SamplingParams(max_new_tokens=40))
@@ -55,7 +55,8 @@ def test_a_greedy_round_waits_for_the_device_twice(target, tmp_path):
             count = len(list(rounds))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert count <= sum("synchronizing CUDA" in str(wait.message) for wait in waits) <= 2 * count
+    # It waits for an event, which this mode does not report.
+    assert count and not any("synchronizing CUDA" in str(wait.message) for wait in waits)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 3e-2)])

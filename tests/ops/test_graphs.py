@@ -6,7 +6,6 @@ import pytest
 import torch
 from scripted import Oracle, decode, greedy, make_engine
 from tiny import make_head, make_target, reference
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 from draftsmith.engine.llm import LLM
@@ -15,7 +14,6 @@ from draftsmith.heads import flex
 from draftsmith.heads.attention import SlotMask
 from draftsmith.heads.flex import flex_error
 from draftsmith.heads.medusa import Medusa
-from draftsmith.kernel import binding
 from draftsmith.ops import graphs
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.head_runtime import HeadRuntime
@@ -26,23 +24,6 @@ from draftsmith.spec.proposer import Proposer
 
 # Decoding from here crosses the end of the first span.
 PROMPT = torch.randint(256, (488,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The recordings made. Tracing refuses to read a tensor's value, as capturing does."""
-    recordings = []
-
-    def record(function, inputs, pool, device):
-        recordings.append(make_fx(lambda *tensors: tuple(function(*tensors)))(*inputs))
-        assert "lift_fresh" not in recordings[-1].code, "a tensor is made on the host"
-        return functools.partial(recordings[-1], *inputs)
-
-    monkeypatch.setattr(graphs, "record", record)
-    monkeypatch.setattr(graphs, "captures", lambda device: True)
-    monkeypatch.setattr(binding, "library", lambda: None)
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    return recordings
 
 
 def run(target, drafters, tree, count, captures=False):
@@ -61,7 +42,7 @@ def test_replayed_passes_are_lossless_and_need_few_graphs(kind, traced, caplog):
 
 
 def test_the_graphs_used_least_recently_are_dropped(traced, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_OUTPUT_BYTES", 8)
+    monkeypatch.setattr(graphs, "MOST_KEPT_BYTES", 16)
     kept = graphs.Graphs(torch.device("cpu"))
     for key in "abcad":
         assert kept.run(key, lambda value: (value + 1,), [torch.ones(1)]) == (2,)

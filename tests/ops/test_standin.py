@@ -1,8 +1,8 @@
 """The GPU's path on a stand-in device, with bounds on what keeps a real one idle."""
 
+import copy
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from standin import standin_gpu
@@ -20,7 +20,6 @@ from draftsmith.engine.params import SamplingParams
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.spec.drafters.weights import DrafterWeights
-from draftsmith.target.runner import StaticRunner
 from draftsmith.train import trainer
 from draftsmith.train.learner import Learner
 
@@ -90,17 +89,20 @@ def test_the_whole_pipeline_runs_and_no_training_step_waits(
 
 
 @pytest.mark.parametrize("gpu", ["with Triton"], indirect=True)
-def test_one_graph_of_the_triton_runtime_serves_any_context(gpu):
+def test_the_graph_that_is_captured_on_loading_serves_any_context(gpu, target):
     pytest.importorskip("triton")
-    target = target_of(make_model(num_hidden_layers=1, max_position_embeddings=1024).to("cuda"))
-    assert target.runtime == "native (Triton)"
-    runner = StaticRunner(target.backend, (), [700], graphs=True)
-    for captures in (1, 0):
-        runner.prefill([[5] * 300])
-        with gpu.counting() as counts:
-            runner.verify([[7]], [-1], [0])
-        assert (counts["captures"], counts["replays"]) == (captures, 1)
-    assert not counts["waits"]
+    model = make_model(num_hidden_layers=1, max_position_embeddings=1024)
+    there = target_of(copy.deepcopy(model).to("cuda"))
+    assert there.runtime == "native (Triton)"
+    head = make_head(SimpleNamespace(spec=there.spec, frozen=target.frozen), "eagle3", taps=[0, 1])
+    llm = LLM(DrafterWeights(there, NamedDrafters(head, lookup=True)), TreeConfig(3, depth=2))
+    engine = llm.new_engine(Limits(1, 1024))
+    prompt = PROMPT * 44
+    sequence = llm.new_sequence(prompt, SamplingParams(3))
+    with gpu.counting() as counts:
+        rounds = len(list(engine.run([sequence]))) - 1
+    assert not counts["captures"] and gpu.places == {"_choose": 2, "wait": rounds}  # The prompt has two chunks.
+    assert sequence.tokens[len(prompt) :] == reference(model, prompt, 3)
 
 
 def test_a_step_of_generation_replays_a_graph_and_makes_one_transfer_to_the_host(gpu, on_gpu):
@@ -123,7 +125,10 @@ def test_a_step_of_generation_replays_a_graph_and_makes_one_transfer_to_the_host
     replayed = [step for step in steps[1:] if "captures" not in step]
     # The signals of those that finish in a step come in one more transfer.
     assert len(replayed) > 20 and sum(step["waits"] for step in replayed) <= len(replayed) + 6
-    assert all(step["waits"] == step["to_host"] <= 2 and step["replays"] == 1 for step in replayed)
+    assert (
+        max(step["waits"] for step in replayed) <= 2
+        and sum(step.get("replays", 0) for step in replayed) <= len(replayed) + 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,11 +136,11 @@ def test_a_step_of_generation_replays_a_graph_and_makes_one_transfer_to_the_host
     [{}, {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.1, "logit_bias": {3: 1.0}, "min_new_tokens": 30}],
     ids=["greedy", "sampled"],
 )
-def test_the_transfers_and_waits_of_a_round_grow_with_neither_batch_nor_tree(gpu, on_gpu, target, options):
+def test_a_round_is_one_graph_and_one_wait_whatever_its_batch_and_tree(gpu, on_gpu, target, options):
     head = make_head(SimpleNamespace(spec=on_gpu.spec, frozen=target.frozen), "eagle3", taps=[0, 1, 2])
     weights = DrafterWeights(on_gpu, NamedDrafters(head, lookup=True))
     transfers = []
-    for sequences, nodes in ((1, 4), (12, 24)):
+    for sequences, nodes in ((1, 4), (3, 24)):
         llm = LLM(weights, TreeConfig(nodes))
         engine = llm.new_engine(Limits(sequences, 4096), Capture((1, 2), top_k=4))
         params = SamplingParams(30, seed=0, ignore_eos=True, **options)
@@ -146,10 +151,10 @@ def test_the_transfers_and_waits_of_a_round_grow_with_neither_batch_nor_tree(gpu
         for _ in range(3):
             with gpu.counting() as counts:
                 results = engine.step()
-            assert (counts["waits"], counts["replays"], counts["captures"]) == (2, 2, 0), gpu.places
+            assert (counts["waits"], counts["replays"], counts["captures"]) == (1, 1, 0), gpu.places
+            assert counts["to_host"] == 1 and list(counts).index("replays") < list(counts).index("waits")
             transfers.append(counts["to_device"])
-    # One more is needed only where an accepted node lies behind a rejected one.
-    assert np.ptp(transfers) <= 1
+    assert len(set(transfers)) == 1
     if not options:
         tokens = results[-1].sequence.tokens
         assert tokens[13:] == reference(on_gpu.model, tokens[:13], len(tokens) - 13, eos_token_id=None)

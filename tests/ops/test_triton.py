@@ -15,7 +15,13 @@ from tiny import make_model, reference, save_model, target_of
 import draftsmith
 from draftsmith.errors import UserError
 from draftsmith.kernel.quantise import quantise
-from draftsmith.ops.attention import AttentionOptions, PaddedShape, PagedAttention, attention_metadata
+from draftsmith.ops.attention import (
+    AttentionMetadata,
+    AttentionOptions,
+    PaddedShape,
+    PagedAttention,
+    attention_metadata,
+)
 from draftsmith.ops.batch import Layout, blocks_for
 from draftsmith.ops.kv_cache import CacheSize, KVCache
 from draftsmith.spec.config import TreeConfig
@@ -124,6 +130,23 @@ def test_attention_at_a_node_has_the_bits_of_a_plain_step(name, start, dtype):
     in_tree = layer.attend(TritonAttention, heads, [start], [len(parents)], [parents], [len(parents)])
     for depth, node in enumerate(path):
         assert layer.attend(TritonAttention, heads[node, None], [start + depth], [1]).equal(in_tree[node, None])
+
+
+@pytest.mark.parametrize(
+    ("per_row", "own_keys", "options"),
+    [(1, 0, {}), (1, 3, {"window": 1}), (5, 5, {"window": 40}), (5, 5, {"causal": True})],
+)
+def test_a_heads_rows_see_their_own_keys_as_in_torch(per_row, own_keys, options):
+    layer = Layer("seven to one, with a window", [1, 150])
+    columns = torch.tensor([[0], [149]], device=DEVICE).expand(-1, 3)
+    metadata = AttentionMetadata(torch.from_numpy(layer.tables).to(DEVICE), columns)
+    queries = layer.random(6 * per_row)[:, : layer.heads].unflatten(0, (6, -1))
+    own = layer.random(12 * own_keys)[:, : layer.kv_heads].unflatten(0, (6, 2, -1)) if own_keys else None
+    found, expected = (
+        kind(layer.cache, metadata).attend(0, queries, AttentionOptions(offset=1, **options), own)
+        for kind in (TritonAttention, PagedAttention)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])

@@ -14,7 +14,7 @@ from draftsmith.spec.drafters.model import SHARPNESS, ModelDrafter
 from draftsmith.spec.drafters.model_cpu import KernelModel
 from draftsmith.spec.proposer import Proposer
 from draftsmith.spec.scorer import OFFERS, Evidence, Scorer
-from draftsmith.spec.scorer_fit import LEAST_EXAMPLES, Examples, fit_correction
+from draftsmith.spec.scorer_fit import LEAST_EXAMPLES, ExampleCollector, Examples, fit_correction
 
 CPU = torch.device("cpu")
 PROMPT = [5, 9, 13, 5, 9, 21, 40, 7]
@@ -49,14 +49,14 @@ def test_a_target_that_drafts_for_itself_is_shown_its_own_probabilities(kind, wa
     drafters = [head, model, LookupDrafter(CPU)]
     costs = COSTS if way == "ahead" else None
     proposer = Proposer(drafters, TreeConfig(16), costs, batch_costs=lambda: BatchCosts(COSTS), recycles=True)
-    proposer.examples = []
+    proposer.examples = ExampleCollector()
     engine = make_engine(target, proposer)
     if way == "torch":
         proposer.cpu_builder = None
     list(engine.run([greedy(PROMPT, 60), greedy(PROMPT[::-1] * 5, 45), greedy(PROMPT[:2], 3)]))
 
     depths = set()
-    for evidence, its_depths, tokens, logprobs in proposer.examples:
+    for evidence, its_depths, tokens, logprobs in proposer.examples.gathered:
         for row, (best, second) in enumerate(tokens[:, :2].tolist()):
             if offer := offered(evidence, row, "model"):
                 depths.add(int(its_depths[row]))
@@ -113,8 +113,9 @@ def test_a_fit_learns_that_the_heads_second_choice_is_right():
         proposer.examples = examples
         return decode(target, proposer, greedy(PROMPT, 240)).acceptance_length
 
-    examples = []
-    assert run(None, examples) == 1
+    collector = ExampleCollector()
+    examples = collector.gathered
+    assert run(None, collector) == 1
     assert run(fit_correction(examples)) > 1.95
     assert fit_correction(examples[: LEAST_EXAMPLES - 1]) is None
 

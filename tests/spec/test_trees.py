@@ -83,9 +83,8 @@ def verify_random_trees(proposer, batch, texts, rng):
             nodes = [([*start, *tokens[index, path]], dict(enumerate(next(probabilities)))) for path in paths]
             order = sorted(range(size), key=lambda node, last=last: (not node or node in last, -node))
             verified[index] += [nodes[node] for node in order]
-        before = np.array([text[length - 1] for text, length in zip(texts, lengths, strict=True)])
         trees = DraftTree(tokens, parents, tokens, tokens)
-        proposer.observe(batch._replace(lengths=lengths), trees, before, np.array(accepted), logits)
+        proposer.observe(batch._replace(lengths=lengths), trees, np.array(accepted), logits)
     return verified
 
 

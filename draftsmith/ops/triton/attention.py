@@ -74,7 +74,7 @@ def _attend(
     rows, keys, values, slots, block_tables, positions, spans, paths, partial_mixed, partial_sums,
     queries, path_stride, table_stride, window, scale,
     ROW_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, CAP: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
+    PER_ROW: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """One split of one key head, for a few queries of one sequence."""
     TOGETHER: tl.constexpr = LANES // GROUP
@@ -125,7 +125,7 @@ def _attend(
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
             age = position[:, None] - key[None, :]
-            sees = reads[:, None] & (age >= 0) & (age < window)
+            sees = reads[:, None] & (age >= 0) & (age < (window - query % PER_ROW)[:, None])
             scores = tl.where(sees, scores * LOG2_E, float("-inf"))
             # A lane that sees none of these keys is multiplied by 1, and gains 0.
             new_best = tl.maximum(best, tl.max(scores, 1))
@@ -142,16 +142,28 @@ def _attend(
         tl.store(partial_sums + 2 * part + 1, total, is_live)
 
 
-@triton.jit(do_not_specialize=["lines"])
+@triton.jit
+def _join(best, total, mixed, its_best, its_total, its_mixed):
+    """The softmax over two sets of keys, from that over each."""
+    new_best = tl.maximum(best, its_best)
+    fade = tl.where(new_best == best, 1.0, tl.exp2(best - new_best))
+    weight = tl.exp2(its_best - new_best)
+    return new_best, total * fade + weight * its_total, mixed * fade + weight * its_mixed
+
+
+@triton.jit(do_not_specialize=["lines", "own_keys"])
 def _merge(
-    partial_mixed, partial_sums, source_rows, positions, sinks, attended, lines,
-    HEADS: tl.constexpr, SINKS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
+    partial_mixed, partial_sums, source_rows, positions, sinks, rows, own, attended, lines, own_keys, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, PER_ROW: tl.constexpr,
+    SINKS: tl.constexpr, OWN: tl.constexpr, CAUSAL: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
-    """Joins the splits in their order. A line is one head of one row, and a row of padding repeats its source."""
+    """Joins the splits in their order, and then the row's own keys. A line is one head of one query of one row."""
     line, channel, exists = line_tile(lines, WIDTH, PADDED, LINES)
-    position = tl.load(positions + line // HEADS, line < lines, -1)
-    first_part = (tl.load(source_rows + line // HEADS, line < lines, 0) * HEADS + line % HEADS) * SPLITS
+    row = line // (PER_ROW * HEADS)
+    position = tl.load(positions + row, line < lines, -1)
+    # A row of padding repeats its source.
+    first_part = (tl.load(source_rows + row, line < lines, 0) * PER_ROW * HEADS + line % (PER_ROW * HEADS)) * SPLITS
     best = tl.full([LINES, 1], LOWEST, tl.float32)
     total = tl.zeros([LINES, 1], tl.float32)
     if SINKS:
@@ -162,27 +174,37 @@ def _merge(
         has_part = split * KEYS <= position
         part = first_part + split
         its_best = tl.load(partial_sums + 2 * part, has_part, LOWEST)
-        new_best = tl.maximum(best, its_best)
-        fade = tl.where(new_best == best, 1.0, tl.exp2(best - new_best))
-        weight = tl.exp2(its_best - new_best)
-        total = total * fade + weight * tl.load(partial_sums + 2 * part + 1, has_part, 0.0)
-        mixed = mixed * fade + weight * tl.load(partial_mixed + part * WIDTH + channel, has_part & exists, 0.0)
-        best = new_best
-    tl.store(attended + line * WIDTH + channel, mixed / tl.where(line < lines, total, 1.0), exists)
+        its_total = tl.load(partial_sums + 2 * part + 1, has_part, 0.0)
+        its_mixed = tl.load(partial_mixed + part * WIDTH + channel, has_part & exists, 0.0)
+        best, total, mixed = _join(best, total, mixed, its_best, its_total, its_mixed)
+    if OWN:
+        q = tl.load(rows + line * WIDTH + channel, exists, 0.0).to(tl.float32)
+        KEY_STRIDE: tl.constexpr = HEADS // GROUP * WIDTH
+        for key in range(own_keys):
+            at = own + (2 * row * own_keys + key) * KEY_STRIDE + line % HEADS // GROUP * WIDTH + channel
+            score = tl.sum(q * tl.load(at, exists, 0.0).to(tl.float32), 1, keep_dims=True) * scale * LOG2_E
+            if CAUSAL:
+                score = tl.where(key <= line // HEADS % PER_ROW, score, float("-inf"))
+            value = tl.load(at + own_keys * KEY_STRIDE, exists, 0.0).to(tl.float32)
+            best, total, mixed = _join(best, total, mixed, score, 1.0, value)
+    tl.store(attended + line * WIDTH + channel, mixed / tl.where(total > 0, total, 1.0), exists)
 
 
 class TritonAttention(PagedAttention):
-    """For a target: each row has one query, and all keys are in the cache."""
+    """It reads only the columns that exist, so its block tables may be of any length."""
+
+    gathers = False
 
     def __init__(self, cache: KVCache, metadata: AttentionMetadata, span: int | None = None) -> None:
         super().__init__(cache, metadata, span)
         _, columns, query_rows, _, tree_starts, *_ = metadata
-        assert query_rows is not None
+        if query_rows is None:
+            query_rows = torch.arange(columns.numel(), device=columns.device).view_as(columns)
         self.is_prefill = tree_starts is None and columns.shape[1] > SHORT_CHUNK
         if tree_starts is None:
             tree_starts = torch.full_like(columns[:, :1], FAR.value)
         #: `[sequences, 3]`: each one's first row, its number of rows, and its tree's first column.
-        self.spans = torch.cat([query_rows[:, :1], columns[:, -1:] - columns[:, :1] + 1, tree_starts], dim=1)
+        self.spans = torch.cat([query_rows[:, :1], query_rows[:, -1:] - query_rows[:, :1] + 1, tree_starts], dim=1)
         self.source_rows = self.as_rows(query_rows)
 
     @functools.cached_property
@@ -198,40 +220,49 @@ class TritonAttention(PagedAttention):
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         cached = [self.cache.buffer.tensor((layer, name), like=keys) for name in ("keys", "values")]
         grid, tile = line_blocks(len(keys), keys[0].numel())
-        _store[grid](keys, values, self.slots, *cached, len(keys), keys.stride(0), values.stride(0), **tile)
+        with torch.accelerator.device_index(keys.device.index):  # Triton launches on the current device.
+            _store[grid](keys, values, self.slots, *cached, len(keys), keys.stride(0), values.stride(0), **tile)
 
-    def attend(
-        self,
-        layer: int,
-        queries: Tensor,
-        options: AttentionOptions,
-        own: Tensor | None = None,
-        own_visible: Tensor | None = None,
-    ) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, options: AttentionOptions, own: Tensor | None = None) -> Tensor:
+        with torch.accelerator.device_index(queries.device.index):
+            return self._launch(layer, queries, options, own)
+
+    def _launch(self, layer: int, queries: Tensor, options: AttentionOptions, own: Tensor | None) -> Tensor:
         rows, per_row, heads, size = queries.shape
-        assert own is None and per_row == 1 and not options.offset
         keys, values = (self.cache.buffer.tensors[layer, name] for name in ("keys", "values"))
         kv_heads = keys.shape[1]
         group = heads // kv_heads
+        scale = options.scale or size**-0.5
         tiling = Tiling.of(group, size, queries.itemsize, self.is_prefill)
-        partials = [queries.new_empty(rows, heads, tiling.splits, width, dtype=torch.float32) for width in (size, 2)]
+        if own is not None or per_row > 1 or queries.stride()[2:] != (size, 1):
+            queries = queries.contiguous()  # A target's stay among its keys and values.
+        queries = queries.flatten(0, 1)
+        partials = [
+            queries.new_empty(rows * per_row, heads, tiling.splits, width, dtype=torch.float32) for width in (size, 2)
+        ]
 
+        # To the first kernel, each query is a row.
+        positions = self.query_positions[..., None].expand(-1, -1, per_row).flatten(1).contiguous()
+        spans = self.spans if per_row == 1 else torch.cat([self.spans[:, :2] * per_row, self.spans[:, 2:]], dim=1)
         tables = self.metadata.block_tables
-        sequences, most_queries = self.query_positions.shape
+        sequences, most_queries = positions.shape
+        window = options.window - options.offset if options.window else FAR.value
         grid = (sequences * triton.cdiv(most_queries, tiling.lanes // group), kv_heads, tiling.splits)
         _attend[grid](
-            *(queries, keys, values, self.cache.slots, tables, self.query_positions, self.spans, self.paths, *partials),
-            *(most_queries, self.paths.shape[2], tables.stride(0), options.window or FAR.value),
-            *(options.scale or size**-0.5, queries.stride(0), kv_heads, group, size, options.cap or 0.0, *tiling),
+            *(queries, keys, values, self.cache.slots, tables, positions, spans, self.paths, *partials),
+            *(most_queries, self.paths.shape[2], tables.stride(0), window, scale),
+            *(queries.stride(0), kv_heads, group, size, options.cap or 0.0, per_row, *tiling),
             num_stages=2,
         )
 
-        attended = queries.new_empty(rows, 1, heads * size)
-        lines, tile = line_blocks(rows * heads, size)
-        has_sinks = options.sinks is not None
+        attended = queries.new_empty(rows, per_row, heads * size)
+        lines, tile = line_blocks(rows * per_row * heads, size)
+        sinks = attended if options.sinks is None else options.sinks
         _merge[lines](
-            *(*partials, self.source_rows, self.positions, options.sinks if has_sinks else attended, attended),
-            *(rows * heads, heads, has_sinks, tiling.keys, tiling.splits),
+            *(*partials, self.source_rows, self.positions.contiguous(), sinks, queries),
+            *(attended if own is None else own.contiguous(), attended),
+            *(rows * per_row * heads, 0 if own is None else own.shape[2], scale, heads, group, per_row),
+            *(options.sinks is not None, own is not None, options.causal, tiling.keys, tiling.splits),
             **tile,
             num_warps=8,
         )

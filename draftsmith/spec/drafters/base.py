@@ -5,9 +5,11 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from draftsmith.kernel.binding import BLOCK_SIZE
+from draftsmith.ops.attention import PagedAttention
 from draftsmith.ops.batch import Integers, Layout, prefill_chunks
 from draftsmith.ops.kv_cache import CacheSize, PagedBuffer
 
@@ -40,8 +42,19 @@ class DraftInputs(NamedTuple):
     indices: Tensor  # [sequences, 1]
     block_tables: Tensor  # [sequences, blocks]
     lengths: Tensor  # [sequences, 1]
-    #: `[sequences, columns]`: the tokens up to the root, and stale ones after it.
-    text: Tensor
+    history: History
+
+    def addresses(self, columns: Tensor) -> Tensor:
+        """Of `columns` `[sequences, count]`."""
+        return self.block_tables.gather(1, columns // BLOCK_SIZE) * BLOCK_SIZE + columns % BLOCK_SIZE
+
+    def tokens_at(self, columns: Tensor) -> Tensor:
+        """Those after the root are stale."""
+        return self.history.read("tokens", self.addresses(columns))
+
+    def last_columns(self, count: int) -> Tensor:
+        """`[sequences, count]`: those before the root. A short text repeats its first."""
+        return (self.lengths + torch.arange(-count, 0, device=self.lengths.device)).clamp(min=0)
 
 
 class Frontier(NamedTuple):
@@ -77,6 +90,8 @@ class Drafter:
     free = False
     #: Whether `begin` and `expand` use only their tensors, so that a CUDA graph can hold them.
     capturable = False
+    #: Whether one does, so that the shapes of its passes must not change.
+    captured = False
     #: Whether the nodes that it expands take columns of its cache.
     caches_nodes = False
 
@@ -97,6 +112,8 @@ class Drafter:
 
 class CachedDrafter(Drafter, ABC):
     """A network with a KV cache of its own, in the target's blocks. It may lag, so that a paused one costs nothing."""
+
+    attention = PagedAttention
 
     def allocate(self, size: CacheSize, history: History) -> None:
         self.history = history

@@ -6,6 +6,7 @@ from torch import nn
 from draftsmith.heads.base import Head, KernelLayers, TargetOutput, copy_head, readouts_of
 from draftsmith.kernel.linear import fastest_linear, kernel_for
 from draftsmith.kernel.stack import KernelStack
+from draftsmith.ops.attention import PagedAttention
 from draftsmith.spec.drafters.head import HeadDrafter
 from draftsmith.spec.drafters.head_cpu import KernelHead
 from draftsmith.spec.drafters.head_torch import TorchHead
@@ -33,11 +34,11 @@ class HeadRuntime:
             embedding = self.head.embedding_table
             self._embedding = (embedding if embedding.dtype == torch.float32 else embedding.bfloat16()).contiguous()
 
-    def drafter(self) -> HeadDrafter:
-        """A new drafter, for one engine."""
+    def drafter(self, attention: type[PagedAttention] = PagedAttention) -> HeadDrafter:
+        """A new drafter, for one engine. Outside the CPU kernel, it computes with `attention`."""
         if self.kernel_layers and self.stack:
             return KernelHead(self.head, self.kernel_layers, self.stack, self._embedding)
-        return TorchHead(self.head)
+        return TorchHead(self.head, attention)
 
     def modules(self) -> list[nn.Module]:
         """All that holds its weights."""

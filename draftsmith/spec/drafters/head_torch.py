@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from draftsmith.heads.base import Carry
+from draftsmith.heads.base import Carry, Head
 from draftsmith.heads.context import PagedContext
 from draftsmith.ops.attention import AttentionMetadata, PaddedShape, PagedAttention, attention_metadata
 from draftsmith.ops.batch import addresses_of
@@ -20,6 +20,10 @@ class TorchHead(HeadDrafter):
     """A node's own keys along its path travel in the head's carry, so only committed positions are cached."""
 
     capturable = True
+
+    def __init__(self, head: Head, attention: type[PagedAttention] = PagedAttention) -> None:
+        super().__init__(head)
+        self.attention = attention
 
     def allocate(self, size: CacheSize, history: History) -> None:
         super().allocate(size, history)
@@ -39,7 +43,7 @@ class TorchHead(HeadDrafter):
             self.head.remember(
                 self.features(send(layout.addresses, self.device)),
                 self.history.read("tokens", send(following, self.device)),
-                PagedContext(PagedAttention(self.cache, metadata, shape.columns)),
+                PagedContext(self.attention(self.cache, metadata, shape.columns)),
             )
 
     def prepare(self, batch: DraftBatch) -> Hashable:
@@ -49,14 +53,14 @@ class TorchHead(HeadDrafter):
             new = 1
         self.lengths[batch.indices] = batch.lengths
         # Taking in a position again changes nothing, and lets one graph serve every round.
-        self._new = max(1, new) if self.device.type == "cpu" else NEW_POSITIONS
+        self._new = NEW_POSITIONS if self.captured else max(1, new)
         return self._new
 
     def begin(self, inputs: DraftInputs) -> None:
         self._inputs = inputs
-        columns = (inputs.lengths + torch.arange(-self._new, 0, device=self.device)).clamp(min=0)
-        attention = PagedAttention(self.cache, AttentionMetadata(inputs.block_tables, columns))
-        roots = inputs.text.gather(1, columns + 1)  # [sequences, new positions]
+        columns = inputs.last_columns(self._new)
+        attention = self.attention(self.cache, AttentionMetadata(inputs.block_tables, columns))
+        roots = inputs.tokens_at(columns + 1)  # [sequences, new positions]
         # A head never commits, so its slots are the addresses of the history too.
         summaries = self.head.remember(self.features(attention.slots), roots.flatten(), PagedContext(attention))
         self._context = self._context_of(width=1)
@@ -81,7 +85,7 @@ class TorchHead(HeadDrafter):
     def _context_of(self, width: int) -> PagedContext:
         """For `width` rows in each sequence, which all stand at its last position."""
         columns = (self._inputs.lengths - 1).expand(-1, width)
-        return PagedContext(PagedAttention(self.cache, AttentionMetadata(self._inputs.block_tables, columns)))
+        return PagedContext(self.attention(self.cache, AttentionMetadata(self._inputs.block_tables, columns)))
 
     def _likeliest(self, state: Tensor, depth: int, count: int) -> tuple[Tensor, Tensor]:
         """Tokens and their probabilities, each `[rows, count]`."""

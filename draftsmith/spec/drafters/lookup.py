@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from draftsmith.kernel.binding import BLOCK_SIZE
 from draftsmith.ops.kv_cache import CacheSize
 from draftsmith.spec.drafters.base import Candidates, Drafter, DraftInputs, Frontier, History
 
@@ -14,6 +15,9 @@ MAX_MATCHES = 16
 # A vote grows by these factors with each token of the match, and from each match to the next.
 LENGTH_FACTOR = 3.0
 RECENCY_FACTOR = 1.1
+# A graph pays for each column that it may search. So a batch shares this many last ones, and each has at least the few.
+SEARCHED_COLUMNS = 16_384
+FEWEST_SEARCHED_COLUMNS = 4096
 
 
 class LookupDrafter(Drafter):
@@ -31,12 +35,15 @@ class LookupDrafter(Drafter):
         self.recency = (RECENCY_FACTOR ** -torch.arange(MAX_MATCHES)).to(self.device)
 
     def begin(self, inputs: DraftInputs) -> None:
-        self.text = inputs.text
-        self.columns = torch.arange(self.text.shape[1], device=self.device)
+        sequences, blocks = inputs.block_tables.shape
+        searched = min(blocks * BLOCK_SIZE, max(FEWEST_SEARCHED_COLUMNS, SEARCHED_COLUMNS // sequences))
+        self.columns = torch.arange(searched, device=self.device)
+        roots = inputs.lengths.clamp(max=searched - 1)  # Columns count from the first that is searched.
+        self.text = inputs.tokens_at(inputs.lengths - roots + self.columns)
         # An occurrence must end before the root, so that a token follows it.
-        self.earlier = self.text.where(self.columns < inputs.lengths, -1)[:, None]  # [sequences, 1, columns]
+        self.earlier = self.text.where(self.columns < roots, -1)[:, None]  # [sequences, 1, columns]
         windows = F.pad(self.text, (LONGEST_MATCH - 1, 0), value=-1).unfold(1, LONGEST_MATCH, 1)
-        suffix = windows.take_along_dim(inputs.lengths[..., None], dim=1)  # [sequences, 1, LONGEST_MATCH]
+        suffix = windows.take_along_dim(roots[..., None], dim=1)  # [sequences, 1, LONGEST_MATCH]
         matches = (windows == suffix).flip(2).cumprod(2).sum(2)
         #: `[sequences, width, columns]`: how many last tokens of a node's text also end at each column.
         self.matches = matches[:, None] * (self.earlier >= 0)

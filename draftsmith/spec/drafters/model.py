@@ -33,6 +33,7 @@ class ModelDrafter(CachedDrafter):
         if not model.backend.verifies_trees:
             raise UserError(f"{model.spec.name} cannot grow trees. Choose a drafter.model that can, such as a Qwen.")
         self.model = model
+        self.attention = model.backend.attention
         self.vocab_size = vocab_size
 
     def allocate(self, size: CacheSize, history: History) -> None:
@@ -75,10 +76,7 @@ class ModelDrafter(CachedDrafter):
         counts = frontier.counts * self._fits
         wanted = np.arange(frontier.tokens.shape[1]) < counts[:, None]
         device = frontier.tokens.device
-        earlier = sum(parents.shape[1] for parents in self._parents)
-        if frontier.depth:  # The root is a committed token, so its children have -1.
-            last_depth_start = earlier - self._parents[-1].shape[1] if self._parents else -1
-            self._parents.append(frontier.parents + last_depth_start)
+        earlier = self._add_nodes(frontier) if frontier.depth else 0
         if not wanted.any():
             return torch.zeros(0, self.vocab_size, device=device), wanted
         if frontier.depth:
@@ -91,6 +89,14 @@ class ModelDrafter(CachedDrafter):
             logits = self._read_roots(self._within_context(self._batch))
         # A negative amount of padding cuts off the ids that the target lacks.
         return F.pad(logits.to(device), (0, self.vocab_size - logits.shape[1]), value=-torch.inf), wanted
+
+    def _add_nodes(self, frontier: Frontier) -> int:
+        """Note the parents of a frontier below the root. Returns how many nodes were in the cache before it."""
+        earlier = sum(parents.shape[1] for parents in self._parents)
+        # The root is a committed token, so its children have -1.
+        last_depth_start = earlier - self._parents[-1].shape[1] if self._parents else -1
+        self._parents.append(frontier.parents + last_depth_start)
+        return earlier
 
     def _read_roots(self, batch: DraftBatch) -> Tensor:
         """Commit the tokens that were accepted since its last round, the root last."""

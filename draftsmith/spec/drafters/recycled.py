@@ -3,14 +3,12 @@
 `kernel/csrc/lookup.h` reads the same memory.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.ops.batch import Flags, Integers
+from draftsmith.ops.batch import ancestors_of
 from draftsmith.spec.drafters.base import Candidates, DraftInputs, Frontier
-from draftsmith.spec.tree import PADDING, DraftTree, depths_of
-from draftsmith.transfers import send
+from draftsmith.spec.tree import PADDING
 
 #: How many verified nodes each sequence remembers, and how many of the target's likeliest tokens after each.
 REMEMBERED_NODES = 64
@@ -28,50 +26,37 @@ class RecycledLogits:
     """
 
     def __init__(self, sequences: int, device: torch.device) -> None:
-        self.device = device
         self.nodes = torch.full((sequences, REMEMBERED_NODES, FIELDS), -1).to(device)
         self.tokens = torch.zeros(sequences, REMEMBERED_NODES, REMEMBERED_TOKENS, dtype=torch.long).to(device)
         self.probabilities = torch.zeros(self.tokens.shape).to(device)
-        self._counts = np.zeros(sequences, dtype=np.int64)
 
     def forget(self, index: int) -> None:
         self.nodes[index].fill_(-1)
 
-    def remember(
-        self,
-        indices: Integers,
-        trees: DraftTree[np.ndarray],
-        before_roots: Integers,
-        lengths: Integers,
-        accepted: Flags,
-        top: tuple[Tensor, Tensor],
-    ) -> None:
-        """`accepted`, and the `top` log-probabilities and tokens, have a row for each node of `trees`."""
-        owners, nodes = np.nonzero(trees.tokens != PADDING)
-        rows = np.arange(len(nodes))
-        tokens = trees.tokens[owners, nodes]
-        before = np.where(nodes > 0, trees.tokens[owners, trees.parents[owners, nodes]], before_roots[owners])
-        positions = lengths[owners] + depths_of(trees)[owners, nodes]
+    def remember(self, inputs: DraftInputs, tokens: Tensor, parents: Tensor, accepted: Tensor, top: Candidates) -> None:
+        """The trees and `accepted` are `[sequences, nodes]`. `top` has the target's best tokens after each node."""
+        above = torch.cat([inputs.tokens_at(inputs.lengths - 1), tokens], dim=1)
+        before = above.gather(1, parents + 1)
+        positions = inputs.lengths + ancestors_of(parents).sum(2) - 1
 
-        # The last to be written count as the latest: the accepted nodes, and before them the likeliest.
-        sizes = np.bincount(owners)
-        from_end = np.lexsort((nodes, ~accepted, owners)).argsort() - (rows - nodes)
-        self._counts[indices] += sizes
-        serials = self._counts[indices][owners] - from_end
-        places = indices[owners] * REMEMBERED_NODES + serials % REMEMBERED_NODES
-        columns = np.stack([tokens, before, positions, serials, places, rows], axis=1)
-        sent = send(columns[from_end < REMEMBERED_NODES], self.device)
-        logprobs, ids = (part.to(self.device).index_select(0, sent[:, -1]) for part in top)
+        # The accepted nodes count as the latest, and before them the likeliest. Padding comes last, and is left out.
+        order = (~accepted).byte().argsort(dim=1, stable=True)[:, :REMEMBERED_NODES]
+        is_node = tokens != PADDING
+        latest = self.nodes[inputs.indices, :, -1].amax(2) + is_node.sum(1, keepdim=True)
+        serials = latest - torch.arange(order.shape[1], device=order.device)
+        places = (inputs.indices, serials % REMEMBERED_NODES)
+        nodes = torch.stack([tokens, before, positions], dim=2).take_along_dim(order[..., None], dim=1)
         for memory, values in (
-            (self.nodes, sent[:, :FIELDS]),
-            (self.tokens, ids),
-            (self.probabilities, logprobs.exp()),
+            (self.nodes, torch.cat([nodes, serials[..., None]], dim=2)),
+            (self.tokens, top.tokens.take_along_dim(order[..., None], dim=1)),
+            (self.probabilities, top.probabilities.take_along_dim(order[..., None], dim=1)),
         ):
-            memory.flatten(0, 1)[:, : values.shape[1]].index_copy_(0, sent[:, FIELDS], values)
+            memory = memory[..., : values.shape[2]]
+            memory[places] = values.where(is_node[:, : order.shape[1], None], memory[places])
 
     def begin(self, inputs: DraftInputs) -> None:
         self._inputs = inputs
-        self._before = inputs.text.gather(1, inputs.lengths - 1)
+        self._before = inputs.tokens_at(inputs.lengths - 1)
 
     def expand(self, frontier: Frontier) -> dict[str, Candidates]:
         indices = self._inputs.indices

@@ -13,6 +13,7 @@ from draftsmith.spec.drafters.head_runtime import HeadRuntime
 from draftsmith.spec.drafters.lookup import LookupDrafter
 from draftsmith.spec.drafters.model import ModelDrafter
 from draftsmith.spec.drafters.model_cpu import KernelModel
+from draftsmith.spec.drafters.model_graph import GraphModel
 from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
@@ -56,9 +57,9 @@ class DrafterWeights:
     def drafter(self, name: str) -> Drafter:
         """A new drafter, for one engine. `name` is one of `named.names`."""
         if name == "head":
-            return self.head.drafter()
+            return self.head.drafter(self.target.backend.attention)
         if name == "model":
-            kind = KernelModel if KernelModel.can_run(self.model) else ModelDrafter
+            kind = next((kind for kind in (KernelModel, GraphModel) if kind.can_run(self.model)), ModelDrafter)
             return kind(self.model, self.target.spec.vocab_size)
         return LookupDrafter(self.target.device)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from draftsmith.ops.attention import PagedAttention
 from draftsmith.ops.batch import ForwardBatch, Output
 from draftsmith.ops.graphs import Graphs
 from draftsmith.ops.kv_cache import Cache, CacheSize
@@ -39,6 +40,8 @@ class Backend(ABC):
     pads_trees = False
     #: Whether it replays CUDA graphs.
     captures = False
+    #: What it, and a head beside it, compute attention with in torch.
+    attention = PagedAttention
     #: Of a hybrid's recurrent layers.
     state_shape: StateShape | None = None
     #: Of a model that reads images.

@@ -105,9 +105,7 @@ class TorchBackend(Backend):
     #: Of prompts, only short chunks are captured, as a graph gives every logit.
     most_captured_rows = 512
 
-    def __init__(
-        self, model: PreTrainedModel, compiled: bool = False, graphs: bool = False, operators: Any = None
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, compiled: bool = False, graphs: bool = False) -> None:
         self.name = "native (compiled)" if compiled else "native"
         self.body = model.get_decoder()
         self.config = config = model.config.get_text_config(decoder=True)
@@ -115,7 +113,7 @@ class TorchBackend(Backend):
         self.device = model.device
         self.dtype = model.dtype
         self.windows = layer_windows(config)
-        self.operators = operators or Operators(compiled)
+        self.operators = self._new_operators(compiled)
         self.state_shape = StateShape.of(config, self.dtype)
         tools = Toolbox(config, self.family, self.state_shape, self.operators, _fuse_in_place)
 
@@ -131,6 +129,9 @@ class TorchBackend(Backend):
         self.unembed = _fuse_in_place(model.lm_head)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
 
+    def _new_operators(self, compiled: bool) -> Operators:
+        return Operators(compiled)
+
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
 
@@ -141,6 +142,27 @@ class TorchBackend(Backend):
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         return Output.join([self._run(group, caches, layers) for group in batch.groups()])
 
+    def forward_padded(
+        self,
+        cache: Cache,
+        tokens: Tensor,
+        metadata: AttentionMetadata,
+        layers: tuple[int, ...] = (),
+        positions: Tensor | None = None,
+        last: bool = False,
+    ) -> Output:
+        """A pass over `tokens` `[sequences, queries]` on the device, for a caller's own graph. Not for hybrids.
+
+        The output is by sequence and query too. With `last`, only each sequence's last query gets logits.
+        """
+        count = tokens.numel()
+        rows = torch.arange(max(count, self.least_rows), device=self.device).clamp(max=count - 1)
+        metadata = metadata._replace(query_rows=rows[:count].view_as(tokens), row_queries=rows)
+        logit_rows = rows[:count].view_as(tokens)[:, -1] if last else None
+        inputs = (tokens.flatten()[rows], None, None if positions is None else positions.flatten()[rows])
+        logits, features = self._compute(Caches(cache, None, None), layers, None, logit_rows, None, *inputs, *metadata)
+        return Output(logits[:count].unflatten(0, (len(tokens), -1)), features[:count].unflatten(0, tokens.shape))
+
     def _run(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         """Pad the batch, to one of a few shapes if a graph is to run it, and hand it to `_compute`."""
         layout = batch.layout
@@ -148,11 +170,12 @@ class TorchBackend(Backend):
         parents = batch.parents
         is_prefill = (parents is None and shape.queries > SHORT_CHUNK) or batch.sees_ahead is not None
         graphs = None if is_prefill or shape.rows > self.most_captured_rows else caches.graphs
-        is_padded = graphs or (not is_prefill and shape.rows <= self.least_rows > 1)
+        is_padded = graphs or (not is_prefill and shape.rows < self.least_rows)
         if is_padded:
             queries = 1 if shape.queries == 1 else bucket(shape.queries, ROW_STEP)
             rows = max(self.least_rows, bucket(shape.rows, ROW_STEP))
-            shape = PaddedShape(bucket(shape.sequences), queries, rows, self._padded_span(shape.columns))
+            span = span_bucket(shape.columns) if self.attention.gathers else shape.columns
+            shape = PaddedShape(bucket(shape.sequences), queries, rows, span)
             if parents is not None:
                 parents = F.pad(parents, (0, bucket(parents.shape[1], ROW_STEP) - parents.shape[1]), value=-1)
 
@@ -169,26 +192,23 @@ class TorchBackend(Backend):
         logits, features = graphs.run(layers, compute, inputs) if graphs else run_eagerly(compute, inputs, self.device)
         return Output(logits.index_select(0, logit_rows) if is_padded else logits, features[: exact.rows])
 
-    def _padded_span(self, columns: int) -> int:
-        return span_bucket(columns)
-
     def _metadata_inputs(self, caches: Caches, metadata: AttentionMetadata) -> list[Tensor | None]:
         return list(metadata)
 
-    def _attention(self, cache: KVCache, metadata: AttentionMetadata, span: int) -> PagedAttention:
+    def _attention(self, cache: KVCache, metadata: AttentionMetadata, span: int | None) -> PagedAttention:
         return PagedAttention(cache, metadata, span)
 
     def _compute(
         self,
         caches: Caches,
         layers: tuple[int, ...],
-        span: int,
+        span: int | None,
         logit_rows: Tensor | None,
         states_on_host: list[int] | None,
         tokens: Tensor,
         embeddings: Tensor | None,
         positions: Tensor | None,
-        *metadata: Tensor,
+        *metadata: Any,
     ) -> Output:
         """The pass itself. It never reads a tensor's value on the host, so that it can be captured.
 
