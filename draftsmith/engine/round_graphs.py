@@ -186,7 +186,9 @@ class RoundGraphs:
             metadata = metadata._replace(tree_starts=lengths, parents=parents)
         ancestors = ancestors_of(parents)
         positions = lengths + position_offsets + ancestors.sum(2) - 1
-        logits, features = self.backend.forward_padded(self.cache, tokens.clamp(min=0), metadata, self.layers, positions)
+        logits, features = self.backend.forward_padded(
+            self.cache, tokens.clamp(min=0), metadata, self.layers, positions
+        )
 
         rows = logits.flatten(0, 1)
         if sampling:

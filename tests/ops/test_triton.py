@@ -88,7 +88,8 @@ class Layer:
             width = max(map(len, parents))
             parents = torch.tensor([one + [-1] * (width - len(one)) for one in parents + parents[-1:] * spare])
         metadata = attention_metadata(layout, parents, shape)
-        attention = kind(self.cache, metadata._make(part if part is None else part.to(DEVICE) for part in metadata))
+        metadata = metadata._make(part if part is None else part.to(DEVICE) for part in metadata)
+        attention = kind(self.cache, metadata, shape.columns)
         heads = torch.cat([heads, *[heads[-1:]] * spare])
         queries, keys, values = heads.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
         attention.store(0, keys, values)
@@ -112,6 +113,15 @@ def test_a_ragged_batch_equals_torch(name, batch):
     )
     tolerance = 1e-4 if layer.dtype == torch.float32 else 5e-3
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("start", [0, 70])
+def test_a_chunk_of_one_prompt_takes_torchs_causal_attention(start, monkeypatch):
+    monkeypatch.delattr(TritonAttention, "_launch")
+    layer = Layer("llama", [start])
+    heads = layer.random(37)
+    found, expected = (layer.attend(kind, heads, [start], [37]) for kind in (TritonAttention, PagedAttention))
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tiny import make_tokenizer
 
 import draftsmith
 from draftsmith.spec.config import TreeConfig
+from draftsmith.spec.drafters.lookup import LookupDrafter
 from draftsmith.spec.proposer import Proposer
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.runner import StaticRunner
@@ -180,3 +181,14 @@ def test_images_that_go_past_our_prompt_are_refused(vision):
     assert decoder.generate(TWO_PICTURES, 12).tokens == model.answer(TWO_PICTURES)
     with pytest.raises(draftsmith.UserError, match="does not support"):
         model.model.generate(**model.inputs(TWO_PICTURES), max_new_tokens=2, custom_generate=decoder)
+
+
+def test_a_round_in_one_graph_keeps_the_positions_that_follow_an_image(vision, rerun_graphs):
+    model = vision("qwen3_vl")
+    target = load(model, "eager")
+    engine = make_engine(target, Proposer([LookupDrafter(target.device)], TreeConfig(4), captures=True))
+    engine.use_round_graphs(at_once=False)
+    sequence = greedy(target.chat.prompt_tokens(TWO_PICTURES), 12)
+    list(engine.run([sequence]))
+    assert sequence.position_offset and engine.round_graphs.graphs.recorded
+    assert sequence.tokens[sequence.prompt_length :] == model.answer(TWO_PICTURES)

@@ -11,9 +11,11 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 
 from draftsmith.kernel import binding
 from draftsmith.ops.attention import AttentionMetadata, AttentionOptions, PagedAttention
@@ -224,8 +226,20 @@ class TritonAttention(PagedAttention):
             _store[grid](keys, values, self.slots, *cached, len(keys), keys.stride(0), values.stride(0), **tile)
 
     def attend(self, layer: int, queries: Tensor, options: AttentionOptions, own: Tensor | None = None) -> Tensor:
+        is_plain = not (options.window or options.cap) and options.sinks is None and own is None
+        is_one_prompt = self.is_prefill and self.span and len(self.spans) == queries.shape[1] == 1
+        if is_one_prompt and is_plain and queries.itemsize == 2:
+            return self._flash_attention(layer, queries, options.scale)
         with torch.accelerator.device_index(queries.device.index):
             return self._launch(layer, queries, options, own)
+
+    def _flash_attention(self, layer: int, queries: Tensor, scale: float | None) -> Tensor:
+        """torch's, for a chunk of one prompt. Its many queries repay a copy of the keys."""
+        keys, values = self.cached(layer)
+        causal = causal_lower_right(len(queries), keys.shape[2])
+        by_head = queries.permute(1, 2, 0, 3)  # [1, heads, rows, size]
+        mixed = F.scaled_dot_product_attention(by_head, keys, values, causal, scale=scale, enable_gqa=True)
+        return mixed.permute(2, 0, 1, 3).flatten(2)
 
     def _launch(self, layer: int, queries: Tensor, options: AttentionOptions, own: Tensor | None) -> Tensor:
         rows, per_row, heads, size = queries.shape
