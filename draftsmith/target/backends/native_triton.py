@@ -44,7 +44,7 @@ class TritonBackend(TorchBackend):
     def _new_operators(self, compiled: bool) -> Operators:
         return cast(Operators, TritonOperators())
 
-    def _compute(self, *inputs: Any) -> Output:  # type: ignore[override]
+    def _compute(self, *inputs: Any) -> Output:
         with torch.accelerator.device_index(self.device.index):  # Triton launches on the current device.
             return super()._compute(*inputs)
 
