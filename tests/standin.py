@@ -7,6 +7,7 @@ costs a real GPU its time: the host's waits, transfers and graph captures. It ca
 import collections
 import contextlib
 import traceback
+import types
 
 import torch
 from torch.nn.attention.flex_attention import AuxOutput
