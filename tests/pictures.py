@@ -12,9 +12,10 @@ from tiny import DELTA_NET, MIXED, SIZES, STOP, VOCABULARY, make_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for m in messages %}<s>{{ m.role }}:{% if m.content is string %} {{ m.content }}{% else %}"
+    "{{ '' if m.content[0].type == 'image' else ' ' }}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else 'PLACEHOLDER' }}{% endfor %}{% endif %}</s>\n"
-    "{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}"
 )
 TEXT = SIZES | {"vocab_size": VOCABULARY + 8, "num_hidden_layers": 4, "tie_word_embeddings": False}
 SIGLIP = {

@@ -17,7 +17,7 @@ from draftsmith.conf.values import Values
 from draftsmith.errors import UserError, first_line, require_choice, suggest
 
 #: Mappings whose keys are the user's to choose.
-OPEN_MAPPINGS = ("head", "target.template_args", "data.columns", "eval.columns")
+OPEN_MAPPINGS = ("head", "target.template_args", "target.processor_args", "data.columns", "eval.columns")
 HEAD_CLASS = "head._target_"
 
 

@@ -11,6 +11,7 @@ from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.readers.formats import Conversation, Dropped, to_conversation
 from draftsmith.data.readers.records import read_records
 from draftsmith.errors import UserError
+from draftsmith.target.messages import images_of
 
 Row = Conversation | Dropped | None  # None asks the target for a synthetic prompt
 
@@ -75,6 +76,12 @@ def count_rows(sources: list[Source], skip_broken: bool) -> int | None:
                 saw_all = False
                 break
     return total if saw_all else None
+
+
+def has_images(source: Source) -> bool:
+    """Whether any of its first rows has one."""
+    rows = itertools.islice(read_conversations(source, skip_broken=True), WINDOW_ROWS)
+    return any(isinstance(row, Conversation) and images_of(row.messages) for row in rows)
 
 
 def refuse_empty_sources(sources: list[Source]) -> None:

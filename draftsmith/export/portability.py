@@ -60,7 +60,7 @@ def _obstacles(adapter: Adapter[Head] | None, integration: Integration) -> list[
 
 def _target_obstacles(adapter: Adapter[Head], integration: Integration) -> list[str]:
     """Why the engine is known not to start with this kind of head on this target."""
-    family = adapter.head.target.model_type
+    family = adapter.head.target.outer_type or adapter.head.target.model_type
     if adapter.reads_inner_layers and integration.exposes_layers(adapter) is False:
         return [f"{integration.checked_version} does not expose the layers of {family} targets to this kind of head"]
     return []

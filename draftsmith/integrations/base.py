@@ -215,4 +215,5 @@ def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
 def listed(adapter: Adapter[Head], supported: str, unsupported: str) -> bool | None:
     """Which of two lists of `model_type`s has the head's target, if either does."""
     known = dict.fromkeys(supported.split(), True) | dict.fromkeys(unsupported.split(), False)
-    return known.get(adapter.head.target.model_type)
+    target = adapter.head.target
+    return known.get(target.outer_type or "", known.get(target.model_type))

@@ -20,7 +20,7 @@ SUPPORTED = """
     qwen3_next qwen3_vl_moe_text qwen3_vl_text smollm3 stablelm"""
 UNSUPPORTED = """
     bloom cohere cohere2 dbrx ernie4_5_moe exaone4 falcon falcon_h1 gemma2 gemma3_text gemma3n_text glm4 glm4_moe gpt2
-    granitemoehybrid jamba lfm2 lfm2_moe mixtral nemotron opt"""
+    granitemoehybrid idefics3 jamba lfm2 lfm2_moe mixtral nemotron opt qwen2_vl smolvlm"""
 # vLLM takes the longest match of these lengths. Its default, exactly 5 tokens, seldom finds one.
 NGRAM_MATCH = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
 

@@ -15,7 +15,7 @@ from draftsmith.conf import values
 from draftsmith.conf.loader import load_settings, with_recipe
 from draftsmith.conf.schema import Config, within, without
 from draftsmith.data.sizes import row_tokens
-from draftsmith.data.sources import count_rows
+from draftsmith.data.sources import count_rows, has_images
 from draftsmith.errors import UserError
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.folder import head_class
@@ -202,6 +202,11 @@ def _auto_proxy(workspace: Workspace) -> ModelSource | None:
         log.info("No proxy phase, as %s. To have one, add train.proxy=%s", reason, name)
         return None
     source = find_small_model(workspace.source)
+    if source and workspace.source.image_processor.reads_images and not source.image_processor.reads_images:
+        data = workspace.resolve_data(workspace.settings.config)
+        if any(has_images(one) for one in data.sources if one.path):
+            log.info("No proxy phase, as %s reads no images.", name)
+            source = None
     is_everywhere = not any(workspace.processes.from_all(source is None))
     return source if is_everywhere else None
 

@@ -90,5 +90,5 @@ def target_of_head(head: Path, given: Values, is_own: bool) -> Values:
 
 
 def target_of_store(store: Store) -> Values:
-    stored = within(store.key["target"], "template_args", "quantization")
+    stored = within(store.key["target"], "template_args", "processor_args", "quantization")
     return dict(flatten({"name": store.spec.model, "adapter": store.spec.adapter} | stored, "target."))

@@ -20,6 +20,7 @@ from draftsmith.serve.protocol import ChatRequest, CompletionRequest, Generation
 from draftsmith.serve.replies import ApiReply
 from draftsmith.serve.response_format import ResponseFormat
 from draftsmith.serve.tool_grammar import ToolGrammar
+from draftsmith.target.vision.spans import images_in
 
 #: OpenAI's default for completions. A chat answer may fill the context.
 COMPLETION_TOKENS = 16
@@ -82,6 +83,8 @@ class ServedModel:
         row = request.model_dump(include=RECORDED_FIELDS, exclude_none=True, by_alias=True)
         if isinstance(request, ChatRequest) and not request.continues and request.add_generation_prompt is not False:
             return row | ({"tools": request.offered_tools} if request.offered_tools else {})
+        if images_in(prompt):  # Text cannot hold them, so readers count the row and leave it out.
+            return row | {"add_generation_prompt": False}
         row.pop("messages", None)
         return row | {"text": self.chat.decode(prompt, special=True)}
 

@@ -71,23 +71,23 @@ def load_quantised(source: ModelSource, bits: int) -> tuple[PreTrainedModel, str
 def quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, device: torch.device | None) -> None:
     """Swap the linear layers in place, and move the model to `device`. Heads borrow the output matrix, which stays."""
     output = model.get_output_embeddings()
+    # A vision tower runs once for an image, on many rows, so quantising would only round its embeddings.
+    text = model.get_decoder() if source.image_processor.reads_images else model
     linears = {
         name: module
-        for name, module in model.named_modules()
+        for name, module in text.named_modules()
         if type(module) is nn.Linear and module is not output and module.in_features % GROUP == 0
     }
     if source.settings.quantization == "fp8":
         linears = {name: linear for name, linear in linears.items() if not linear.out_features % FP8_OUTPUTS}
-    _warn_of_the_rest(model, list(linears.values()))
+    _warn_of_the_rest(text, list(linears.values()))
     if _in_triton(source):
         from draftsmith.ops.triton.linear import Fp8Linear, GroupedLinear
 
         while linears:  # One at a time, so the device never holds the whole model in floats.
             name, linear = linears.popitem()
             is_fp8 = source.settings.quantization == "fp8"
-            model.set_submodule(
-                name, Fp8Linear(linear.to(device)) if is_fp8 else GroupedLinear(linear.to(device), bits)
-            )
+            text.set_submodule(name, Fp8Linear(linear.to(device)) if is_fp8 else GroupedLinear(linear.to(device), bits))
         model.to(device)
         return
     if (device or model.device).type != "cpu":
@@ -102,11 +102,11 @@ def quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, devic
         if kernel is None:
             linear.weight.data = weight.float().to(linear.weight.dtype)
         else:
-            model.set_submodule(name, KernelLinear(kernel, weight, linear.bias))
+            text.set_submodule(name, KernelLinear(kernel, weight, linear.bias))
 
 
 def _warn_of_the_rest(model: PreTrainedModel, linears: list[nn.Linear]) -> None:
-    shared = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    shared = {layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer}
     in_layers = sum(parameter.numel() for parameter in model.parameters() if parameter not in shared)
     share = sum(linear.weight.numel() for linear in linears) / in_layers
     if share < 0.9:

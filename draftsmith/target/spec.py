@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,6 +53,8 @@ class TargetSpec:
     fingerprint: str = ""
     #: The adapter that is merged in. `name` then ends with it.
     adapter: str | None = None
+    #: The `model_type` of the multimodal model around the decoder, which some engines go by.
+    outer_type: str | None = field(default=None, compare=False)
 
     @classmethod
     def from_config(cls, name: str, config: PreTrainedConfig) -> "TargetSpec":
@@ -85,6 +87,7 @@ class TargetSpec:
             context=context,
             rope_theta=float(rope.get("rope_theta", 10_000.0)),
             norm_eps=read("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", default=1e-5),
+            outer_type=None if text is config else config.model_type,
         )
 
     @property
@@ -199,6 +202,8 @@ def is_wrapped(weight: Weight) -> bool:
 def target_record(spec: TargetSpec, folder: Path) -> dict[str, Any]:
     """The keys that name the target in a JSON file of `folder`."""
     shapes = asdict(spec)
+    if spec.outer_type is None:
+        del shapes["outer_type"]
     origin = {"model": spec.model, "adapter": shapes.pop("adapter")}
     if any(name and Path(name).is_absolute() for name in origin.values()):
         origin["saved_in"] = str(absolute(folder))

@@ -111,9 +111,21 @@ def test_a_store_has_the_answers_and_features_of_each_image(model, features, cli
     shutil.move(tmp_path / "set", tmp_path / "moved")
     again = ["data", f"data.path={tmp_path / 'moved/rows.jsonl'}", *words]
     cli(*again)
-    assert "processor_args" in cli(*again, "target.processor_args.max_pixels=256", status=2).err
+    assert "target.processor_args was" in cli(*again, "target.processor_args.do_normalize=false", status=2).err
     picture(9).save(tmp_path / "moved/pictures/1.png")
     assert "'pictures/1.png' has changed" in cli(*again, status=2).err
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_a_store_gives_its_prompts_back_with_their_images(kind, cli, tmp_path):
+    folder = VisionModel(tmp_path / "model", kind).folder
+    rows = write_rows(
+        tmp_path / "a.jsonl", [{"prompt": "<image>or<image>?", "images": [data_url(PNG), data_url(picture(1))]}]
+    )
+    words = [f"target.name={folder}", "target.processor_args.do_convert_rgb=true", *SHORT, "data.max_length=512"]
+    cli("data", f"data.path={rows}", f"output_dir={tmp_path / 'run'}", *words)
+    given, stored = (next(read_conversations(Source(str(path)))) for path in (rows, tmp_path / "run/data"))
+    assert stored.as_bytes() == given.as_bytes()
 
 
 def test_a_broken_image_names_its_row(model, model_dir, cli, tmp_path):

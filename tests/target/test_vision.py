@@ -6,9 +6,11 @@ import pytest
 import torch
 from pictures import FAMILIES, VisionModel, asking, data_url, encoded, picture
 from scripted import Oracle, decode, greedy, make_engine
-from tiny import make_tokenizer
+from tiny import make_head, make_tokenizer
 
 import draftsmith
+from draftsmith.heads.adapters import adapter_for
+from draftsmith.integrations.vllm import Vllm
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.lookup import LookupDrafter
 from draftsmith.spec.proposer import Proposer
@@ -16,6 +18,7 @@ from draftsmith.target.config import TargetConfig
 from draftsmith.target.runner import StaticRunner
 from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
+from draftsmith.target.vision.image import read_image
 
 TWO_PICTURES = asking("Is ", picture(1), " like ", picture(2, (16, 48)), "?")
 RUNTIMES = [
@@ -167,6 +170,20 @@ def test_processor_arguments_are_used_and_checked(vision):
     assert (tokens().count(placeholder), tokens(do_image_splitting=False).count(placeholder)) == (45, 9)
     with pytest.raises(draftsmith.UserError, match="Did you mean do_image_splitting"):
         tokens(image_splitting=False)
+
+
+@pytest.mark.parametrize(("kind", "runtime"), [("qwen2_5_vl", "auto"), ("qwen2_5_vl", "eager")])
+def test_a_quantised_model_keeps_its_tower_and_its_fingerprint(vision, kind, runtime):
+    exact, rounded = load(vision(kind), "generic"), load(vision(kind), runtime, quantization="int8")
+    assert rounded.spec.fingerprint == exact.spec.fingerprint
+    image = read_image(picture(), None)
+    assert torch.equal(*(target.backend.vision_tower.embed(image) for target in (exact, rounded)))
+
+
+def test_vllm_is_not_promised_a_head_for_smolvlm(vision):
+    """Its decoder is a Llama, but vLLM's class around that exposes no layers."""
+    head = make_head(load(vision("idefics3")), "eagle3")
+    assert Vllm().exposes_layers(adapter_for(head)) is False
 
 
 def test_another_family_is_refused_by_name(target):

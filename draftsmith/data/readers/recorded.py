@@ -2,23 +2,30 @@
 
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from draftsmith.data.document import Document
 from draftsmith.data.manifest import MANIFEST, Manifest
-from draftsmith.data.readers.rows import Record
-from draftsmith.data.shards import read_index, read_spans
+from draftsmith.data.readers.formats import Conversation, to_conversation
+from draftsmith.data.readers.images import IMAGE_TAG
+from draftsmith.data.readers.rows import Dropped, Record
+from draftsmith.data.shards import read_images, read_index, read_spans
 from draftsmith.data.store import SHARDS, Store
 from draftsmith.errors import UserError, explained
 from draftsmith.files import digest
 from draftsmith.ownership import is_ours
 from draftsmith.target.chat import ANSWERED, ASKED, Chat, Message
+from draftsmith.target.config import TargetConfig
+from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import recorded_target
 from draftsmith.target.template import ANSWER, PROBE, QUESTION
+from draftsmith.target.vision.image import Image
 
 #: Holds a numbered store for each of a recording's earlier targets.
 EARLIER = "earlier"
@@ -47,20 +54,47 @@ def recorded_files(folder: Path) -> list[Path] | None:
 def read_shard(path: Path) -> Iterator[Record]:
     """Each document up to its last answer. One that has no prompt is a plain text."""
     manifest = Manifest.read(path.parent)
-    chat = Chat(_tokenizer(recorded_target(dict(manifest), path.parent).model), manifest.key["target"]["template_args"])
+    model = recorded_target(dict(manifest), path.parent).model
+    chat = Chat(_tokenizer(model), manifest.key["target"]["template_args"])
     if digest(chat.tokenizer.get_vocab()) != manifest.key["target"]["vocabulary"]:
         raise UserError(f"{path} holds tokens of a tokenizer that has changed since. Give data.path the first prompts.")
     entries, _ = read_index(path)
     for entry, (tokens, loss_mask) in zip(entries, read_spans(path.parent, entries, ()), strict=True):
         start = Document(entry.row, [], loss_mask.tolist()).last_answer.start
         text = chat.decode(tokens[: start if start > 1 else None].tolist(), special=True)
-        yield f"{path}, row {entry.row}", _as_messages(chat, text) or {"text": text}
+        where = f"{path}, row {entry.row}"
+        if entry.images:
+            source = _source(model, json.dumps(manifest.key["target"].get("processor_args", {})))
+            images = [span.image for span in read_images(path.parent, entry).values() if span.first == 0]
+            yield where, _with_images(Chat(chat.tokenizer, chat.arguments, source.image_processor), text, images)
+        else:
+            yield where, _as_messages(chat, text) or {"text": text}
 
 
 @functools.lru_cache(maxsize=1)
 def _tokenizer(model: str) -> PreTrainedTokenizerBase:
     with explained(f"The store holds tokens of {model}, whose tokenizer cannot be read", "Put that model back."):
         return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _source(model: str, processor_args: str) -> ModelSource:
+    return ModelSource.find(TargetConfig(model, processor_args=json.loads(processor_args)))
+
+
+def _with_images(chat: Chat, text: str, images: list[Image]) -> dict[str, Any] | Dropped:
+    """A row with a tag in place of all that the template and the processor wrote for each image."""
+    tagged = text
+    for image in images:
+        probe = chat.probe([ASKED | {"content": [PROBE, {"type": "image", "image": image}, ANSWER]}])
+        tagged = tagged.replace(probe.partition(PROBE)[2].partition(ANSWER)[0], IMAGE_TAG, 1)
+    # SmolVLM's template leaves out the space before a message that starts with an image.
+    for candidate in (tagged, tagged.replace(f":{IMAGE_TAG}", f": {IMAGE_TAG}")):
+        row = {"messages": _as_messages(chat, candidate), "images": images}
+        read = row["messages"] and to_conversation("", row, {})
+        if isinstance(read, Conversation) and chat.probe(read.messages) == text:
+            return row
+    return Dropped("images, in a prompt that cannot be taken apart")
 
 
 def _as_messages(chat: Chat, text: str) -> list[Message] | None:

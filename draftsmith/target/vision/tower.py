@@ -34,10 +34,10 @@ class VisionTower:
     def for_generate(
         self, model: PreTrainedModel, input_ids: Tensor, images: list[Image]
     ) -> tuple[PreTrainedModel, dict[str, Tensor]]:
-        """The model with its tower, and what transformers' `generate` needs beside `input_ids`."""
-        if not hasattr(model.base_model, "get_image_features"):
-            text, model = model, self.load()
-            model.base_model.language_model, model.lm_head = text.get_decoder(), text.lm_head
+        """The model with this tower, and what transformers' `generate` needs beside `input_ids`."""
+        text, model = model, self.load()
+        model.set_decoder(text.get_decoder())
+        model.set_output_embeddings(text.get_output_embeddings())
         inputs = self.processor.inputs([image.decode() for image in images])
         is_image = (input_ids == model.config.image_token_id).long()
         types = {name: is_image for name in inputs if name.endswith("token_type_ids")}
