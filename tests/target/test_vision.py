@@ -1,12 +1,14 @@
 """Prompts with images get transformers' answers, in every family and runtime."""
 
+import copy
 import functools
 
 import pytest
 import torch
 from pictures import FAMILIES, VisionModel, asking, data_url, encoded, picture
 from scripted import Oracle, decode, greedy, make_engine
-from tiny import make_head, make_tokenizer
+from standin import standin_gpu
+from tiny import VOCABULARY, make_head, make_tokenizer
 
 import draftsmith
 from draftsmith.heads.adapters import adapter_for
@@ -93,6 +95,21 @@ def test_the_triton_runtime_reads_images(vision, kind):
     )
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_rounds_in_a_gpus_graphs_go_on_from_an_image(vision, kind, monkeypatch):
+    model = vision(kind)
+    questions = [TWO_PICTURES, asking(picture(), "?")]
+    expected = [model.answer(question, 6) for question in questions]
+    monkeypatch.setattr("draftsmith.target.target.why_not_triton", lambda _: "its interpreter is slow")
+    with standin_gpu(monkeypatch) as gpu:
+        decoder = draftsmith.load(
+            copy.deepcopy(model.model).to("cuda"), tokenizer=model.processor, lookup=True, nodes=3
+        )
+        with gpu.counting() as counts:
+            assert [answer.tokens for answer in decoder.generate_batch(questions, 6)] == expected
+    assert counts["replays"]
+
+
 @pytest.mark.parametrize("runtime", ["auto", "generic"])
 def test_features_hold_the_deepstack_as_in_vllm(vision, runtime):
     """transformers records a layer's output before the image's features are added, and vLLM after."""
@@ -166,8 +183,11 @@ def test_processor_arguments_are_used_and_checked(vision):
         settings = TargetConfig(str(vision("idefics3").folder), processor_args=arguments)
         return ModelSource.find(settings).chat.prompt_tokens(asking(picture()))
 
-    placeholder = vision("idefics3").model.config.image_token_id
-    assert (tokens().count(placeholder), tokens(do_image_splitting=False).count(placeholder)) == (45, 9)
+    qwen = TargetConfig(
+        str(vision("qwen2_vl").folder), processor_args={"size": {"shortest_edge": 64, "longest_edge": 256}}
+    )
+    assert ModelSource.find(qwen).chat.prompt_tokens(asking(picture())).count(VOCABULARY) == 2
+    assert (tokens().count(VOCABULARY), tokens(do_image_splitting=False).count(VOCABULARY)) == (45, 9)
     with pytest.raises(draftsmith.UserError, match="Did you mean do_image_splitting"):
         tokens(image_splitting=False)
 
