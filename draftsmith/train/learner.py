@@ -93,8 +93,10 @@ class Learner:
         assert collator.shape
         log.info("Compiling the head for batches of %d rows.", collator.shape[0])
         compiled = CompiledStates(collator.shape)
-        shortest = min((entry for pack in packs for entry in pack), key=lambda entry: entry.length)
-        batch = collator.pack(self.data.features.fetch([shortest]))
+        batches = (collator.pack(self.data.features.fetch(pack)) for pack in packs if pack)
+        batch = next(filter(compiled.fits, batches), None)
+        if batch is None:
+            return
         with computing_in(self.config.precision, self.head, self.device):
             if passes(
                 functools.partial(compiled.compare, self.head, batch), "Training without compiling, which failed"
