@@ -23,11 +23,12 @@ from draftsmith.ownership import can_hold_store, refuse_foreign
 from draftsmith.run import decoding, record, resuming
 from draftsmith.run.budget import TimeBudget
 from draftsmith.run.data_stage import DataSummary, charged_seconds, ensure_data, plan_data_job
+from draftsmith.run.feed import Feed
 from draftsmith.run.processes import refuse_launcher_plugins
 from draftsmith.run.proxy import ProxyPhase
 from draftsmith.run.resuming import Resumption
 from draftsmith.run.settings import merge
-from draftsmith.run.stream import Feed, Stream
+from draftsmith.run.stream import Stream
 from draftsmith.run.validation import validation_entries, validation_rows
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.info import FinalLayers

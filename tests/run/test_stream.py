@@ -17,7 +17,7 @@ from draftsmith.data.buffer import ReplayBuffer
 from draftsmith.data.extraction import Extractor
 from draftsmith.data.store import Store
 from draftsmith.files import read_lines
-from draftsmith.run import stream
+from draftsmith.run import feed, stream
 from draftsmith.run.budget import Pace
 from draftsmith.train import trainer
 from draftsmith.train.learner import Learner
@@ -98,7 +98,7 @@ def test_a_longer_run_gets_new_rows_and_then_goes_round_the_store(seen, model_di
 def test_the_measured_rates_split_the_budget(step_seconds, share, model_dir, tmp_path, monkeypatch):
     """A row of about 16 supervised tokens takes a second. The first estimate of training's rate is far off."""
     clock = SimpleNamespace(now=0.0)
-    for module in (fill, stream, trainer):
+    for module in (fill, feed, stream, trainer):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def taking(seconds, method):
