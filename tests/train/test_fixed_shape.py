@@ -34,6 +34,15 @@ def test_padding_changes_nothing(name, target):
     torch.testing.assert_close(plain, padded, atol=1e-4, rtol=1e-4)
 
 
+def test_survival_weighs_a_draft_by_the_overlap_of_the_one_before(target):
+    head = make_head(target, "eagle3", vocab_size=None)
+    batch = Collator(list(head.taps), 2, CPU).pack([document_of(target, 30)])
+    _, (weights, _, _) = Objective(head, LossConfig(survival=1, depth_decay=1))(batch)
+    batch.levels[0].weights[-1] = 0  # This draft has no second label.
+    missed, _ = Objective(head, LossConfig(soft=0, tv=1, depth_weights=[1, 0]))(batch)
+    assert weights.tolist() == pytest.approx([26, 25 - missed.item()], abs=1e-4) and weights[1] > 0.01
+
+
 def test_one_graph_serves_all_batches_that_fit_and_a_larger_one_runs_without(target, monkeypatch):
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
