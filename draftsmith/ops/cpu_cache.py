@@ -1,7 +1,5 @@
 """The KV cache in the CPU kernel's layout, and a batch as the kernel takes it. Targets and heads both use them."""
 
-import ctypes
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -95,9 +93,9 @@ class CpuCache(Cache):
         return binding.Pass.from_buffer_copy(self._empty_pass)
 
 
-def integers(values: np.ndarray) -> ctypes.Array[ctypes.c_int64]:
+def integers(values: np.ndarray) -> bytes:
     """A copy as a C array, which a structure that points to it keeps alive."""
-    return (ctypes.c_int64 * values.size).from_buffer_copy(values.astype(np.int64, copy=False).tobytes())
+    return values.astype(np.int64, copy=False).tobytes()
 
 
 def describe_states(states: StateCache, layout: Layout) -> binding.States:

@@ -1,4 +1,4 @@
-// The CPU kernel's entry points, which binding.py declares to ctypes. The headers, from the bottom up:
+// The CPU kernel's entry points, whose arguments binding.py reads. The headers, from the bottom up:
 //
 //   vectors.h      vector types, activations, norms and softmax
 //   structures.h   what Python hands over, with every memory layout

@@ -1,4 +1,4 @@
-// What Python hands to the kernel. binding.py mirrors each structure field by field, so change both together.
+// What Python hands to the kernel. binding.py reads this file, so a structure has only plain fields, one on a line.
 // Python owns all the memory and checks all the sizes: the kernel checks nothing.
 #pragma once
 
@@ -252,7 +252,7 @@ struct Growth {
     const Int* fixed;  // [size][branches]: each node's children in a fixed tree, or -1. Null for a best-first tree.
     Lookup lookup;
     Recycled recycled;
-    Network networks[NETWORKS];
+    Network networks[2];  // the head and the draft model
     Scorer scorer;
     Budget budget;
     Examples examples;

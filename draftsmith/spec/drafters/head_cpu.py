@@ -39,7 +39,7 @@ class KernelHead(HeadDrafter):
         self.draft = binding.Draft(
             model=ctypes.addressof(stack.model),
             output=ctypes.addressof(output.matrix),
-            embedding=binding.Embedding.of(embedding),
+            embedding=binding.describe_embedding(embedding),
             token_ids=head.vocabulary.data_ptr(),
             vocabulary=len(head.vocabulary),
             sharpness=1.0,
@@ -74,8 +74,8 @@ class KernelHead(HeadDrafter):
 
     def describe(self, network: binding.Network) -> None:
         """Tell the kernel what it needs to run the head in this round."""
-        network.draft = ctypes.pointer(self.draft)
-        network.cache = ctypes.pointer(self.cache.describe_cache(int(self._new.ends.max()) + self.depth))
+        network.draft = ctypes.addressof(self.draft)
+        network.cache = bytes(self.cache.describe_cache(int(self._new.ends.max()) + self.depth))
         network.new_positions = integers(self._new.counts)
         network.states = self._states.data_ptr()
 

@@ -28,7 +28,7 @@ class KernelModel(ModelDrafter):
         self.draft = binding.Draft(
             model=ctypes.addressof(backend.stack.model),
             output=ctypes.addressof(backend.unembed.matrix),
-            embedding=binding.Embedding.of(embedding.weight, float(getattr(embedding, "embed_scale", 1))),
+            embedding=binding.describe_embedding(embedding.weight, float(getattr(embedding, "embed_scale", 1))),
             vocabulary=min(vocab_size, backend.unembed.out_features),
             sharpness=SHARPNESS,
         )
@@ -41,6 +41,6 @@ class KernelModel(ModelDrafter):
         new = (batch.lengths + 1 - np.minimum(self.lengths[batch.indices], batch.lengths)) * self._fits
         self.lengths[batch.indices[self._fits]] = batch.lengths[self._fits] + 1
         assert isinstance(self.runner.cache, CpuCache)
-        network.draft = ctypes.pointer(self.draft)
-        network.cache = ctypes.pointer(self.runner.cache.describe_cache(int(batch.lengths.max()) + 1 + self.depth))
+        network.draft = ctypes.addressof(self.draft)
+        network.cache = bytes(self.runner.cache.describe_cache(int(batch.lengths.max()) + 1 + self.depth))
         network.new_positions = integers(new)
