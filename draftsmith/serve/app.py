@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import re
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +26,6 @@ BODY_BYTES_PER_TOKEN = 32
 SPARE_BODY_BYTES = 2**18
 #: For a model that reads images, the data: URLs of a request may take this much more.
 IMAGE_BODY_BYTES = 2**25
-DATA_URLS = re.compile(rb'"data:image[^"]*')
 #: Clients choose what a warning says, so the log takes only this many different ones.
 MOST_LOGGED_WARNINGS = 100
 ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
@@ -104,7 +102,10 @@ class Api:
         arrived = time.monotonic()
         self._check_key(http)
         self.worker.on_request()
-        request = kind.parse(await self._read_body(http))
+        body = await self._read_body(http)
+        request = kind.parse(body)
+        if len(body) > self.body_limit + (request.image_bytes if isinstance(request, ChatRequest) else 0):
+            raise self._too_large()
         self.model.check_name(request.model)
         self.worker.check_room(request.choices)
         # Tokenizing a long prompt must not hold up the streams, nor compiling a grammar the requests that have none.
@@ -163,8 +164,6 @@ class Api:
                 body += piece
                 if len(body) > self.body_limit + self.image_bytes:
                     raise self._too_large()
-            if len(body) > self.body_limit and len(DATA_URLS.sub(b"", body)) > self.body_limit:
-                raise self._too_large()
             return bytes(body)
         finally:
             self._bodies_arriving -= 1

@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 
 from draftsmith.engine.params import MAX_LOGPROBS
 from draftsmith.serve.errors import QUOTED_CHARACTERS, ApiError, quoted, unsupported
-from draftsmith.target.messages import Message, parts_of, with_parts
+from draftsmith.target.messages import Message, is_image, listed, parts_of, with_parts
+from draftsmith.target.vision.image import source_in
 
 # Stop strings are searched for on the engine's thread, where one request's time is everybody's.
 MOST_STOP_STRINGS = 64
@@ -264,6 +265,13 @@ class ChatRequest(GenerationRequest):
         if self.continues and self.add_generation_prompt:
             message = "continue_final_message goes on with a turn, and add_generation_prompt starts one. Choose one."
             raise ApiError(message, param="add_generation_prompt")
+
+    @property
+    def image_bytes(self) -> int:
+        """The most that its images take of the body. Some clients escape each slash."""
+        parts = [part for message in self.messages for part in listed(message.content) if is_image(part)]
+        text = str([*map(source_in, parts), *(message.undeclared().get("images") for message in self.messages)])
+        return len(text) + text.count("/")
 
     @property
     def continues(self) -> bool:

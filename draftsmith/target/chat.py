@@ -144,16 +144,10 @@ class Chat:
         return text == self._template.render(changed, True, arguments)
 
     def encode(self, text: str, opening: bool = True) -> list[int]:
-        """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first.
-
-        A template writes its own.
-        """
+        """The tokens of a text. If it is the `opening` of a sequence, a base model's start token comes first."""
         if not opening:
             return self.encode_after("\n", text)
-        return self.with_images(self._tokenize(text, add_start_token=not self.templated), text)
-
-    def with_images(self, tokens: list[int], text: str) -> list[int]:
-        """The `tokens` of a text from `render`, carrying its images."""
+        tokens = self._tokenize(text, add_start_token=not self.templated)  # A template writes its own.
         return self.processor_for("image").attach(tokens, text.images) if isinstance(text, TextWithImages) else tokens
 
     def encode_after(self, context: str, text: str) -> list[int]:

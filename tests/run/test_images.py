@@ -210,7 +210,7 @@ def test_the_server_reads_data_urls_and_nothing_else(model, tmp_path):
             (post(data_url(claiming(90_000, 90_000))), 400, "pixels"),
             (post(data_url(PNG + bytes(21 * 2**20))), 400, "20 MiB"),
             (post(*[data_url(bytes(13 * 2**20))] * 2), 413, "of images"),
-            (post(data_url(PNG), text="a" * 2**20), 413, "of text"),
+            (post(data_url(PNG), text=data_url(bytes(2**20))), 413, "of text"),
             (post(data_url(PNG[:-60])), 400, "is broken"),
             (post(data_url(PNG), role="system"), 400, "a user's images"),
         ]

@@ -25,8 +25,8 @@ from draftsmith.target.vision.image import read_image
 TWO_PICTURES = asking("Is ", picture(1), " like ", picture(2, (16, 48)), "?")
 RUNTIMES = [
     *((kind, "auto") for kind in FAMILIES),
-    *((kind, "generic") for kind in ("idefics3", "gemma3", "qwen3_vl", "qwen3_5")),
-    *((kind, "eager") for kind in ("gemma3", "qwen3_5")),
+    *((kind, "generic") for kind in ("gemma3", "qwen3_vl", "qwen3_5")),
+    ("qwen3_5", "eager"),
 ]
 
 
@@ -148,6 +148,12 @@ def test_an_image_may_come_in_any_usual_form(vision, decoder, tmp_path, monkeypa
     messages = [{"content": [part, words]} for part in parts] + [{"content": "What?", "images": ["a.png"]}]
     answers = decoder.generate_batch([[{"role": "user", **message}] for message in messages], 12)
     assert [answer.tokens for answer in answers] == [vision("qwen2_vl").answer(asking(image, "What?"))] * 8
+
+
+def test_what_is_transparent_becomes_white():
+    clear = picture().convert("RGBA")
+    clear.putalpha(0)
+    assert read_image(clear, None).decode().getcolors() == [(40 * 24, (255, 255, 255))]
 
 
 def test_a_photo_is_turned_upright(decoder):

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
-
 from draftsmith.data.document import Document
 from draftsmith.data.manifest import MANIFEST, Manifest
 from draftsmith.data.readers.formats import Conversation, to_conversation
@@ -17,7 +15,7 @@ from draftsmith.data.readers.images import IMAGE_TAG
 from draftsmith.data.readers.rows import Dropped, Record
 from draftsmith.data.shards import read_images, read_index, read_spans
 from draftsmith.data.store import SHARDS, Store
-from draftsmith.errors import UserError, explained
+from draftsmith.errors import UserError
 from draftsmith.files import digest
 from draftsmith.ownership import is_ours
 from draftsmith.target.chat import ANSWERED, ASKED, Chat, Message
@@ -54,8 +52,8 @@ def recorded_files(folder: Path) -> list[Path] | None:
 def read_shard(path: Path) -> Iterator[Record]:
     """Each document up to its last answer. One that has no prompt is a plain text."""
     manifest = Manifest.read(path.parent)
-    model = recorded_target(dict(manifest), path.parent).model
-    chat = Chat(_tokenizer(model), manifest.key["target"]["template_args"])
+    arguments = {name: manifest.key["target"].get(name, {}) for name in ("template_args", "processor_args")}
+    chat = _chat(recorded_target(dict(manifest), path.parent).model, json.dumps(arguments))
     if digest(chat.tokenizer.get_vocab()) != manifest.key["target"]["vocabulary"]:
         raise UserError(f"{path} holds tokens of a tokenizer that has changed since. Give data.path the first prompts.")
     entries, _ = read_index(path)
@@ -64,22 +62,18 @@ def read_shard(path: Path) -> Iterator[Record]:
         text = chat.decode(tokens[: start if start > 1 else None].tolist(), special=True)
         where = f"{path}, row {entry.row}"
         if entry.images:
-            source = _source(model, json.dumps(manifest.key["target"].get("processor_args", {})))
             images = [span.image for span in read_images(path.parent, entry).values() if span.first == 0]
-            yield where, _with_images(Chat(chat.tokenizer, chat.arguments, source.image_processor), text, images)
+            yield where, _with_images(chat, text, images)
         else:
             yield where, _as_messages(chat, text) or {"text": text}
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer(model: str) -> PreTrainedTokenizerBase:
-    with explained(f"The store holds tokens of {model}, whose tokenizer cannot be read", "Put that model back."):
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-
-
-@functools.lru_cache(maxsize=1)
-def _source(model: str, processor_args: str) -> ModelSource:
-    return ModelSource.find(TargetConfig(model, processor_args=json.loads(processor_args)))
+def _chat(model: str, arguments: str) -> Chat:
+    try:
+        return ModelSource.find(TargetConfig(model, **json.loads(arguments))).chat
+    except UserError as error:
+        raise UserError(f"The store holds tokens of {model}. Put that model back. {error}") from error
 
 
 def _with_images(chat: Chat, text: str, images: list[Image]) -> dict[str, Any] | Dropped:

@@ -32,6 +32,7 @@ class Backend(ABC):
     #: Users see it.
     name: str
     device: torch.device
+    embedding: torch.nn.Module
     #: Each layer's sliding window. The self-check narrows them for a while.
     windows: list[int | None]
     #: Otherwise it verifies only chains.
@@ -49,7 +50,7 @@ class Backend(ABC):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """What the first layer gets for these tokens, `[rows, width]`."""
-        raise NotImplementedError
+        return self.embedding(tokens.to(self.device))
 
     @abstractmethod
     def new_cache(self, size: CacheSize) -> Cache: ...

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
 from draftsmith.errors import UserError
@@ -41,13 +40,11 @@ class ChainBackend(Backend):
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device = model.device
+        self.embedding = model.get_input_embeddings()
         self.windows = []
 
     def new_cache(self, size: CacheSize) -> Cache:
         return ChainCache()
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(tokens.to(self.device))
 
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         assert isinstance(caches.kv, ChainCache)

@@ -97,13 +97,11 @@ class GenericBackend(Backend):
             raise NotImplementedError(f"it applies its {setting} itself")
         self.model = model
         self.device = model.device
+        self.embedding = model.get_input_embeddings()
         self.windows = layer_windows(config)
 
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(tokens.to(self.device))
 
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:
         assert isinstance(caches.kv, KVCache)

@@ -108,6 +108,7 @@ class TorchBackend(Backend):
     def __init__(self, model: PreTrainedModel, compiled: bool = False, graphs: bool = False) -> None:
         self.name = "native (compiled)" if compiled else "native"
         self.body = model.get_decoder()
+        self.embedding = self.body.embed_tokens
         self.config = config = model.config.get_text_config(decoder=True)
         self.family = FAMILIES[config.model_type]
         self.device = model.device
@@ -134,9 +135,6 @@ class TorchBackend(Backend):
 
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.body.embed_tokens(tokens.to(self.device))
 
     @torch.inference_mode()
     def forward(self, batch: ForwardBatch, caches: Caches, layers: tuple[int, ...]) -> Output:

@@ -79,12 +79,13 @@ class Image:
         return picture
 
     def decode(self) -> "PIL.Image.Image":
-        """Upright and in RGB, as transformers loads it."""
+        """Upright, and in RGB on white, as in vLLM."""
         picture = self.open()
-        from PIL import ImageOps
+        import PIL.ImageOps
 
         try:
-            return ImageOps.exif_transpose(picture).convert("RGB")
+            upright = PIL.ImageOps.exif_transpose(picture).convert("RGBA")
+            return PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
         except Exception as error:
             raise self.error(f"is broken ({first_line(error)}). Replace it") from None
 
@@ -109,7 +110,7 @@ def read_image(part: Any, folder: Path | None) -> Image:
         return source
     if is_picture(source):
         file = io.BytesIO()
-        source.convert("RGB").save(file, "PNG", compress_level=1, exif=source.getexif())
+        source.convert("RGBA").save(file, "PNG", compress_level=1, exif=source.getexif())
         return Image(file.getvalue())
     is_encoded = isinstance(source, str) and bool(DATA_URL.match(source) or BASE64.fullmatch(source))
     path = str(source) if isinstance(source, str | Path) and not is_encoded else None
