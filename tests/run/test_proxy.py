@@ -263,6 +263,15 @@ def test_auto_goes_on_without_a_model_that_cannot_be_had(family, large, tmp_path
     assert proxy.ProxyPhase.of(run_of(tmp_path, f"target.name={large}")._workspace) is None
 
 
+def test_auto_takes_no_model_that_would_drop_the_rows_with_images(family, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(proxy, "_prompt_tokens", lambda workspace: 1e9)
+    for name, row in {"text": {"prompt": "What?"}, "images": {"prompt": "What?", "image": "a.png"}}.items():
+        rows = write_rows(tmp_path / f"{name}.jsonl", [row])
+        workspace = run_of(tmp_path / name, f"target.name={large}", f"data.path={rows}")._workspace
+        workspace.source.image_processor.reads_images = True
+        assert (proxy.ProxyPhase.of(workspace) is None) == (name == "images")
+
+
 def test_auto_adds_no_proxy_to_a_run_that_has_begun(family, trained):
     assert proxy.ProxyPhase.of(run_of(trained, "budget=1h")._workspace) is None
     assert not family
