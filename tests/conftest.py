@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from draftsmith.cli.main import main
 from draftsmith.conf.loader import load_settings
-from draftsmith.conf.values import from_command_line
+from draftsmith.conf.values import CommandLine, from_file, values_of
 from draftsmith.kernel import binding
 from draftsmith.ops import graphs
 from draftsmith.terminal import log
@@ -31,7 +31,7 @@ SMALL_DATA = ["data.rows=40", "data.max_new_tokens=16", "data.max_length=96", *P
 
 
 def load_config(words, file=None):
-    return load_settings(from_command_line(words, file)).config
+    return load_settings(values_of(CommandLine(words, from_file(file) if file else {}).compose())).config
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,16 @@
 """The `draftsmith` command: parsing, messages and exit statuses."""
 
+import argparse
 import io
 import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 from draftsmith.cli.usage import COMMANDS, build_parser
-from draftsmith.conf.loader import load_settings
-from draftsmith.conf.values import from_command_line
+from draftsmith.conf.loader import as_yaml, load_settings
+from draftsmith.conf.values import CommandLine, values_of
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import os_error_advice
 from draftsmith.run.record import read_config_file
@@ -41,10 +43,15 @@ def main(arguments: list[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise UserError(f"There is no command {arguments[0]!r}.{suggest(arguments[0], COMMANDS)} See --help.")
-    options, words = build_parser().parse_known_args(arguments)
+    options, words = build_parser(arguments[0] if arguments else None).parse_known_args(arguments)
     files = [word for word in words if options.command == "report" and _is_file_name(word)]
-    typed = from_command_line([word for word in words if word not in files])
-    settings = load_settings((read_config_file(options.config, typed) if options.config else {}) | typed)
+    line = _command_line(options, [word for word in words if word not in files])
+    composed = line.compose()
+    given = values_of(composed)
+    if options.cfg:
+        print(as_yaml(given, options.cfg, options.package, options.resolve), end="")
+        return 0
+    settings = load_settings(given)
     if settings.config.dry_run and "dry_run" not in COMMANDS[options.command].keys:
         raise UserError("dry_run=true is for run, data and train. Leave it out.")
     _set_up_messages()
@@ -52,8 +59,28 @@ def _dispatch(arguments: list[str]) -> int:
     from draftsmith.cli.commands import execute
     from draftsmith.memory import out_of_memory_advice
 
+    os.environ.update({name: str(value) for name, value in composed.hydra.job.env_set.items()})
     with out_of_memory_advice("target"):
         return execute(options.command, settings, files)
+
+
+def _command_line(options: argparse.Namespace, words: list[str]) -> CommandLine:
+    folders = [folder for folder in (options.config_path, options.config_dir) if folder]
+    for folder in folders:
+        if not folder.expanduser().is_dir():
+            raise UserError(f"There is no folder of configs at {folder}. Check the path.")
+    file = options.config
+    if file and options.config_name:
+        raise UserError("Give --config or --config-name, not both.")
+    if name := options.config_name or (options.config_path and not file and "config"):
+        paths = [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders or [Path()]]
+        file = next((path for path in paths if path.expanduser().exists()), paths[0])
+    typed = {key.lstrip("+"): text for key, _, text in (word.partition("=") for word in words)}
+    primary = read_config_file(file, typed) if file else {}
+    if "defaults" in primary and not folders:
+        folders = [file.parent]
+    mode = typed.get("hydra.mode") or (primary.get("hydra") or {}).get("mode")
+    return CommandLine(words, primary, folders, sweeps=options.multirun or mode == "MULTIRUN")
 
 
 def _is_file_name(word: str) -> bool:

@@ -2,6 +2,8 @@
 
 import argparse
 import textwrap
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import draftsmith
@@ -50,7 +52,16 @@ COMMANDS = {
     ),
     "eval": Command(
         "time tree decoding beside plain decoding",
-        (*DECODING_KEYS, "train.proxy", "eval", "track.wandb", "track.project"),
+        (
+            *DECODING_KEYS,
+            "train.proxy",
+            "eval",
+            "track.wandb",
+            "track.project",
+            "track.name",
+            "track.group",
+            "track.tags",
+        ),
         [
             "output_dir=runs/a eval.path=questions.jsonl",
             f"{MODEL} drafter.head=runs/a/head 'eval.nodes=[4,8,16]' eval.min_speedup=1.2",
@@ -84,7 +95,7 @@ COMMANDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(chosen: str | None) -> argparse.ArgumentParser:
     as_written = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         "draftsmith",
@@ -99,13 +110,26 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
             name,
             help=command.summary,
-            usage=f"draftsmith {name} [--config FILE] [key=value ...]",
+            usage=f"draftsmith {name} [options] [key=value ...]",
+            allow_abbrev=False,
             description=f"{command.summary}\n\nexamples:\n{examples}",
-            epilog=_settings_help(command),
+            epilog=_settings_help(command) if name == chosen else None,
             formatter_class=as_written,
         )
-        subparser.add_argument("--config", metavar="FILE", help="a YAML file of settings; the command line wins")
+        _add_options(subparser.add_argument)
     return parser
+
+
+def _add_options(add: Callable[..., object]) -> None:
+    """Hydra's, under its own names."""
+    add("--config", metavar="FILE", type=Path, help="a YAML file of settings; the command line wins")
+    add("--config-dir", "-cd", metavar="DIR", type=Path, help="a folder with your own configs and groups")
+    add("--config-path", "-cp", metavar="DIR", type=Path, help="the same, and its config.yaml is read by default")
+    add("--config-name", "-cn", metavar="NAME", help="the config in that folder to start from")
+    add("--multirun", "-m", action="store_true", help="sweep run, train or eval, as in train.lr=1e-3,3e-3")
+    add("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings, and do nothing")
+    add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    add("--package", "-p", metavar="KEY", help="with --cfg, print only this part")
 
 
 def _settings_help(command: Command) -> str:

@@ -7,12 +7,10 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
-from draftsmith.conf.schema import Config, choices_of
+from draftsmith.conf.schema import DEFAULT_HEAD, Config, choices_of
+from draftsmith.errors import UserError, suggest
 
 RECIPE = "Ready-made settings."
 
@@ -29,13 +27,24 @@ class Setting(NamedTuple):
 def all_settings() -> list[Setting]:
     """Those of no section first, then each section in the order of the schema."""
     head, *others = sorted(_settings_of(Config()), key=lambda setting: "." in setting.key)
-    defaults = yaml.safe_load(Path(__file__).with_name("config.yaml").read_text(encoding="utf-8"))["defaults"]
-    default_head = next(default["head"] for default in defaults if "head" in default)
     return [
-        Setting("head", default_head, f"{head.meaning} {_one_of('head')}"),
+        Setting("head", DEFAULT_HEAD, f"{head.meaning} {_one_of('head')}"),
         Setting("recipe", "null", f"{RECIPE} {_one_of('recipe')}"),
         *others,
     ]
+
+
+def unknown_setting(key: str) -> UserError:
+    """The commonest slips are a right name in the wrong section, and another tool's name for a setting."""
+    section, _, name = key.rpartition(".")
+    known = [setting.key for setting in all_settings()]
+    near = sorted(other for other in known if other.endswith(f".{name}")) or [
+        setting.key
+        for setting in all_settings()
+        if "_" in name and setting.key.startswith(section) and name.replace("_", " ") in setting.meaning.split(". ")[0]
+    ]
+    hint = suggest(key, near or known) or (f" Did you mean {near[0]}?" if near else " See --help for all of them.")
+    return UserError(f"There is no setting {key}.{hint}")
 
 
 def _one_of(group: str) -> str:

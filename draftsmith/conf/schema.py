@@ -19,12 +19,14 @@ from draftsmith.train.config import TrackConfig, TrainConfig
 DEFAULT_BUDGET = "10m"
 #: Settings that choose one of the YAML files in the folder of that name, beside this file.
 GROUPS = ("head", "recipe")
+FOLDER = Path(__file__).parent
+DEFAULT_HEAD = "eagle3"
 # torch takes seeds of 64 bits, and evaluation adds the number of a question.
 SEED_LIMIT = 2**63
 
 
 def choices_of(group: str) -> list[str]:
-    return sorted(path.stem for path in Path(__file__).with_name(group).glob("*.yaml"))
+    return sorted(path.stem for path in (FOLDER / group).glob("*.yaml"))
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,20 +1,44 @@
-"""Settings as the user gives them, from the command line, a YAML file or Python, as one flat mapping."""
+"""Settings as the user gives them, in Python or to Hydra, as one flat mapping.
 
+Hydra composes onto empty sections, and not onto the defaults, so what comes out is just what the user has set.
+"""
+
+import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra import initialize_config_dir
+from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
 
-from draftsmith.conf.schema import Config, flatten
-from draftsmith.errors import UserError
+from draftsmith.conf.reference import unknown_setting
+from draftsmith.conf.schema import DEFAULT_HEAD, FOLDER, GROUPS, Config, choices_of, flatten, nested, within, without
+from draftsmith.errors import UserError, explained, first_line, require_choice
+from draftsmith.paths import absolute
+from draftsmith.redaction import redact
 
 #: Dotted keys with their values. Text is as OmegaConf reads it, so `${...}` is an interpolation unless escaped.
 Values = dict[str, Any]
+#: The names of two configs that are made here. The primary one is the user's file, with the base first in its defaults.
+BASE, PRIMARY = "_draftsmith_base", "_draftsmith"
+#: Hydra lets no override add a key at the root. So each is there, as an interpolation that only gives its default.
+UNSET = "${oc.select:_unset,"
+#: Hydra is to write no files of its own.
+HYDRA_DEFAULTS = {"run.dir": "${output_dir}", "sweep.dir": "${output_dir}", "job.chdir": False}
 
 
 def plain(value: Any, change_text: Callable[[str], str] = str) -> Any:
@@ -38,61 +62,139 @@ def from_python(settings: Mapping[str, Any]) -> Values:
     return dict(flatten(literal(settings)))
 
 
-def from_command_line(words: list[str], file: str | None = None) -> Values:
-    """`key=value` words, which win over the settings in `file`."""
-    values = _from_file(file) if file else {}
-    for word in words:
-        key, equals, text = word.partition("=")
-        if not equals or key.startswith("-"):
-            raise UserError(f"Settings are written key=value, as in budget=10m, not {word!r}. See --help.")
-        key = key.lstrip("+")
-        values[key] = _parse_value(key, text)
-    return values
-
-
 def to_yaml(settings: Mapping[str, Any]) -> str:
     """A file that `--config` reads back as these nested `settings`."""
     return yaml.safe_dump(literal(settings), sort_keys=False, allow_unicode=True)
 
 
-def _holds_text(key: str) -> bool:
-    declared: Any = Config
-    for name in key.split("."):
-        declared = getattr(declared, "__annotations__", {}).get(name)
-    return declared in (str, str | None) or ".columns." in key
-
-
-def _parse_value(key: str, text: str) -> Any:
-    """Paths and prompts arrive as typed. All else follows Hydra's grammar."""
-    if key == "prompt":
-        return literal(text)
-    if _holds_text(key):
-        is_quoted = re.fullmatch(r"'[^']*'|\"[^\"]*\"", text)
-        return None if text == "null" else literal(text[1:-1] if is_quoted else text)
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        raise UserError(
-            f"Could not read the value of {key}={text}. Write lists as [a,b] and mappings as {{a:1}}."
-        ) from None
-    if parsed.is_sweep_override():
-        raise UserError(f"{key}={text} has several values. Write a list as {key}=[{text}].")
-    return parsed.value()
-
-
-def _from_file(path: str) -> Values:
-    try:
-        content = yaml.safe_load(Path(path).expanduser().read_text(encoding="utf-8-sig")) or {}
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        reason = " ".join(str(error).split())
-        raise UserError(f"Could not read --config {path}: {reason}. Check the path and its YAML.") from error
+def from_file(path: str | Path) -> Values:
+    """One YAML file alone. Its `hydra` node stays whole, as a sweeper's parameters have dotted keys."""
+    errors = (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException)
+    with explained(f"Could not read --config {path}", "Check the path and its YAML.", *errors):
+        content = _unresolved(OmegaConf.create(Path(path).expanduser().read_text(encoding="utf-8-sig")))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold settings such as `budget: 10m`, not a list or text.")
-    # Hydra's way to choose a group in a file is a list such as `defaults: [{override /head: hydra}]`.
-    defaults = content.pop("defaults", None) or []
-    values = dict(flatten(content))
-    for default in defaults:
-        if isinstance(default, dict):
-            for group, choice in default.items():
-                values[group.removeprefix("override ").strip("/")] = choice
-    return values
+    return dict(flatten(without(content, "hydra"))) | within(content, "hydra")
+
+
+def from_command_line(words: list[str]) -> Values:
+    return values_of(CommandLine(words).compose())
+
+
+def values_of(composed: DictConfig) -> Values:
+    """What the user has set. A built-in head is there by its name too."""
+    hydra = HydraConfig.get()
+    chosen = hydra.runtime.choices.get("head")
+    with read_write(hydra):  # type: ignore[arg-type]
+        hydra.runtime.choices["head"] = chosen or DEFAULT_HEAD
+    given = {
+        key: value for key, value in _unresolved(composed).items() if value != {} and not str(value).startswith(UNSET)
+    }
+    # Where a group's file has a dotted key, the section has what the command line set.
+    values = dict(reversed(list(flatten(without(given, "hydra")))))
+    return dict(reversed(values.items())) | ({"head": chosen} if chosen in choices_of("head") else {})
+
+
+@dataclass
+class CommandLine:
+    """Hydra's overrides, the values of the user's primary config, and the folders with their other configs."""
+
+    words: list[str]
+    primary: Values = field(default_factory=dict)
+    folders: list[Path] = field(default_factory=list)
+    sweeps: bool = False
+
+    @property
+    def overrides(self) -> list[str]:
+        return [_as_override(word, self.sweeps) for word in self.words]
+
+    def compose(self, *more: str) -> DictConfig:
+        """It also becomes what `${hydra:...}` refers to. In a sweep, it lacks what is swept."""
+        with self.hydra() as hydra:
+            mode = RunMode.MULTIRUN if self.sweeps else RunMode.RUN
+            composed = hydra.compose_config(PRIMARY, [*self.overrides, *more], mode)
+        node = dict(flatten(_unresolved(composed.hydra)))
+        for key, value in HYDRA_DEFAULTS.items():
+            if node[key] != value:
+                raise UserError(f"draftsmith takes its folder from output_dir. Set that, and leave out hydra.{key}.")
+        HydraConfig.instance().set_config(composed)
+        return composed
+
+    @contextmanager
+    def hydra(self) -> Iterator[Hydra]:
+        """Its errors become ours. It is a singleton, and the program that calls us may be using it too."""
+        self._store()
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with initialize_config_dir(str(absolute([*self.folders, FOLDER][0])), "draftsmith", version_base="1.3"):
+                hydra = GlobalHydra.instance().hydra
+                assert hydra
+                yield hydra
+        except (HydraException, OmegaConfBaseException) as error:
+            raise _in_our_words(error) from error
+        finally:
+            GlobalHydra.instance().hydra = theirs
+
+    def _store(self) -> None:
+        primary = dict(self.primary)
+        defaults = primary.pop("defaults", None) or []
+        if not isinstance(defaults, list):
+            raise UserError(f"`defaults` must be a list, as in `defaults: [{{head: medusa}}]`, not {defaults}.")
+        listed = {str(group).strip("/") for entry in defaults if isinstance(entry, dict) for group in entry}
+        # A file may also choose by `head: medusa`.
+        groups = [{group: primary.pop(group, None) or None} for group in GROUPS if group not in listed]
+        content = nested(primary) | {"defaults": [BASE, *groups, *defaults, *(["_self_"] * ("_self_" not in defaults))]}
+        hydra = content["hydra"] = dict(content.get("hydra") or {})
+        folders = [f"file://{absolute(folder)}" for folder in [*self.folders, FOLDER][1:]]
+        hydra["searchpath"] = [*hydra.get("searchpath", []), *folders]
+
+        base = OmegaConf.create({"hydra": nested(HYDRA_DEFAULTS) | {"output_subdir": None}})
+        base.defaults = ["_self_", *({f"override /hydra/{log}_logging": "none"} for log in ("hydra", "job"))]
+        for key, default in asdict(Config()).items():
+            if isinstance(default, dict):
+                base[key] = {}
+                OmegaConf.set_struct(base[key], False)  # Keys are checked later, with a better message.
+            elif key not in content:
+                base[key] = UNSET + json.dumps(default) + "}"
+        with explained("The config cannot be read", "Check its YAML.", OmegaConfBaseException):
+            ConfigStore.instance().store(BASE, base)
+            ConfigStore.instance().store(PRIMARY, content)
+
+
+def _unresolved(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _as_override(word: str, sweeps: bool) -> str:
+    """Paths and prose need no quotes beyond the shell's. Prose has no interpolations either."""
+    key, equals, text = word.partition("=")
+    if key.startswith("-") or not (equals or key.startswith("~")):
+        raise UserError(f"Settings are written key=value, as in budget=10m, not {word!r}. See --help.")
+    name = key.lstrip("+")
+    declared: Any = Config
+    for part in name.split("."):
+        declared = getattr(declared, "__annotations__", {}).get(part)
+    is_text = declared in (str, str | None) or ".columns." in name
+    try:
+        parsed = OverridesParser.create().parse_override(word) if is_text and name != "prompt" else None
+    except HydraException:
+        parsed = None
+    if name in ("prompt", "data.system"):
+        text = literal(text)
+    if parsed and (sweeps if parsed.is_sweep_override() else parsed.value() in (None, text) or text[0] in "'\""):
+        return word
+    return f"{key}={QuotedString(text, Quote.single).with_quotes()}" if is_text else word
+
+
+def _in_our_words(error: Exception) -> UserError:
+    message = str(error).partition("Config search path")[0].strip().replace(f"In '{PRIMARY}': ", "")
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        require_choice(group or "The config", choice, error.options)
+    if isinstance(error, OverrideParseException):
+        return UserError(f"Could not read {redact(error.override)}. Write lists as [a,b] and mappings as {{a:1}}.")
+    if unknown := re.match(r"Could not override '(.*)'.\nTo append to your config", message):
+        return unknown_setting(unknown[1])
+    cause = f": {first_line(error.__cause__)}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
+    return UserError(message + cause)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.conf import values
-from draftsmith.conf.loader import HEAD_CLASS, load_settings
+from draftsmith.conf.loader import HEAD_CLASS, load_settings, with_recipe
 from draftsmith.conf.schema import flatten, without
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.engine.decoder import Decoder
@@ -190,4 +190,4 @@ def _joined(arguments: dict[str, Any], settings: Mapping[str, Any]) -> dict[str,
     for key in COMMAND_LINE_ONLY:
         if given.get(key):
             raise UserError(f"{key} is for the command line. Leave it out of settings.")
-    return given
+    return with_recipe(given)

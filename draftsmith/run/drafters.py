@@ -4,7 +4,6 @@ import json
 import shlex
 from dataclasses import replace
 
-from draftsmith.conf.loader import with_recipe
 from draftsmith.conf.schema import within, without
 from draftsmith.conf.values import Values
 from draftsmith.engine.llm import LLM
@@ -47,7 +46,6 @@ def open_drafters(workspace: Workspace) -> NamedDrafters:
 def small_model(workspace: Workspace) -> ModelSource | None:
     """`drafter.model` or else `train.proxy`, as given now or else as the run was given them."""
     for values in (workspace.settings.overrides, read_settings(workspace.folder)):
-        values = with_recipe(values)
         for key in ("drafter.model", "train.proxy"):
             if key in values:
                 return find_small_model(workspace.source, values[key]) if values[key] else None
@@ -115,9 +113,9 @@ def serving_commands(workspace: Workspace, results: Results) -> list[str]:
 
 def _settings_of_best(workspace: Workspace, results: Results) -> Values:
     best = results.best
-    given = with_absolute_paths(within(with_recipe(workspace.settings.overrides), "target", "tree", "drafter.head"))
+    given = with_absolute_paths(within(workspace.settings.overrides, "target", "tree", "drafter.head"))
     # A run's own head brings the target that it was trained for.
-    saved = {} if "drafter.head" in given else within(with_recipe(read_settings(workspace.folder)), "target")
+    saved = {} if "drafter.head" in given else within(read_settings(workspace.folder), "target")
     inherited = without(saved, *MACHINE_KEYS).items()
     settings = {key: value for key, value in given.items() if (key, value) not in inherited}
     if "head" not in best.mix and results.environment.head:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from draftsmith.conf import values
-from draftsmith.conf.loader import load_settings, with_recipe
+from draftsmith.conf.loader import load_settings
 from draftsmith.conf.schema import Config, within, without
 from draftsmith.data.sizes import row_tokens
 from draftsmith.data.sources import count_rows, has_images
@@ -101,7 +101,7 @@ class ProxyPhase:
     def on_proxy(self) -> Workspace:
         """It has the run's own settings, so that the head learns the user's prompts there too."""
         source = _open(self.workspace, self.plan.model)
-        given = with_recipe(self.workspace.overrides)
+        given = self.workspace.overrides
         overrides = without(within(given, "target", "head", "data", "train", "track", "seed"), *TARGET_ONLY)
         own = {
             "output_dir": str(self.folder.root),

@@ -9,6 +9,7 @@ from typing import Any
 
 from draftsmith import migrations
 from draftsmith.conf import values
+from draftsmith.conf.loader import with_recipe
 from draftsmith.conf.schema import Config, flatten, nested, within, without
 from draftsmith.conf.values import Values
 from draftsmith.eval.config import ENGINE_SETTINGS
@@ -21,7 +22,7 @@ from draftsmith.terminal import log
 
 FORMAT_VERSION = 1
 #: What making data and training read.
-TRAINING_KEYS = ("target", "head", "recipe", "data", "train", "budget", "seed")
+TRAINING_KEYS = ("target", "head", "data", "train", "budget", "seed")
 LENGTH_KEYS = ("budget", "train.max_steps")
 #: Whoever passes a run's config.yaml on should not find that it starts a command, records, or listens to others.
 NOT_IN_CONFIG_YAML = ("prompt", "serve", *(f"eval.{name}" for name in ENGINE_SETTINGS))
@@ -44,10 +45,12 @@ def read_settings(folder: RunFolder) -> Values:
     if folder.record.exists():
         refuse_foreign(folder, folder.record)
         record = _read(folder)
-        return _moved_along(without(record["settings"], *NEVER_SAVED), record.get("saved_in", folder.root), folder)
+        return _moved_along(
+            without(with_recipe(record["settings"]), *NEVER_SAVED), record.get("saved_in", folder.root), folder
+        )
     if not _wrote_config_yaml(folder):
         return {}
-    in_force = without(values.from_command_line([], str(folder.config)), *NEVER_SAVED)
+    in_force = without(values.from_file(folder.config), *NEVER_SAVED)
     overrides = migrations.run_overrides(in_force, dict(flatten(asdict(Config()))))
     return _with_paths(overrides, functools.partial(migrations.path_near, absolute(folder.root)))
 
@@ -79,9 +82,9 @@ def write_config_yaml(folder: RunFolder, config: Config) -> None:
     _update(folder, config_digest=file_digest(folder.config), config_saved_in=str(absolute(folder.root)))
 
 
-def read_config_file(path: str, typed: Values) -> Values:
+def read_config_file(path: Path, typed: Values) -> Values:
     """The values of `--config path`. A run's own config.yaml stands for that run, wherever its folder is now."""
-    from_file = values.from_command_line([], path)
+    from_file = values.from_file(path)
     folder = RunFolder(absolute(path).parent)
     saved_in = _read(folder).get("config_saved_in") if absolute(path) == folder.config else None
     if saved_in is None or from_file.get("output_dir") != values.literal(saved_in):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from draftsmith.conf import values
-from draftsmith.conf.loader import HEAD_CLASS, Settings, load_settings, with_recipe
+from draftsmith.conf.loader import HEAD_CLASS, Settings, load_settings
 from draftsmith.conf.schema import flatten, within, without
 from draftsmith.conf.values import Values
 from draftsmith.data.store import SHARDS, Store
@@ -49,7 +49,7 @@ def for_command(settings: Settings, for_training: bool) -> Settings:
     if Checkpoints(folder.checkpoints).exist() or has_rows(RunFolder(folder.proxy)):
         remembered = within(read_settings(folder), *TRAINING_KEYS)
     elif not settings.config.data.store and has_rows(folder):
-        remembered = within(with_recipe(read_settings(folder)), "target", "data")
+        remembered = within(read_settings(folder), "target", "data")
         if remembered.get("data.store"):
             return settings  # They are of another store than the folder's own.
         if not for_training:
@@ -72,7 +72,7 @@ def target_of_head(head: Path, given: Values, is_own: bool) -> Values:
     if spec is None:
         return {}
     run = RunFolder.around(head)
-    saved = within(with_recipe(read_settings(run)), "target") if absolute(head) == absolute(run.head) else {}
+    saved = within(read_settings(run), "target") if absolute(head) == absolute(run.head) else {}
     trained = {"target.name": spec.model, "target.adapter": spec.adapter}
     # If the model has moved, a later command may have said where.
     has_moved = Path(spec.model).is_absolute() and not Path(spec.model).exists()

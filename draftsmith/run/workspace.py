@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from draftsmith.conf.loader import Settings, with_recipe
+from draftsmith.conf.loader import Settings
 from draftsmith.conf.schema import Config, nested, within, without
 from draftsmith.conf.values import Values
 from draftsmith.data.config import ResolvedDataConfig
@@ -95,7 +95,7 @@ class Workspace:
 
     def _inherited_target(self) -> Values:
         """What the settings leave open is taken from the head or the store that the run builds on."""
-        given = within(with_recipe(self.settings.overrides), "target")
+        given = within(self.settings.overrides, "target")
         if given.get("target.name") is None:
             given = without(given, "target.name")
         head = find_head(self._named_head) if self._named_head else self.own_head()

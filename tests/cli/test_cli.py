@@ -29,8 +29,9 @@ def test_help_has_examples_that_parse(command, capsys):
 
 
 def test_prompts_and_paths_arrive_as_typed(tmp_path):
-    config = load_config([f"prompt={AWKWARD}", f"data.path={AWKWARD}", "output_dir=007"])
-    assert (config.prompt, config.data.path, config.output_dir) == (AWKWARD, AWKWARD, "007")
+    path = AWKWARD.replace("$", "")
+    config = load_config([f"prompt={AWKWARD}", f"data.system={AWKWARD}", f"data.path={path}", "output_dir=1e3"])
+    assert (config.prompt, config.data.system, config.data.path, config.output_dir) == (AWKWARD, AWKWARD, path, "1e3")
     (tmp_path / "saved.yaml").write_text(to_yaml(dataclasses.asdict(config)))
     assert load_config([], str(tmp_path / "saved.yaml")) == config
 

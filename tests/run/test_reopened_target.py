@@ -91,4 +91,4 @@ def test_a_recipe_defines_the_target_too_and_what_was_given_beside_it_stays(cli)
     small = ["train.batch_tokens=64", "head.steps=2", "output_dir=a"]
     cli(*TRAIN, "recipe=qwen3-8b", "target.name=model", *small)
     assert target_for("output_dir=a").template_args == {"enable_thinking": False}
-    assert "already finished" in cli("train", "recipe=qwen3-8b", "output_dir=a").err
+    assert "already finished" in cli("train", "output_dir=a").err

@@ -1,3 +1,1 @@
-# @package _global_
-head:
-  _target_: draftsmith.heads.dflash2.DFlash2
+_target_: draftsmith.heads.dflash2.DFlash2

@@ -1,3 +1,1 @@
-# @package _global_
-head:
-  _target_: draftsmith.heads.eagle.Eagle
+_target_: draftsmith.heads.eagle.Eagle

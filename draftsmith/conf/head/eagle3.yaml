@@ -1,3 +1,1 @@
-# @package _global_
-head:
-  _target_: draftsmith.heads.eagle3.Eagle3
+_target_: draftsmith.heads.eagle3.Eagle3

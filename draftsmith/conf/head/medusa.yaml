@@ -1,3 +1,1 @@
-# @package _global_
-head:
-  _target_: draftsmith.heads.medusa.Medusa
+_target_: draftsmith.heads.medusa.Medusa

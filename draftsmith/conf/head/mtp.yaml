@@ -1,3 +1,1 @@
-# @package _global_
-head:
-  _target_: draftsmith.heads.mtp.Mtp
+_target_: draftsmith.heads.mtp.Mtp
