@@ -64,7 +64,7 @@ def from_python(settings: Mapping[str, Any]) -> Values:
 
 def to_yaml(settings: Mapping[str, Any]) -> str:
     """A file that `--config` reads back as these nested `settings`."""
-    return yaml.safe_dump(literal(settings), sort_keys=False, allow_unicode=True)
+    return OmegaConf.to_yaml(literal(settings))
 
 
 def from_file(path: str | Path) -> Values:
