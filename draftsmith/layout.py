@@ -24,9 +24,14 @@ class RunFolder:
         self.wandb_id = root / "wandb-id"
         self.tensorboard = root / "tensorboard"
         self.tuning = root / "tuning.json"
+        #: Those of the heads in `eval.compare`.
+        self.tunings = root / "compared-tunings"
         self.results = root / "results.json"
         self.rounds = root / "rounds.jsonl"
         self.report = root / "report.html"
+        self.markdown = root / "report.md"
+        #: What a job of a sweep varied, and how it ended.
+        self.job = root / "job.json"
         self.answers = root / "answers"
         #: Holds a numbered folder for each evaluation before the newest.
         self.earlier_evals = root / "earlier-evals"

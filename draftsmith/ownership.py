@@ -18,6 +18,8 @@ MARKS = {
     "metrics.jsonl": ('{"step": ', '"accuracy": [', '"gradient_norm": '),
     "rounds.jsonl": ('{"question": ', '"turn": 1, "category": '),
     "report.html": ("<title>draftsmith: ",),
+    "report.md": ("<!-- draftsmith report -->",),
+    "job.json": ('"format_version"', '"swept"'),
     "README.md": ("- draftsmith",),  # a tag of an export's card
 }
 OPENING_BYTES = 4096

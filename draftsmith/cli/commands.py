@@ -18,7 +18,7 @@ from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.prompt import check_prompt
 from draftsmith.engine.streaming import text_pieces
 from draftsmith.errors import UserError
-from draftsmith.eval.report.render import merge, print_summary, write_report
+from draftsmith.eval.report.render import print_report, report_of, write_report
 from draftsmith.eval.results import Results
 from draftsmith.layout import RunFolder
 from draftsmith.memory import share_one_heap
@@ -140,9 +140,9 @@ def report(folder: RunFolder, files: list[str]) -> None:
     runs = {}
     for name, path in zip(names, paths, strict=True):
         runs[name if names.count(name) == 1 else str(path)] = Results.read(path)
-    refuse_foreign(folder, folder.report)
-    write_report(runs, folder.report)
-    print_summary(merge(runs))
+    refuse_foreign(folder, folder.report, folder.markdown)
+    write_report(report_of(runs), folder)
+    print_report(report_of(runs, for_page=False))
     _say(f"Report: {folder.report}")
 
 
@@ -161,10 +161,10 @@ def doctor(device_name: str) -> int:
 
 
 def _print_evaluation(results: Results, workspace: Workspace) -> int:
-    print_summary(results)
+    print_report(report_of({"": results}, for_page=False))
     for line in serving_commands(workspace, results):
         _say(line)
-    _say(f"Report: {workspace.folder.report}")
+    _say(f"Report: {workspace.folder.report}, and {workspace.folder.markdown.name} beside it")
     for shortfall in results.shortfalls:
         console.print(printable(shortfall), style="red")
     return 1 if results.shortfalls else 0

@@ -41,7 +41,7 @@ class EvalConfig:
     stride: int = 1
     """Take every n-th row."""
     turns: int | None = None
-    """The most turns of each row."""
+    """The most turns of each row, from its first. Unset, all."""
     max_new_tokens: int = 128
     """The most tokens in an answer. The default is four times this for a model that thinks."""
     temperature: Any = 0.0
@@ -59,6 +59,8 @@ class EvalConfig:
     a head and a small model each without the other."""
     nodes: list[Any] = field(default_factory=list)
     """Tree sizes to compare, as in `[4,16,auto]`. Unset, `tree.nodes`."""
+    compare: Any = None
+    """Other heads to decode in the same run, as in `[runs/a,runs/b]`: runs, heads, globs or a sweep's folder."""
     baselines: list[str] = field(default_factory=lambda: ["generate"])
     """transformers' decoders to time too: `generate`, `prompt_lookup`, and `assistant` with `drafter.model`."""
     answers: bool = False
@@ -83,11 +85,14 @@ class EvalConfig:
     """Exit with 1 below this speed-up. With `eval.engine`, the head's there counts."""
     min_acceptance: float | None = None
     """Exit with 1 below this acceptance length."""
+    min_gain: float | None = None
+    """Exit with 1 unless the head is surely faster than each of `eval.compare` by this share, such as 0.02."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"eval.limit": self.limit, "eval.stride": self.stride, "eval.turns": self.turns})
         self._check_sampling()
         self._check_engine()
+        self._check_comparison()
         for nodes in self.nodes:
             check_nodes("eval.nodes", nodes)
         for baseline in self.baselines:
@@ -102,12 +107,16 @@ class EvalConfig:
 
     @property
     def temperatures(self) -> list[float]:
-        return self.temperature if isinstance(self.temperature, list) else [self.temperature]
+        return _as_list(self.temperature)
 
     @property
     def mixes(self) -> list[list[str]]:
         """The drafters' names in each item of `drafters`."""
         return [mix.split("+") for mix in self.drafters]
+
+    @property
+    def compared(self) -> list[str]:
+        return [str(name) for name in _as_list(self.compare)]
 
     @property
     def draft_lengths(self) -> list[int]:
@@ -142,6 +151,14 @@ class EvalConfig:
                 "Add 0, as in eval.temperature=[0,0.7], or leave eval.engine out."
             )
 
+    def _check_comparison(self) -> None:
+        if self.compared and self.engine:
+            raise UserError("eval.engine measures one head. Compare the heads first, and then measure the best.")
+        if self.min_gain is not None and not self.compared:
+            raise UserError("eval.min_gain needs a head to beat. Add eval.compare=[<the deployed head>].")
+        if self.min_gain is not None and not -1 < self.min_gain < 1:
+            raise UserError(f"eval.min_gain is a share between -1 and 1, as in 0.02 for 2%, not {self.min_gain}.")
+
     def _check_sampling(self) -> None:
         """Refuse now what decoding would refuse only after training."""
         if not self.temperatures or not all(isinstance(one, int | float) for one in self.temperatures):
@@ -159,9 +176,13 @@ class EvalConfig:
             )
 
 
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
 def _counts(key: str, value: Any) -> list[int]:
     """A number, a list of them or nothing, as a rising list."""
-    counts = [] if value is None else value if isinstance(value, list) else [value]
+    counts = _as_list(value)
     if not all(type(count) is int and 1 <= count <= MAX_COUNT for count in counts):
         raise UserError(f"{key} must be whole numbers from 1 to {MAX_COUNT}, not {value}.")
     return sorted(set(counts))

@@ -1,5 +1,6 @@
 """Run an evaluation, from the questions to the files."""
 
+import itertools
 import platform
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from draftsmith.engine.streaming import text_pieces
 from draftsmith.eval.chain import replay_chains
 from draftsmith.eval.config import ENGINE_SETTINGS, EvalConfig
 from draftsmith.eval.load import load_entries
-from draftsmith.eval.metrics import grouped, variant_entry
+from draftsmith.eval.metrics import grouped, paired, variant_entry
 from draftsmith.eval.outputs import check_outputs, write_outputs
 from draftsmith.eval.questions import Question, unseen_questions
 from draftsmith.eval.results import (
@@ -31,7 +32,7 @@ from draftsmith.eval.results import (
 )
 from draftsmith.eval.runner import run_questions
 from draftsmith.eval.turns import Turn
-from draftsmith.eval.variants import build_variants, picture_rank
+from draftsmith.eval.variants import OwnVariant, baseline_variants, check_drafters, drafting_variants, picture_rank
 from draftsmith.files import digest, read_lines
 from draftsmith.heads.folder import weights_digest
 from draftsmith.layout import RunFolder
@@ -45,7 +46,7 @@ from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.target import Target
 
 # Settings that change no recorded answer, so an interrupted evaluation resumes under other values of them.
-UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance", *ENGINE_SETTINGS}
+UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance", "min_gain", *ENGINE_SETTINGS}
 GREEDY_ENGINES = "The engine is measured only in greedy decoding. At the other temperatures it usually accepts less."
 CURVE_POINTS = 200  # a longer training log is thinned to about this
 VALIDATION_KEYS = ("acceptance_length", "chain_acceptance_length")
@@ -66,6 +67,8 @@ class Evaluation:
     """All settings of the run, to be recorded in the results."""
     own_layer: NamedDrafters | None = None
     """The same drafters with the target's own layer as their head, to be timed as a baseline."""
+    heads: dict[str, DrafterWeights] = field(default_factory=dict)
+    """With `eval.compare`, the drafters with each head by its name, the first being those under test."""
     journals: list[Path] = field(default_factory=list)
 
     def finish(self) -> None:
@@ -83,12 +86,21 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
 
     # Whatever can fail comes before the decoding.
     environment = describe_environment(target, head_folder)
-    questions, warnings = unseen_questions(head_folder, evaluation.questions, target.chat)
+    heads = {name: Path(str(one.named.head_folder)) for name, one in evaluation.heads.items()}
+    trained = list(heads.values()) or list(filter(None, [head_folder]))
+    questions, warnings = unseen_questions(trained, evaluation.questions, target.chat)
     if config.engine and any(config.temperatures):
         warnings.append(GREEDY_ENGINES)
     training = training_curve(head_folder) if head_folder else []
-    tested, baselines = build_variants(weights, evaluation.tree, config, evaluation.own_layer)
-    variants = tested + baselines
+    check_drafters(config, weights.named.names)  # A small model may have failed to load.
+    by_head = [drafting_variants(one, evaluation.tree, config, name) for name, one in evaluation.heads.items()]
+    tested, *others = by_head or [drafting_variants(weights, evaluation.tree, config)]
+    compared = list(itertools.chain(*others))
+    baselines = baseline_variants(weights, evaluation.tree, config, evaluation.own_layer)
+    if not tested:  # With no drafter, it is plain decoding that is tested.
+        tested = [one for one in baselines if isinstance(one, OwnVariant)]
+        baselines = baselines[len(tested) :]
+    variants = [*tested, *compared, *baselines]
     labels = [variant.label for variant in variants]
     answer_labels = labels if config.answers else []
     check_outputs(folder, answer_labels)
@@ -104,6 +116,7 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
             "questions": [asdict(question) for question in questions],
             "template_arguments": target.chat.arguments,
             "variants": labels,
+            "heads": list(map(weights_digest, heads.values())),
             "draft_model": draft_model,
         }
     )
@@ -111,7 +124,7 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
     # The replays are deleted first, as they hold only for these answers.
     evaluation.journals = [chain_journal, journal]
     turns = run_questions(target, questions, variants, journal, evaluation.seed)
-    entries = [variant_entry(turns, variant.describe()) for variant in tested]
+    entries = [variant_entry(turns, variant) for variant in tested]
     warnings += _reasoning_warnings(turns, label_of(PLAIN, config.temperatures[0]), target.chat)
     load = []
     if config.concurrencies and not config.engine:
@@ -129,7 +142,14 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
         config=RecordedSettings.model_validate(settings),
         prompt_source=questions[0].origin,
         results=entries,
-        baselines=[variant_entry(turns, variant.describe()) for variant in baselines],
+        baselines=[variant_entry(turns, variant) for variant in baselines],
+        heads={name: str(folder) for name, folder in heads.items()},
+        compared=[variant_entry(turns, variant) for variant in compared],
+        comparison=[
+            paired(turns, one.label, other.label)
+            for alike in zip(*by_head, strict=True)
+            for one, other in itertools.permutations(alike, 2)
+        ],
         chain=chain,
         load=load,
         warnings=warnings,

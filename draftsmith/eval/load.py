@@ -111,9 +111,10 @@ def _measure(variant: OwnVariant, plain: OwnVariant, turns: list[Turn], seed: in
     seconds, plain_seconds = (np.diff(np.interp(block_ends, loop.tokens, loop.times), prepend=0.0) for loop in loops)
     answered, answered_plainly = (list(loop.requests.values())[:count] for loop in loops)
     differences = []
-    for turn, ours, theirs in zip(itertools.cycle(turns), answered, answered_plainly):
-        if variant.greedy and ours.output != theirs.output:
-            found = find_difference(plain.llm.target, turn["prompt_ids"], ours.output, theirs.output)
+    asked = itertools.cycle(zip(turns, requests, strict=True))
+    for (turn, (prompt, params)), ours, theirs in zip(asked, answered, answered_plainly, strict=False):
+        if variant.repeats_plain and ours.output != theirs.output:
+            found = find_difference(plain.llm.target, prompt, ours.output, theirs.output, params)
             differences.append(Difference(question=turn["question"], turn=turn["turn"], **found))
     round_lengths = [length for request in loops[0].requests.values() for length in request.round_lengths]
     return LoadEntry(
@@ -127,7 +128,7 @@ def _measure(variant: OwnVariant, plain: OwnVariant, turns: list[Turn], seed: in
         speedup_interval=interval([plain_seconds], [seconds]),
         latency=_latency(answered),
         plain_latency=_latency(answered_plainly),
-        identical_outputs=count - len(differences) if variant.greedy else None,
+        identical_outputs=count - len(differences) if variant.repeats_plain else None,
         differences=differences,
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import UserError
-from draftsmith.eval.report.render import write_report
+from draftsmith.eval.report.render import report_of, write_report
 from draftsmith.eval.results import Results
 from draftsmith.eval.turns import Turn
 from draftsmith.files import digest, write_json, write_lines
@@ -22,7 +22,7 @@ def check_outputs(folder: RunFolder, answer_labels: list[str]) -> None:
     """Refuse if a file that is not ours has the name of an output. `answer_labels` get Spec-Bench files."""
     answer_files = [_answer_file(folder, label) for label in answer_labels]
     unknown_answers = [path for path in answer_files if not _is_our_answer_file(path)]
-    refuse_foreign(folder, folder.results, folder.rounds, folder.report, *unknown_answers)
+    refuse_foreign(folder, folder.results, folder.rounds, folder.report, folder.markdown, *unknown_answers)
 
 
 def write_outputs(folder: RunFolder, results: Results, turns: list[Turn], answer_labels: list[str], chat: Chat) -> None:
@@ -35,7 +35,7 @@ def write_outputs(folder: RunFolder, results: Results, turns: list[Turn], answer
     for label in answer_labels:
         path = _answer_file(folder, label)
         write_lines(path, _answer_records(turns, label, path.stem, chat))
-    write_report({"": results}, folder.report)
+    write_report(report_of({"": results}), folder)
 
 
 def evaluations_of(head_folder: Path, fingerprint: str | None, *runs: RunFolder) -> list[Results]:
@@ -63,7 +63,7 @@ def evaluations_of(head_folder: Path, fingerprint: str | None, *runs: RunFolder)
 def keep_earlier_evaluation(folder: RunFolder) -> None:
     """Move our files to a numbered folder. After a kill, each is whole somewhere, and the next call goes on."""
     answers = filter(_is_our_answer_file, sorted(folder.answers.glob("*.jsonl")))
-    others = filter(is_ours, [folder.rounds, folder.report, folder.results])
+    others = filter(is_ours, [folder.rounds, folder.report, folder.markdown, folder.results])
     files = [path.relative_to(folder.root) for path in (*answers, *others)]
     if not files:
         return
@@ -87,7 +87,7 @@ def _answer_records(turns: list[Turn], label: str, model_id: str, chat: Chat) ->
     """The lines of one variant's Spec-Bench file: one for each question."""
     questions: list[list[Turn]] = []
     for turn in turns:
-        if turn["turn"] == 1:
+        if turn["turn"] == 1 or not questions or turn["question"] != questions[-1][0]["question"]:
             questions.append([])
         questions[-1].append(turn)
     return [_answer_record(question, label, model_id, chat) for question in questions]

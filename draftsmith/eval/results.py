@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from draftsmith import migrations
 from draftsmith.errors import UserError
 from draftsmith.files import read_json
+from draftsmith.intervals import as_gain, with_interval
 from draftsmith.layout import RunFolder
-from draftsmith.paths import without_folders
 
 FORMAT_VERSION = 1
 # The names of two baselines at temperature 0.
@@ -29,9 +29,6 @@ WORTHWHILE_SPEEDUP = 1.05
 # With fewer, a bootstrap interval is far too narrow. The bundled prompts are just enough.
 MIN_PROMPTS = 10
 OWN_DECODER = "draftsmith's own decoder"
-OTHER_ENGINES = (
-    "Speed in vLLM, SGLang or llama.cpp is another matter, and is unknown until it is measured with eval.engine."
-)
 
 
 class Record(BaseModel):
@@ -42,7 +39,7 @@ class Record(BaseModel):
 
 class Mergeable(Record):
     run: str | None = None
-    """In merged results, the name of its run."""
+    """In merged results, the name of its run. With `eval.compare`, that of its head."""
 
 
 class Environment(Record):
@@ -69,6 +66,7 @@ class EvalSettings(Record):
     max_new_tokens: int
     min_speedup: float | None
     min_acceptance: float | None
+    min_gain: float | None = None
     engine: str | None = None
     drafters: list[str] = []
 
@@ -102,9 +100,13 @@ class VariantMetrics(Record):
     speedup: float | None
     speedup_interval: Interval | None
     end_to_end_speedup: float | None
+    end_to_end_interval: Interval | None = None
     time_to_first_token: float
+    latency_median: float | None = None
+    """Seconds for a whole answer."""
+    latency_p95: float | None = None
     identical_outputs: int | None
-    """None for sampled output, which is not compared."""
+    """None for sampled output that a seed does not fix."""
     prompts: int
     new_tokens: int
     rounds: int
@@ -113,7 +115,7 @@ class VariantMetrics(Record):
 
 
 class Difference(Record):
-    """Where a greedy answer diverges from that of plain decoding."""
+    """Where an answer diverges from that of plain decoding."""
 
     question: Any
     turn: int
@@ -149,6 +151,8 @@ class VariantEntry(VariantMetrics, Mergeable):
     differences: list[Difference]
     categories: dict[str, VariantMetrics]
     tasks: dict[str, VariantMetrics]
+    turns: dict[str, VariantMetrics] = {}
+    """Of `first` and `later` turns."""
 
     @property
     def mix(self) -> list[str]:
@@ -163,6 +167,18 @@ class VariantEntry(VariantMetrics, Mergeable):
     def is_generate(self) -> bool:
         """Whether it is greedy `model.generate`. In merged results, the run's name comes before that of an entry."""
         return self.name.endswith(GENERATE)
+
+
+class Pair(Record):
+    """The entry `name` against the entry `other`, which has another head, prompt by prompt."""
+
+    name: str
+    other: str
+    speedup: float
+    """End to end."""
+    speedup_interval: Interval | None
+    acceptance_ratio: float
+    acceptance_ratio_interval: Interval | None
 
 
 class ChainEntry(Mergeable):
@@ -197,7 +213,6 @@ class ThroughputEntry(Mergeable):
     plain_tokens_per_second: float
     speedup: float
     identical_outputs: int | None
-    """None for sampled output, which is not compared."""
 
 
 class LoadEntry(ThroughputEntry):
@@ -320,6 +335,11 @@ class Results(Record):
     results: Annotated[list[VariantEntry], Field(min_length=1)]
     """An entry for each mix of drafters, tree size and temperature; or plain decoding, if there is no drafter."""
     baselines: list[VariantEntry]
+    heads: dict[str, str] = {}
+    """With `eval.compare`, the folder of each head by its name. `results` are of the first."""
+    compared: list[VariantEntry] = []
+    """The other heads' entries."""
+    comparison: list[Pair] = []
     chain: list[ChainEntry] = []
     """An entry for each draft length. Empty if there is no head, or if the file does not have it."""
     load: list[LoadEntry] = []
@@ -343,7 +363,22 @@ class Results(Record):
         return self.config.drafter.model
 
     def is_exact(self, entry: VariantEntry) -> bool:
-        return is_exact(entry, self.results, self.load)
+        return is_exact(entry, self.decoders, self.load)
+
+    @property
+    def decoders(self) -> list[VariantEntry]:
+        """All but the baselines."""
+        return self.results + self.compared
+
+    @property
+    def ranking(self) -> list[VariantEntry]:
+        """`best`, and the same decoder with each other head, the fastest first."""
+        names = {self.best.name, *(pair.other for pair in self.comparison if pair.name == self.best.name)}
+        entries = [entry for entry in self.decoders if entry.name in names]
+        return sorted(entries, key=lambda entry: (not self.is_exact(entry), -(entry.end_to_end_speedup or 0)))
+
+    def pair(self, entry: VariantEntry, other: VariantEntry) -> Pair:
+        return next(pair for pair in self.comparison if (pair.name, pair.other) == (entry.name, other.name))
 
     @classmethod
     def read(cls, path: Path | str) -> "Results":
@@ -373,34 +408,50 @@ class Results(Record):
 
     @property
     def verdict(self) -> str:
-        """Whether drafting pays. An engine's advice comes first, as that is what the user will serve with."""
+        """Two sentences on whether drafting pays. An engine's advice comes before them, as that is what will serve."""
         lines = [f"{advice.run}: {advice.text}" if advice.run else advice.text for advice in self.engine_advice]
         if self.config.eval.engine and not lines:
             lines.append(f"Speed in {self.config.eval.engine} is unknown: its measurement did not finish.")
-        best = self.best
-        own = self._wrong_outputs()[:1]
+        best = self.ranking[0]
         if best.is_plain or best.speedup is None:
-            own.append("No drafting was measured. Name a drafter, and allow several new tokens.")
-        else:
-            measured = (
-                f"'{best.name}' decodes {best.speedup:.2f}x as fast as plain decoding "
-                f"in {OWN_DECODER} on {self.environment.hardware}, with {_sameness(best)}."
-            )
-            own = ["Check the differences first." if own else _advice(best), measured, *own]
-            if self.draft_model and any("model" in entry.mix for entry in self.results):
-                own.append(f"'model' is the small model {without_folders(self.draft_model)}.")
-            if best.prompts < MIN_PROMPTS:
-                own.append(f"A verdict needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}.")
-            if not lines:
-                own.append(OTHER_ENGINES)
-        if lines:
-            own.insert(0, f"The rest holds only for {OWN_DECODER}.")
-        return "\n".join([*lines, " ".join(own)])
+            return "\n".join([*lines, "No drafting was measured. Name a drafter, and allow several new tokens."])
+        speedup = with_interval(best.end_to_end_speedup, best.end_to_end_interval, "x")
+        gain = (
+            f"with '{best.name}', {OWN_DECODER} answers {speedup} as fast as without drafts, end to end, "
+            f"on {self.environment.hardware}"
+        )
+        cost = self._latency(best) + _sameness(best)
+        return "\n".join([*lines, f"{self._advice(best)}: {gain}. {cost[0].upper()}{cost[1:]}."])
+
+    def _advice(self, best: VariantEntry) -> str:
+        if self.wrong_outputs:
+            return "Check the differences first"
+        if best.prompts < MIN_PROMPTS:
+            return "Too few prompts to judge"
+        low, high = best.end_to_end_interval or best.speedup_interval or (0.0, math.inf)
+        advice = "Not worth deploying here" if high < WORTHWHILE_SPEEDUP else "No clear gain"
+        advice = "Worth deploying" if low > WORTHWHILE_SPEEDUP else advice
+        if not self.comparison:
+            return advice
+        second = self.ranking[1]
+        lead = self.pair(best, second)
+        how = "clearly" if (lead.speedup_interval or [0])[0] > 1 else "not clearly"
+        return f"{advice}, and {how} ahead of {second.run}, at {as_gain(lead.speedup, lead.speedup_interval)}"
+
+    def _latency(self, best: VariantEntry) -> str:
+        plains = [entry for entry in self.baselines if entry.is_plain and entry.temperature == best.temperature]
+        plain = next(entry for entry in plains if entry.run in (None, best.run))
+        if best.latency_median is None:
+            return ""
+        return (
+            f"The median answer takes {seconds(best.latency_median)} instead of {seconds(plain.latency_median)}, "
+            f"the 95th percentile {seconds(best.latency_p95)} instead of {seconds(plain.latency_p95)}, and "
+        )
 
     @property
     def faults(self) -> list[str]:
         """Why the figures do not hold, if they do not."""
-        return self._wrong_outputs() + migrations.trained_prompt_warnings(self.warnings)
+        return self.wrong_outputs + migrations.trained_prompt_warnings(self.warnings)
 
     @property
     def shortfalls(self) -> list[str]:
@@ -415,16 +466,31 @@ class Results(Record):
         elif not self.engine_advice:
             checks.append((f"The head, unmeasured in {settings.engine},", "speedup", 0.0))
         checks += [(f"The head in {advice.title}", "speedup", advice.speedup) for advice in self.engine_advice]
-        return self._wrong_outputs() + [
+        return self.wrong_outputs + self._missed_gains() + [
             f"{name} has {metric} {value:.2f}, below eval.min_{metric}={least}."
             for name, metric, value in checks
             if (least := getattr(settings, f"min_{metric}")) is not None and value < least
         ]
 
-    def _wrong_outputs(self) -> list[str]:
-        """A sentence for each decoder whose greedy output differs by more than rounding."""
+    def _missed_gains(self) -> list[str]:
+        """It is the low end of the interval that must reach `eval.min_gain`."""
+        least, best = self.config.eval.min_gain, self.best
+        if least is None:
+            return []
+        if best.prompts < MIN_PROMPTS:
+            return [f"eval.min_gain needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}."]
+        pairs = {other.run: self.pair(best, other) for other in self.ranking if other is not best}
+        return [
+            f"{best.run} gains {as_gain(pair.speedup, pair.speedup_interval)} on {other}, not surely eval.min_gain={least}."
+            for other, pair in pairs.items()
+            if (pair.speedup_interval or [0])[0] < 1 + least
+        ]
+
+    @property
+    def wrong_outputs(self) -> list[str]:
+        """A sentence for each decoder whose output differs by more than rounding."""
         # transformers is the reference: if it differs from our plain decoding, every figure rests on a wrong runtime.
-        entries = [entry for entry in self.baselines + self.results if entry.drafter or entry.is_generate]
+        entries = [entry for entry in self.baselines + self.decoders if entry.drafter or entry.is_generate]
         compared = [(entry.name, entry.differences, entry.prompts) for entry in entries]
         compared += [
             (f"{one.name} at concurrency {one.concurrency}", one.differences, one.requests) for one in self.load
@@ -436,30 +502,20 @@ class Results(Record):
         ]
 
 
-def _advice(best: VariantEntry) -> str:
-    if best.prompts < MIN_PROMPTS:
-        return "Too few prompts to judge."
-    low, high = best.speedup_interval or (0.0, math.inf)
-    if low > WORTHWHILE_SPEEDUP:
-        return "Worth deploying with draftsmith itself."
-    return "Not worth deploying here." if high < WORTHWHILE_SPEEDUP else "No clear gain."
-
-
 def number(value: float | None, pattern: str = "{:.2f}") -> str:
     return "-" if value is None else pattern.format(value)
 
 
+def seconds(value: float | None) -> str:
+    return number(value, "{:.2f} s") if (value or 0) >= 0.1 else number(value and value * 1000, "{:.0f} ms")
+
+
 def _sameness(entry: VariantEntry) -> str:
     if entry.lossy:
-        return "lossy sampling, which changes the output"
+        return "lossy sampling changes the output"
     if entry.identical_outputs is None:
-        return "sampled output, which is not compared"
-    if entry.identical_to_generate in (None, entry.identical_outputs):
-        words = f"{entry.identical_outputs} of {entry.prompts} outputs identical"
-    else:
-        words = (
-            f"{entry.identical_to_generate} of {entry.prompts} outputs identical to those of transformers, "
-            f"{entry.identical_outputs} to those of plain decoding"
-        )
-    near_ties = sum(difference.near_tie for difference in entry.differences)
-    return f"{words} and {near_ties} diverging at a near-tie" if near_ties else words
+        return "the sampled outputs cannot be compared"
+    words = f"{entry.identical_outputs} of {entry.prompts} outputs are identical"
+    if entry.identical_to_generate not in (None, entry.identical_outputs):
+        return f"{words}, {entry.identical_to_generate} to those of transformers"
+    return f"{words} under the same seed" if entry.temperature else words

@@ -53,13 +53,15 @@ def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Doc
     return list(Answerer(target, config, (), seed).answer(jobs, lambda: False))
 
 
-def tune(llm: LLM, documents: list[Document], path: Path) -> Tuning:
+def tune(llm: LLM, documents: list[Document], path: Path, alike: Costs | None = None) -> Tuning:
     """Answer the prompts of `documents`, and store the scorer and the fastest tree size at `path`.
 
-    With both a head and a draft model, each is also tuned without the other.
+    With both a head and a draft model, each is also tuned without the other. `alike` has the target's own costs.
     """
     prompts = [document.tokens[: document.last_answer.start] for document in documents]
     costs = llm.measure_costs(COST_REPEATS)
+    if alike and alike.sizes == costs.sizes:
+        costs.verify = alike.verify
     costs.nodes = costs.sizes[-1]
     mixes = [costs]
     if {"head", "model"} <= set(llm.names):

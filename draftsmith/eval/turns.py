@@ -22,7 +22,7 @@ class TimedAnswer(TypedDict):
     tree: NotRequired[dict[str, Any]]
     """One round's `tokens`, `parents`, `sources` and accepted `path`, for the report to draw."""
     difference: NotRequired[dict[str, Any]]
-    """Where a greedy answer diverges from that of plain decoding, if it does."""
+    """Where the answer diverges from that of plain decoding, if it does."""
 
 
 class ChainReplay(TypedDict):

@@ -41,7 +41,8 @@ class Variant(ABC):
         return label_of(self.name, self.temperature)
 
     @property
-    def greedy(self) -> bool:
+    def repeats_plain(self) -> bool:
+        """Whether its answers must be those of plain decoding with the same seed."""
         return self.temperature == 0
 
     @abstractmethod
@@ -61,6 +62,12 @@ class OwnVariant(Variant):
     """Our own decoder, with or without drafters."""
 
     llm: LLM
+    #: With `eval.compare`, the name of its head.
+    head: str | None = None
+
+    @property
+    def repeats_plain(self) -> bool:
+        return self.temperature == 0 or self.llm.tree.rule == "exact"
 
     def answer(self, prompt: list[int], seed: int) -> TimedAnswer:
         passes = list(self.llm.generate_rounds(prompt, self.config.sampling(self.temperature, seed)))
@@ -94,11 +101,12 @@ class OwnVariant(Variant):
         llm = self.llm
         footprint = llm.footprint()
         return super().describe() | {
+            **({"run": self.head} if self.head else {}),
             "drafter": "+".join(llm.names) or PLAIN,
             "nodes": llm.tree_size,
             "tree_kind": _tree_kind(llm) if llm.names else None,
             "paced": llm.costs is not None,
-            "lossy": llm.lossy and not self.greedy,
+            "lossy": llm.lossy and self.temperature > 0,
             "parameters": footprint.parameters,
             "added_memory_bytes": footprint.added_bytes,
         }
@@ -172,50 +180,39 @@ def check_drafters(config: EvalConfig, available: list[str]) -> None:
             raise UserError(f"eval.drafters or eval.baselines needs a {name}. Set drafter.{name}.")
 
 
-def build_variants(
-    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, own_layer: NamedDrafters | None = None
-) -> tuple[list[Variant], list[Variant]]:
-    """The variants under test, and their baselines. With no drafter, it is plain decoding that is tested.
+def drafting_variants(
+    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, head: str | None = None
+) -> list[OwnVariant]:
+    """One for each temperature, mix of drafters and tree size."""
+    available = weights.named.names
+    mixes = [[name for name in available if name in mix] for mix in config.mixes or weights.named.mixes]
+    sizes = config.nodes or [tree.nodes]
+    llms = [LLM(weights, replace(tree, nodes=nodes), names) for names in filter(None, mixes) for nodes in sizes]
+    by_name = {f"{head}: {_llm_name(llm)}" if head else _llm_name(llm): llm for llm in llms}
+    # Each variant has caches of its own, so none profits from another's prefill.
+    return [
+        OwnVariant(name, temperature, config, llm.twin(), head)
+        for temperature in dict.fromkeys(config.temperatures)
+        for name, llm in by_name.items()
+    ]
 
-    `own_layer` has the target's own drafting layer as its head, to be compared with the head in `weights`.
-    """
-    check_drafters(config, weights.named.names)  # A small model may have failed to load.
-    llms = _llms(weights, tree, config)
-    rivals = _llms(DrafterWeights(weights.target, own_layer), tree, config) if own_layer else {}
-    from_transformers = _transformers_baselines(config, weights)
-    tested: list[Variant] = []
-    baselines: list[Variant] = []
-    for temperature in dict.fromkeys(config.temperatures):
-        # Each variant has caches of its own, so none profits from another's prefill.
-        tested += [OwnVariant(name, temperature, config, one.twin()) for name, one in llms.items()]
-        (baselines if llms else tested).append(plain_decoding(weights, config, temperature))
-        for name, rival in rivals.items():
-            if "head" in rival.names:
-                title = name.replace("head", OWN_LAYER_TITLE, 1)
-                baselines.append(OwnVariant(title, temperature, config, rival.twin()))
-        for name, options in from_transformers.items():
-            baselines.append(TransformersVariant(name, temperature, config, weights.target, options))
-    return tested, baselines
+
+def baseline_variants(
+    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, own_layer: NamedDrafters | None
+) -> list[Variant]:
+    """`own_layer` has the target's own drafting layer as its head."""
+    temperatures = dict.fromkeys(config.temperatures)
+    baselines: list[Variant] = [plain_decoding(weights, config, temperature) for temperature in temperatures]
+    for rival in drafting_variants(DrafterWeights(weights.target, own_layer), tree, config) if own_layer else ():
+        if "head" in rival.llm.names:
+            baselines.append(replace(rival, name=rival.name.replace("head", OWN_LAYER_TITLE, 1)))
+    for name, options in _transformers_baselines(config, weights).items():
+        baselines += [TransformersVariant(name, one, config, weights.target, options) for one in temperatures]
+    return baselines
 
 
 def plain_decoding(weights: DrafterWeights, config: EvalConfig, temperature: float) -> OwnVariant:
     return OwnVariant(PLAIN, temperature, config, LLM(weights, TreeConfig(nodes=1), names=[]))
-
-
-def _llms(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> dict[str, LLM]:
-    """An LLM for each mix of drafters and tree size, by name."""
-    available = weights.named.names
-    if not available:
-        return {}
-    llms = {}
-    for mix in config.mixes or weights.named.mixes:
-        names = [name for name in available if name in mix]
-        if not names:
-            continue
-        for nodes in config.nodes or [tree.nodes]:
-            llm = LLM(weights, replace(tree, nodes=nodes), names)
-            llms[_llm_name(llm)] = llm
-    return llms
 
 
 def _tree_kind(llm: LLM) -> str:

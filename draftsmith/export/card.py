@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from draftsmith.eval.report.wording import shared
+from draftsmith.eval.report.wording import as_markdown, one_line, shared
 from draftsmith.eval.results import UNCHECKED_PROMPTS, Results
 from draftsmith.files import read_json
 from draftsmith.heads.adapters.base import Adapter
@@ -18,9 +18,6 @@ from draftsmith.integrations.base import Integration
 from draftsmith.integrations.target import ExportTarget
 from draftsmith.paths import without_folders
 from draftsmith.target.spec import UNNAMED
-
-# The characters that can start markup in the middle of a line. An underscore inside a word cannot.
-MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def model_card(
@@ -35,7 +32,7 @@ def model_card(
     on_hub = not Path(target.name).is_absolute() and target.name != UNNAMED
     tags = ["speculative-decoding", adapter.method, "draftsmith"]
     header = ModelCardData(base_model=target.name if on_hub else None, tags=tags)
-    model = _as_text(target.in_words(without_folders))
+    model = as_markdown(target.in_words(without_folders))
     training = read_json(source / "config.json").get("training") or {}
     data = {name: _counts(training[name]) for name in ("data", "proxy_data") if name in training}
     recipe = {"head": adapter.head.options, "train": training.get("recipe"), "steps": training.get("step")}
@@ -66,7 +63,7 @@ def _borrowed_weights(head: Head) -> list[str]:
     model = head.options.get("embedding_from")
     if not model:
         return []
-    return [f"It was moved here from {_as_text(model)}, and holds that model's embedding, under that model's licence."]
+    return [f"It was moved here from {as_markdown(model)}, and holds that model's embedding, under that model's licence."]
 
 
 def measured_in(engine: str, evaluations: list[Results]) -> Results | None:
@@ -103,7 +100,7 @@ def _engine_speed(evaluations: list[Results], engine: str) -> list[str]:
         command = f"draftsmith eval target.name=TARGET drafter.head=HEAD eval.engine={engine} 'eval.engine_command=...'"
         return [unknown_speed(engine), _code_block(command)] if engine in SERVERS else [unknown_speed(engine)]
     (advice,) = results.engine_advice
-    paragraphs = [_as_text(advice.summary), _as_text(where_measured(results))]
+    paragraphs = [as_markdown(advice.summary), as_markdown(where_measured(results))]
     if advice.use_head:
         paragraphs.append("For that speed, use these draft flags, with this export's path, in place of those below:")
         paragraphs.append(_code_block(one_line(shlex.join(advice.draft_flags))))
@@ -115,19 +112,19 @@ def _figures(evaluations: list[Results], draft_tokens: int) -> list[str]:
         return ["This head has not been evaluated with this model. `draftsmith eval` measures it."]
     results = evaluations[0]
     if results.faults:
-        return ["The figures of its newest evaluation do not hold, and are left out.", _as_text(results.faults[0])]
+        return ["The figures of its newest evaluation do not hold, and are left out.", as_markdown(results.faults[0])]
 
     table = ["| Drafter | Acceptance length | Speed-up over plain decoding | Prompts |", "|---|---|---|---|"]
     for entry in results.results:
         speedup = f"{entry.speedup:.2f}x" if entry.speedup else "not measured"
-        table.append(f"| {_as_text(entry.name)} | {entry.acceptance_length:.2f} | {speedup} | {entry.prompts} |")
+        table.append(f"| {as_markdown(entry.name)} | {entry.acceptance_length:.2f} | {speedup} | {entry.prompts} |")
 
-    where = _as_text(f"on {results.environment.hardware}, in {results.environment.dtype}")
+    where = as_markdown(f"on {results.environment.hardware}, in {results.environment.dtype}")
     drafts = "chains" if results.config.tree.kind == "chain" else "trees"
     how = f"Measured by draftsmith with {drafts} of drafts, {where}. Engines draft chains, with the head alone."
     figures = ["\n".join(table), how]
     if results.draft_model:
-        figures.append(f"The drafter `model` is {_as_text(without_folders(results.draft_model))}.")
+        figures.append(f"The drafter `model` is {as_markdown(without_folders(results.draft_model))}.")
     if UNCHECKED_PROMPTS in results.warnings:
         figures.append(UNCHECKED_PROMPTS)
     for chain in results.chain:
@@ -137,15 +134,6 @@ def _figures(evaluations: list[Results], draft_tokens: int) -> list[str]:
                 f"served: {chain.acceptance_length:.2f}."
             )
     return figures
-
-
-def one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _as_text(text: str) -> str:
-    """A name that Markdown shows as it is, on one line."""
-    return MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def _code_block(code: str, language: str = "") -> str:

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
+from draftsmith.conf.schema import without
+from draftsmith.eval.config import ENGINE_SETTINGS
+from draftsmith.eval.report.render import rendered, report_of
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
 from draftsmith.eval import tuner
@@ -16,7 +19,7 @@ from draftsmith.files import exclusive
 from draftsmith.heads.folder import load_head
 from draftsmith.heads.own_layer import OWN_LAYER_TITLE, shipped_layer
 from draftsmith.ownership import refuse_foreign
-from draftsmith.run import engines
+from draftsmith.run import comparing, engines
 from draftsmith.run.drafters import fastest_llm, named_drafters, open_drafters, small_model
 from draftsmith.run.workspace import Workspace
 from draftsmith.spec.accept import check_rule
@@ -25,7 +28,7 @@ from draftsmith.spec.drafters.weights import DrafterWeights
 from draftsmith.target.config import THINKING_FACTOR
 from draftsmith.target.reasoning import Reasoning
 from draftsmith.terminal import log
-from draftsmith.train.tracking import start_wandb
+from draftsmith.train.tracking import log_report, start_wandb
 
 
 def open_llm(workspace: Workspace) -> LLM:
@@ -55,7 +58,7 @@ def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: It
     folder = workspace.folder
     questions = read_questions(config.eval, workspace.source.chat, workspace.source.spec, prompts)
     check_drafters(config.eval, drafter_names)
-    refuse_foreign(folder, folder.results, folder.rounds, folder.report)
+    refuse_foreign(folder, folder.results, folder.rounds, folder.report, folder.markdown)
     if config.eval.engine and any(config.eval.temperatures):
         log.warning(GREEDY_ENGINES)
     return questions
@@ -69,6 +72,8 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
             "run evaluates the head that it trains. Use eval for another, or train.init_from to go on from one."
         )
     source = workspace.source
+    for folder in comparing.listed_heads(config.eval.compared):
+        load_head(folder, source.spec, config.target.trust_remote_code)
     others = NamedDrafters.open(config.drafter, source.settings, source.spec, source.chat)
     if others.model is None and any("model" in mix for mix in config.eval.mixes):
         others.offer(small_model(workspace))
@@ -84,10 +89,12 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
 
 
 def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Results:
+    workspace = comparing.with_first_head(workspace)
     config = workspace.settings.config
     if not workspace.settings.is_set("eval.max_new_tokens") and Reasoning(workspace.source.chat).is_on:
         config = replace(config, eval=replace(config.eval, max_new_tokens=THINKING_FACTOR * config.eval.max_new_tokens))
     drafters = open_drafters(workspace)
+    heads = comparing.open_heads(workspace, drafters)
     questions = check_evaluation(workspace, drafters.names, prompts)
     plan = engines.plan_measurement(config, drafters.head)
     head = drafters.head_folder
@@ -97,8 +104,11 @@ def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Resu
     evaluation.own_layer = _own_layer_to_compare(workspace, drafters)
     with exclusive(workspace.folder.root):
         exports = engines.export_for(workspace, plan, drafters.head, head) if plan and drafters.head and head else None
+        evaluation.heads = comparing.tuned_alike(workspace, heads)
         # Our own results are written first, so that they outlast an engine that fails.
-        results = run_evaluation(DrafterWeights(workspace.target, drafters), evaluation)
+        results = run_evaluation(
+            next(iter(evaluation.heads.values())) if heads else DrafterWeights(workspace.target, drafters), evaluation
+        )
         if plan and exports:
             if drafters.model:
                 engines.add_draft_model(workspace, plan, exports, drafters.model)
@@ -127,8 +137,11 @@ def _own_layer_to_compare(workspace: Workspace, drafters: NamedDrafters) -> Name
 
 
 def _send_to_wandb(workspace: Workspace, results: Results) -> None:
-    tracker = start_wandb(workspace.settings.config.track, workspace.folder.root, {})
-    records: dict[str, Record] = {entry.name: entry for entry in results.results}
+    config = results.config.model_dump(include={"eval", "tree", "drafter", "seed"})
+    config["eval"] = without(config["eval"], *ENGINE_SETTINGS)
+    used = config | {"environment": results.environment.model_dump()}
+    tracker = start_wandb(workspace.settings.config.track, workspace.folder.root, used)
+    records: dict[str, Record] = {entry.name: entry for entry in results.decoders}
     records |= {f"chain/{entry.drafted} drafted": entry for entry in results.chain}
     for advice in results.engine_advice:
         records[advice.engine] = advice
@@ -138,4 +151,7 @@ def _send_to_wandb(workspace: Workspace, results: Results) -> None:
         content = record.model_dump(exclude_unset=True)
         figures = {key: value for key, value in content.items() if isinstance(value, int | float)}
         tracker.run.summary.update({f"eval/{name}/{key}": value for key, value in figures.items()})
+    # The sample answers stay here, as they are the user's text.
+    report = report_of({"": results})._replace(examples=None)
+    log_report(tracker, "eval", {table.title: table.rows for table in report.tables}, rendered(report))
     tracker.finish()

@@ -38,6 +38,7 @@ def open_drafters(workspace: Workspace) -> NamedDrafters:
         wanted = any("model" in mix for mix in config.mixes)
     else:
         wanted = bool(drafters.head) and (bool(config.engine) or drafters.head_folder == workspace.own_head())
+        wanted = wanted and not config.compared
     if wanted and drafters.model is None:
         drafters.offer(small_model(workspace))
     return drafters
@@ -98,7 +99,7 @@ def _comparison(workspace: Workspace, drafters: NamedDrafters) -> Results | None
 
 def serving_commands(workspace: Workspace, results: Results) -> list[str]:
     """How to decode as the fastest entry of `results` did. They name its drafters, and so outlast `results`."""
-    best = results.best
+    best = results.ranking[0]
     if best.is_plain or not results.is_exact(best) or (best.speedup or 0) <= 1:
         return []
     settings = _settings_of_best(workspace, results)
@@ -112,8 +113,10 @@ def serving_commands(workspace: Workspace, results: Results) -> list[str]:
 
 
 def _settings_of_best(workspace: Workspace, results: Results) -> Values:
-    best = results.best
+    best = results.ranking[0]
     given = with_absolute_paths(within(workspace.settings.overrides, "target", "tree", "drafter.head"))
+    if best.run:
+        given["drafter.head"] = results.heads[best.run]
     # A run's own head brings the target that it was trained for.
     saved = {} if "drafter.head" in given else within(read_settings(workspace.folder), "target")
     inherited = without(saved, *MACHINE_KEYS).items()

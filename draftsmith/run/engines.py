@@ -11,7 +11,7 @@ from draftsmith.eval.engines.advice import with_measurement
 from draftsmith.eval.engines.measure import measure
 from draftsmith.eval.engines.plan import EnginePlan, HeadExports
 from draftsmith.eval.engines.server import ServerError
-from draftsmith.eval.report.render import write_report
+from draftsmith.eval.report.render import report_of, write_report
 from draftsmith.eval.results import HEAD_PLACEHOLDER, Results
 from draftsmith.export import exporter
 from draftsmith.export.portability import portable_adapter
@@ -131,7 +131,7 @@ def measure_in_engine(workspace: Workspace, plan: EnginePlan, exports: HeadExpor
         ) from error
     results = with_measurement(results, plan, exports, measurement)
     write_json(workspace.folder.results, results.content)
-    write_report({"": results}, workspace.folder.report)
+    write_report(report_of({"": results}), workspace.folder)
     return results
 
 

@@ -29,7 +29,7 @@ NOT_IN_CONFIG_YAML = ("prompt", "serve", *(f"eval.{name}" for name in ENGINE_SET
 #: Choices for one call, and permissions, which must be given each time: a folder may have come from anybody.
 NEVER_SAVED = (
     *NOT_IN_CONFIG_YAML,
-    *("output_dir", "dry_run", "data.preview", "drafter.head", "export.path"),
+    *("output_dir", "dry_run", "data.preview", "drafter.head", "eval.compare", "eval.min_gain", "export.path"),
     *("export.push_to", "track.wandb", "target.trust_remote_code", "data.server.api_key_env"),
 )
 #: Settings that name something on disk or on the hub, and settings that name a folder which may not exist yet.

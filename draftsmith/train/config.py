@@ -146,6 +146,12 @@ class TrackConfig:
     """Log to Weights & Biases."""
     project: str = "draftsmith"
     """The wandb project."""
+    name: str | None = None
+    """The wandb run's name. Unset, that of its folder."""
+    group: str | None = None
+    """Its group. In a sweep, by default the name of the sweep's folder."""
+    tags: list[str] = field(default_factory=list)
+    """Its tags."""
     tensorboard: bool = False
     """Log for TensorBoard. Needs `draftsmith[tensorboard]`."""
 

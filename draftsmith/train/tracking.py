@@ -29,7 +29,9 @@ def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any])
         id=run.wandb_id.read_text(),
         resume="allow",
         dir=str(run.root),
-        name=run.root.resolve().name,
+        name=config.name or run.root.resolve().name,
+        group=config.group,
+        tags=config.tags or None,
         settings={"x_disable_meta": True},  # wandb would upload the command line, with any secret in it
     )
     with explained("wandb did not start", "Run `wandb login`, or set WANDB_MODE=offline."):
@@ -38,6 +40,15 @@ def start_wandb(config: TrackConfig, output_dir: Path, settings: dict[str, Any])
     # Steps after the last checkpoint are logged again on resuming, which wandb's own counter would drop.
     tracker.run.define_metric("*", step_metric="step")
     return tracker
+
+
+def log_report(tracker: WandBTracker, prefix: str, tables: dict[str, list[dict[str, Any]]], page: str) -> None:
+    import wandb  # late, as it is slow to import
+
+    for title, rows in tables.items():
+        cells = [[str(cell) for cell in row.values()] for row in rows]
+        tracker.log_table(f"{prefix}/{title}", [title.strip() for title in rows[0]], cells)
+    tracker.log({f"{prefix}/report": wandb.Html(page, inject=False, data_is_not_path=True)})
 
 
 class Tracker:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ class Trainer:
             with ExitStack() as stack:
                 listeners: list[StepCallback] = []
                 if self.accelerator.is_main_process:
-                    tracker = Tracker(track, self.folder.root, self.settings, self.progress.step)
+                    tracker = Tracker(track, self.folder.root, self._used_settings(), self.progress.step)
                     listeners = [stack.enter_context(closing(tracker)).log, *filter(None, [on_step])]
                 self.data.prepare(self.plan, self.progress)
                 if self.data.device.type == "cuda" and self.plan.compiles:
@@ -116,6 +116,12 @@ class Trainer:
                 while self.progress.share < 1:
                     self.data.prepare(self.plan, self.progress)
                     self._loop(listeners)
+
+    def _used_settings(self) -> dict[str, Any]:
+        """For a tracker: with the values that `auto` and unset settings took."""
+        store = self.data.store
+        resolved = {"head": self.plan.head_options, "train": asdict(self.plan.config)}
+        return self.settings | resolved | {"target": store.spec.name, "data": store.key["data"] | store.counts()}
 
     def _batches(self) -> Iterator[Shares]:
         return self.data.batches(self.plan, self.progress, self.accelerator.num_processes)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, cast
@@ -38,6 +39,11 @@ HEADROOM = 1.1  # how far an axis reaches beyond its data
 def charts_of(results: Results) -> dict[str, str]:
     """Each as an SVG image in a data URL, by its title."""
     charts = {}
+    if results.comparison:
+        fastest, *others = results.ranking
+        pairs = {str(entry.run): results.pair(entry, fastest) for entry in others}
+        figures = {name: (pair.speedup, pair.speedup_interval) for name, pair in pairs.items()}
+        charts["The heads"] = ranking_chart("speed against the fastest", {str(fastest.run): (1.0, None)} | figures)
     for advice in results.engine_advice:
         entries = [entry for entry in results.engine if entry.run == advice.run]
         where = f"{advice.title}, {advice.run}" if advice.run else advice.title
@@ -47,12 +53,23 @@ def charts_of(results: Results) -> dict[str, str]:
         latencies = attrgetter("latency.time_per_token", "plain_latency.time_per_token")
         charts["Throughput against load"] = by_load(results.load, "tokens a second", throughputs)
         charts["Latency against load"] = by_load(results.load, "median seconds a token", latencies)
-    charts["Speed-up by task"] = speedup_by_task(results.results)
-    charts["Acceptance by depth"] = acceptance_by_depth(results.results)
-    charts["Speed against tree size"] = speed_by_tree_size(results.results, results.baselines)
+    charts["Speed-up by task"] = speedup_by_task(results.decoders)
+    charts["Acceptance by depth"] = acceptance_by_depth(results.decoders)
+    charts["Speed against tree size"] = speed_by_tree_size(results.decoders, results.baselines)
     if results.training:
         charts["Training"] = training_curve(results.training)
     return charts
+
+
+@matplotlib.rc_context(STYLE)
+def ranking_chart(title: str, figures: dict[str, tuple[float, list[float] | None]]) -> str:
+    """A dot for each name, from the top, with a line for its interval."""
+    axes = _new_axes(xlabel=f"{title}, with 95% interval")
+    for row, (value, bounds) in enumerate(figures.values()):
+        axes.plot(bounds or [value] * 2, [row, row], "-", [value], [row], "o", color="C0")
+    axes.set_yticks(range(len(figures)), [textwrap.fill(name, MAX_TASK_CHARACTERS + 8) for name in figures])
+    axes.set_ylim(len(figures) - 0.5, -0.5)
+    return _render(axes, 1 + 0.4 * len(figures))
 
 
 def speedup_by_task(entries: list[VariantEntry]) -> str:

@@ -1,8 +1,8 @@
-"""One or several evaluations, as a self-contained page and as a summary in the terminal."""
+"""One or several evaluations, or a sweep, as a self-contained page, in Markdown and in the terminal."""
 
 import sys
 import textwrap
-from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from rich.console import Console
@@ -10,16 +10,30 @@ from rich.table import Column, Table
 
 from draftsmith.eval.report import wording
 from draftsmith.eval.report.charts import charts_of
-from draftsmith.eval.report.tables import PAGE_ONLY_COLUMNS, tables_of
-from draftsmith.eval.results import Results
+from draftsmith.eval.report.tables import PAGE_ONLY_COLUMNS, ReportTable, tables_of
+from draftsmith.eval.results import Examples, Results
 from draftsmith.files import write_text
+from draftsmith.layout import RunFolder
 from draftsmith.terminal import printable
 
 COMPARED_SETTINGS = ("target", "hardware", "dtype", "runtime")
-JOINED_LISTS = ("results", "baselines", "chain", "load", "engine", "engine_advice", "warnings")
+JOINED_LISTS = ("results", "baselines", "compared", "comparison", "chain", "load", "engine", "engine_advice", "warnings")
 MAX_NOTES = 10  # the page has them all
 PIPED_WIDTH = 120
 TITLE_WIDTH = 11
+
+
+class Report(NamedTuple):
+    """What is shown. The terminal has only the tables, the verdict and the notes."""
+
+    title: str
+    verdict: str
+    notes: list[str]
+    tables: list[ReportTable]
+    #: Images by their titles.
+    charts: dict[str, str]
+    setup: list[str]
+    examples: Examples | None = None
 
 
 def merge(runs: dict[str, Results]) -> Results:
@@ -29,8 +43,8 @@ def merge(runs: dict[str, Results]) -> Results:
     best_run = max(runs.values(), key=lambda run: (run.is_exact(run.best), not run.best.lossy, run.best.speedup or 0))
     merged = best_run.model_copy(update={key: [] for key in JOINED_LISTS})
     for name, run in runs.items():
-        for key in ("results", "baselines", "load"):
-            for entry in getattr(run, key):
+        for key, entries in {"results": run.decoders, "baselines": run.baselines, "load": run.load}.items():
+            for entry in entries:  # type: ignore[attr-defined]
                 getattr(merged, key).append(entry.model_copy(update={"run": name, "name": f"{name}: {entry.name}"}))
         for key in ("chain", "engine", "engine_advice"):
             getattr(merged, key).extend(entry.model_copy(update={"run": name}) for entry in getattr(run, key))
@@ -45,23 +59,37 @@ def merge(runs: dict[str, Results]) -> Results:
     return merged
 
 
-def write_report(runs: dict[str, Results], path: Path) -> None:
+def report_of(runs: dict[str, Results], for_page: bool = True) -> Report:
     """`runs` are by name. The name of a single run is not shown."""
     results = merge(runs)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("draftsmith.eval", "report"), autoescape=True, undefined=jinja2.StrictUndefined
+    return Report(
+        f"Speculative decoding of {wording.without_model_folders(results.environment.target)}",
+        results.verdict,
+        wording.notes(results),
+        tables_of(results, for_page),
+        charts_of(results) if for_page else {},
+        [f"{name}: " * (len(runs) > 1) + wording.setup(run) for name, run in runs.items()],
+        results.examples,
     )
-    page = templates.get_template("report.html.jinja").render(
-        results=results, runs=runs, wording=wording, tables=tables_of(results, for_page=True), charts=charts_of(results)
-    )
-    write_text(path, page)
 
 
-def print_summary(results: Results) -> None:
-    """Print the tables, the verdict and the notes to standard output."""
+def rendered(report: Report, template: str = "report.html") -> str:
+    loader = jinja2.PackageLoader("draftsmith.eval", "report")
+    templates = jinja2.Environment(loader=loader, autoescape=template.endswith("html"), undefined=jinja2.StrictUndefined)
+    templates.filters["text"] = wording.as_markdown
+    return templates.get_template(f"{template}.jinja").render(report=report, shared=wording.shared)
+
+
+def write_report(report: Report, folder: RunFolder) -> None:
+    for path in (folder.report, folder.markdown):
+        write_text(path, rendered(report, path.name))
+
+
+def print_report(report: Report) -> None:
+    """To standard output."""
     width = None if sys.stdout.isatty() else PIPED_WIDTH
     output = Console(markup=False, highlight=False, emoji=False, width=width)
-    for table in tables_of(results, for_page=False):
+    for table in filter(lambda table: table.caption, report.tables):
         first, *others = titles = [title for title in table.rows[0] if title not in PAGE_ONLY_COLUMNS]
         columns = [Column(textwrap.fill(title, TITLE_WIDTH), justify="right", no_wrap=True) for title in others]
         shown = Table(first, *columns, box=None, pad_edge=False, header_style="bold")
@@ -70,5 +98,5 @@ def print_summary(results: Results) -> None:
         output.print(printable(table.caption), soft_wrap=True)
         output.print(shown)
         output.print()
-    for line in [results.verdict, *wording.notes(results)[:MAX_NOTES]]:
+    for line in [report.verdict, "", *report.notes[:MAX_NOTES]]:
         output.print(printable(line), soft_wrap=True)

@@ -1,5 +1,6 @@
 """The tables of an evaluation. The page has room for more columns than the terminal."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from draftsmith.eval.report.wording import chains_by_run, shared, speed_caption
@@ -11,18 +12,30 @@ from draftsmith.eval.results import (
     Results,
     VariantEntry,
     number,
+    seconds,
 )
 from draftsmith.integrations.base import HEAD, QUANTISED_HEAD
-from draftsmith.intervals import with_interval
+from draftsmith.intervals import as_gain, with_interval
 
 #: Cells by the title of their column.
 Row = dict[str, object]
 
-PAGE_ONLY_COLUMNS = ("end to end", "first token", "95th percentile")
+PAGE_ONLY_COLUMNS = ("vs generate", "first token", "95th percentile")
+#: Spec-Bench's tasks, in its order and under its titles.
+SPEC_BENCH_TASKS = {
+    "mt_bench": "multi-turn",
+    "translation": "translation",
+    "summarization": "summarization",
+    "qa": "question answering",
+    "math_reasoning": "math reasoning",
+    "rag": "RAG",
+}
+MOST_TASKS = 10
+HEADS_CAPTION = "The heads, fastest first, each against the next on the same prompts. A range around 0 decides nothing."
 SPEED_NOTE = (
     "Acceptance is new tokens for each pass of the target; plain decoding scores 1. Nodes are the most that "
     "a pass verifies, the root included. An auto tree aims at speed, not acceptance. "
-    "Ranges are 95% bootstrap intervals over prompts. Only the end-to-end figure includes the prefill."
+    "Ranges are 95% bootstrap intervals over prompts. Only the end-to-end figure and the latency include the prefill."
 )
 ENGINE_NOTE = "An engine rounds differently in a batch of another shape, so an output can diverge at a near-tie."
 LOAD_CAPTION = "all requests together, with their prefill. Plain decoding is in brackets."
@@ -44,21 +57,63 @@ def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
     def acceptance(entry: Any) -> str:
         return with_interval(entry.acceptance_length, entry.acceptance_length_interval if for_page else None)
 
-    speeds = [_speed_row(entry, acceptance(entry)) for entry in results.results + results.baselines]
+    speeds = [_speed_row(entry, acceptance(entry)) for entry in results.decoders + results.baselines]
     chains: list[Row] = [
         {"drafted tokens": title} | {str(entry.drafted): acceptance(entry) for entry in entries}
         for title, entries in chains_by_run(results).items()
     ]
     tables = [
         *(_engine_table(results, advice) for advice in results.engine_advice),
+        ReportTable("The heads compared", HEADS_CAPTION, _head_rows(results)),
         ReportTable(f"Speed in {OWN_DECODER}", speed_caption(results), speeds, SPEED_NOTE),
+        ReportTable("By task", "End-to-end speed-up by task, as in Spec-Bench.", _task_rows(results)),
+        ReportTable("By turn", "Acceptance length by a chat's turn.", _turn_rows(results)),
         ReportTable(
             "Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", list(map(_load_row, results.load))
         ),
         ReportTable("What an engine would accept", CHAIN_CAPTION, chains),
-        ReportTable(f"Cost of drafting in {OWN_DECODER}", "", list(map(_cost_row, results.results))),
+        ReportTable(f"Cost of drafting in {OWN_DECODER}", "", list(map(_cost_row, results.decoders))),
     ]
-    return [table for table in tables if table.rows and (for_page or table.caption)]
+    return [table for table in tables if table.rows]
+
+
+def _head_rows(results: Results) -> list[Row]:
+    ranking = results.ranking if results.comparison else []
+    pairs = [results.pair(*neighbours) for neighbours in itertools.pairwise(ranking)]
+    return [
+        {
+            "head": entry.run,
+            "end to end (95%)": with_interval(entry.end_to_end_speedup, entry.end_to_end_interval, "x"),
+            "speed over the next": as_gain(pair.speedup, pair.speedup_interval) if pair else "-",
+            "acceptance": number(entry.acceptance_length),
+            "acceptance over the next": as_gain(pair.acceptance_ratio, pair.acceptance_ratio_interval) if pair else "-",
+        }
+        for entry, pair in itertools.zip_longest(ranking, pairs)
+    ]
+
+
+def _task_rows(results: Results) -> list[Row]:
+    entries = [entry for entry in results.decoders + results.baselines if not (entry.is_plain or entry.is_generate)]
+    found = {task: task for entry in entries for task in entry.tasks}
+    tasks = {task: title for task, title in SPEC_BENCH_TASKS.items() if task in found}
+    tasks |= {task: task for task in list(found)[:MOST_TASKS] if task not in tasks}
+    rows: list[Row] = []
+    for entry in entries if len(tasks) > 1 else ():
+        speedups = {title: getattr(entry.tasks.get(task), "end_to_end_speedup", None) for task, title in tasks.items()}
+        # A space keeps a task of the user's apart from a column of ours.
+        cells = {f" {title}": number(speedup, "{:.2f}x") for title, speedup in speedups.items()}
+        overall = {"mean accepted": number(entry.acceptance_length), "overall": number(entry.end_to_end_speedup, "{:.2f}x")}
+        rows.append({"decoder": entry.name, **cells, **overall})
+    return rows
+
+
+def _turn_rows(results: Results) -> list[Row]:
+    return [
+        {"decoder": entry.name}
+        | {turn: with_interval(one.acceptance_length, one.acceptance_length_interval) for turn, one in entry.turns.items()}
+        for entry in results.decoders
+        if len(entry.turns) > 1 and not entry.is_plain
+    ]
 
 
 def _speed_row(entry: VariantEntry, acceptance: str) -> Row:
@@ -70,7 +125,9 @@ def _speed_row(entry: VariantEntry, acceptance: str) -> Row:
         "vs plain (95%)": with_interval(entry.speedup, entry.speedup_interval, "x"),
         "vs generate": number(entry.speedup_over_generate, "{:.2f}x"),
         "end to end": number(entry.end_to_end_speedup, "{:.2f}x"),
-        "first token": f"{entry.time_to_first_token * 1000:.0f} ms",
+        "first token": seconds(entry.time_to_first_token),
+        "median latency": seconds(entry.latency_median),
+        "p95 latency": seconds(entry.latency_p95),
         "same": "lossy" if entry.lossy else _sameness(entry.identical_outputs, entry.prompts),
     }
 
@@ -97,8 +154,8 @@ def _engine_table(results: Results, advice: EngineAdvice) -> ReportTable:
 
 def _load_row(entry: LoadEntry) -> Row:
     def milliseconds(name: str) -> str:
-        seconds = [getattr(side, name) for side in (entry.latency, entry.plain_latency)]
-        drafting, plain = (number(one and one * 1000, "{:.1f}" if (one or 0) < 0.1 else "{:.0f}") for one in seconds)
+        waits = [getattr(side, name) for side in (entry.latency, entry.plain_latency)]
+        drafting, plain = (number(one and one * 1000, "{:.1f}" if (one or 0) < 0.1 else "{:.0f}") for one in waits)
         return f"{drafting} ({plain})"
 
     return {

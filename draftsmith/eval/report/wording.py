@@ -5,13 +5,24 @@ from pathlib import PurePath
 
 from draftsmith.eval.metrics import grouped
 from draftsmith.eval.questions import BUNDLED
-from draftsmith.eval.results import OWN_DECODER, ChainEntry, Results, number
+from draftsmith.eval.results import MIN_PROMPTS, OWN_DECODER, ChainEntry, Results, number
 from draftsmith.paths import without_folders
 from draftsmith.target.spec import JOINER
 
 TREE_KINDS = {"dynamic": "dynamic trees", "fixed": "fixed trees", "chain": "chains"}
 # An absolute path: all of a quoted word, or else up to a space.
 LOCAL_PATH = re.compile(r"""(?<=')~?/[^']+|(?<=")~?/[^"]+|(?:^|(?<=[\s=(]))~?/[^\s;]+""")
+# The characters that can start markup in the middle of a line. An underscore inside a word cannot.
+MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def as_markdown(text: object) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    return MARKUP.sub(r"\\\g<0>", one_line(str(text)))
 
 
 def shared(text: str) -> str:
@@ -40,7 +51,7 @@ def speed_caption(results: Results) -> str:
 
 def chains_by_run(results: Results) -> dict[str, list[ChainEntry]]:
     """The chain entries of each run, under the title of its row."""
-    return grouped(results.chain, lambda entry: f"{entry.run}: head" if entry.run else "head")
+    return grouped(results.chain, lambda entry: f"{name}: head" if (name := entry.run or results.best.run) else "head")
 
 
 def setup(results: Results) -> str:
@@ -60,8 +71,14 @@ def setup(results: Results) -> str:
 
 def notes(results: Results) -> list[str]:
     """What a reader should know beside the verdict, the most important first."""
-    best = results.best
-    found = list(results.warnings)
+    best = results.ranking[0]
+    found = results.wrong_outputs + results.warnings
+    if best.prompts < MIN_PROMPTS:
+        found.append(f"A verdict needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}.")
+    if results.draft_model and any("model" in entry.mix for entry in results.results):
+        found.append(f"'model' is the small model {without_folders(results.draft_model)}.")
+    if not results.config.eval.engine:
+        found.append("Speed in vLLM, SGLang or llama.cpp is another matter, and unknown until eval.engine measures it.")
     if not best.is_plain and best.break_even_acceptance:
         least = best.break_even_acceptance
         found.append(f"In {OWN_DECODER}, {best.name} stops paying below an acceptance length of {least:.2f}.")
@@ -74,7 +91,7 @@ def notes(results: Results) -> list[str]:
         longest = entries[-1]
         if longest.depth < longest.drafted:
             found.append(f"The {title} has a depth of {longest.depth}, so longer chains repeat that figure.")
-    for entry in results.results + results.baselines:
+    for entry in results.decoders + results.baselines:
         for difference in entry.differences:
             cause = "a near-tie" if difference.near_tie else "too wide for rounding: please report it"
             found.append(

@@ -1,0 +1,94 @@
+"""`eval.compare`: find the heads, and tune each one's tree in the same way."""
+
+import glob
+from dataclasses import replace
+from pathlib import Path
+
+from draftsmith.conf.loader import load_settings
+from draftsmith.conf.values import from_python
+from draftsmith.data.store import Store
+from draftsmith.engine.llm import LLM
+from draftsmith.errors import UserError
+from draftsmith.eval import tuner
+from draftsmith.eval.questions import training_stores
+from draftsmith.files import digest
+from draftsmith.heads.folder import find_head, load_head, weights_digest
+from draftsmith.layout import RunFolder
+from draftsmith.run.workspace import Workspace
+from draftsmith.spec.drafters.named import NamedDrafters
+from draftsmith.spec.drafters.weights import DrafterWeights
+from draftsmith.spec.tuning import find_tuning
+from draftsmith.terminal import log
+
+
+def listed_heads(names: list[str]) -> list[Path]:
+    """A sweep's folder stands for the heads of its jobs."""
+    heads = []
+    for name in names:
+        for path in sorted(glob.glob(str(Path(name).expanduser()))) or [name]:  # noqa: PTH207
+            jobs = [RunFolder(job.parent).head for job in sorted(Path(path).glob(f"*/{RunFolder(Path()).job}"))]
+            heads += [head for head in jobs if head.exists()] or [find_head(path)]
+    return heads
+
+
+def with_first_head(workspace: Workspace) -> Workspace:
+    """With no head of its own to compare, the first of the list takes that place, and names the target."""
+    names = workspace.settings.config.eval.compared
+    if not names or workspace.settings.config.drafter.head or workspace.own_head():
+        return workspace
+    given = workspace.settings.overrides | {"drafter.head": listed_heads(names)[0]}
+    return Workspace(load_settings(from_python(given)), workspace.model, workspace.tokenizer)
+
+
+def open_heads(workspace: Workspace, first: NamedDrafters) -> dict[str, NamedDrafters]:
+    """`first`, and the same drafters with each other head, by names that tell them apart. Empty without the setting."""
+    config = workspace.settings.config
+    if not config.eval.compared:
+        return {}
+    assert first.head_folder
+    folders = dict.fromkeys(folder.resolve() for folder in [first.head_folder, *listed_heads(config.eval.compared)])
+    if len(folders) < 2:
+        raise UserError("eval.compare needs two different heads, as in eval.compare=[runs/a,runs/b].")
+    others = [
+        replace(first, head=load_head(folder, workspace.source.spec, config.target.trust_remote_code), head_folder=folder)
+        for folder in list(folders)[1:]
+    ]
+    return dict(zip(_names_of(list(folders)), [first, *others], strict=True))
+
+
+def _names_of(heads: list[Path]) -> list[str]:
+    """The shortest ends of their runs' paths that differ, as reports get shared."""
+    runs = [head.parent if head == RunFolder.around(head).head else head for head in heads]
+    for parts in range(1, max(len(run.parts) for run in runs)):
+        names = ["/".join(run.parts[-parts:]) for run in runs]
+        if len(set(names)) == len(names):
+            return names
+    return list(map(str, heads))
+
+
+def tuned_alike(workspace: Workspace, drafters: dict[str, NamedDrafters]) -> dict[str, DrafterWeights]:
+    """On the same prompts and one timing of the target. Timed apart, noise would give the heads other tree sizes."""
+    config = workspace.settings.config
+    heads = {name: DrafterWeights(workspace.target, named) for name, named in drafters.items()}
+    if not heads or "auto" not in (config.eval.nodes or [config.tree.nodes]):
+        return heads
+    folders = [Path(str(weights.named.head_folder)) for weights in heads.values()]
+    stores = [workspace.store_folder, *(folder for head in folders for folder in training_stores(head))]
+    store = next((Store(folder) for folder in stores if Store.exists(folder)), None)
+    documents = None
+    first_costs = None
+    contents = list(map(weights_digest, folders))
+    for (name, weights), content in zip(heads.items(), contents, strict=True):
+        named = weights.named
+        named.tunings = []
+        for mix in config.eval.mixes or named.mixes:
+            llm = LLM(weights, replace(config.tree, nodes=1), [one for one in named.names if one in mix])
+            path = workspace.folder.tunings / f"{digest([sorted(contents), content, llm.setting()])}.json"
+            if not path.exists():
+                log.info("Tuning %s for %s.", "+".join(llm.names), name)
+                documents = documents or tuner.tuning_documents(workspace.target, store, config.seed)
+                tuner.tune(llm, documents, path, first_costs)
+            named.tunings.append(path)
+            tuned = find_tuning([path], llm.setting())
+            first_costs = first_costs or (tuned.costs if tuned else None)
+    return heads
