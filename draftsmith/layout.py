@@ -42,6 +42,10 @@ class RunFolder:
         """The run that a head lies in. For a head that stands alone, the other paths do not exist."""
         return cls(head_folder.parent)
 
+    def jobs(self) -> list[Path]:
+        """The folders of a sweep's jobs. `hydra.sweep.subdir` may have several parts."""
+        return sorted(path.parent for depth in range(1, 4) for path in self.root.glob("*/" * depth + self.job.name))
+
     def eval_journal(self, key: str) -> Path:
         """The finished questions of an evaluation that is under way."""
         return self.root / f"unfinished-eval-{key}.jsonl"

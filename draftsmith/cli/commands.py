@@ -20,14 +20,17 @@ from draftsmith.engine.streaming import text_pieces
 from draftsmith.errors import UserError
 from draftsmith.eval.report.render import print_report, report_of, write_report
 from draftsmith.eval.results import Results
+from draftsmith.files import read_json
 from draftsmith.layout import RunFolder
 from draftsmith.memory import share_one_heap
 from draftsmith.ownership import refuse_foreign
 from draftsmith.run import decoding, exporting, proxy
 from draftsmith.run import run as stages
+from draftsmith.run.comparing import names_of
 from draftsmith.run.drafters import serving_commands
 from draftsmith.run.estimate import Estimate
 from draftsmith.run.settings import for_command
+from draftsmith.run.summary import summary
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.devices import choose_device
 from draftsmith.terminal import console, log, printable
@@ -135,15 +138,19 @@ def serve(workspace: Workspace) -> None:
 
 
 def report(folder: RunFolder, files: list[str]) -> None:
-    paths = [Path(file) for file in files] or [folder.results]
-    names = [path.resolve().parent.name if path.name == folder.results.name else path.stem for path in paths]
-    runs = {}
-    for name, path in zip(names, paths, strict=True):
-        runs[name if names.count(name) == 1 else str(path)] = Results.read(path)
+    named = [Path(file).expanduser() for file in files] or [folder.root]
+    paths = [path for one in named for path in _finished_jobs(one) or [one]]
+    runs = dict(zip(names_of(paths), paths, strict=True))
+    page = summary(runs)
     refuse_foreign(folder, folder.report, folder.markdown)
-    write_report(report_of(runs), folder)
-    print_report(report_of(runs, for_page=False))
+    write_report(page, folder)
+    print_report(summary(runs, for_page=False))
     _say(f"Report: {folder.report}")
+
+
+def _finished_jobs(path: Path) -> list[Path]:
+    jobs = [] if RunFolder(path).results.exists() else RunFolder(path).jobs()
+    return [job for job in jobs if "error" not in read_json(RunFolder(job).job)]
 
 
 def doctor(device_name: str) -> int:

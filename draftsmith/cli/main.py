@@ -1,20 +1,20 @@
 """The `draftsmith` command: parsing, messages and exit statuses."""
 
 import argparse
-import io
-import logging
 import os
 import signal
 import sys
 from pathlib import Path
 
+from draftsmith.cli.messages import set_up_messages
 from draftsmith.cli.usage import COMMANDS, build_parser
 from draftsmith.conf.loader import as_yaml, load_settings
+from draftsmith.conf.sweep import Sweep
 from draftsmith.conf.values import CommandLine, values_of
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import os_error_advice
 from draftsmith.run.record import read_config_file
-from draftsmith.terminal import console, log, printable
+from draftsmith.terminal import console, printable
 
 MISTAKE = 2
 # A shell reports a process that a signal ended as 128 plus the signal's number.
@@ -43,6 +43,9 @@ def main(arguments: list[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise UserError(f"There is no command {arguments[0]!r}.{suggest(arguments[0], COMMANDS)} See --help.")
+    for flag in ("--config", "--config-dir", "--config-name"):
+        if [word.partition("=")[0] for word in arguments].count(flag) > 1:
+            raise UserError(f"Give {flag} once. A config includes others with `defaults: [team, _self_]`.")
     options, words = build_parser(arguments[0] if arguments else None).parse_known_args(arguments)
     files = [word for word in words if options.command == "report" and _is_file_name(word)]
     line = _command_line(options, [word for word in words if word not in files])
@@ -51,15 +54,23 @@ def _dispatch(arguments: list[str]) -> int:
     if options.cfg:
         print(as_yaml(given, options.cfg, options.package, options.resolve), end="")
         return 0
+    if line.sweeps:
+        if options.command not in ("run", "train", "eval"):
+            raise UserError("--multirun is for run, train and eval. Leave it out.")
+        sweep = Sweep(line)
+        from draftsmith.cli.sweep import run_sweep
+
+        set_up_messages()
+        return run_sweep(options.command, sweep)
     settings = load_settings(given)
     if settings.config.dry_run and "dry_run" not in COMMANDS[options.command].keys:
         raise UserError("dry_run=true is for run, data and train. Leave it out.")
-    _set_up_messages()
+    os.environ.update({name: str(value) for name, value in composed.hydra.job.env_set.items()})
+    set_up_messages()
     # Imported late, so that help and mistyped keys do not wait for torch.
     from draftsmith.cli.commands import execute
     from draftsmith.memory import out_of_memory_advice
 
-    os.environ.update({name: str(value) for name, value in composed.hydra.job.env_set.items()})
     with out_of_memory_advice("target"):
         return execute(options.command, settings, files)
 
@@ -77,39 +88,11 @@ def _command_line(options: argparse.Namespace, words: list[str]) -> CommandLine:
         file = next((path for path in paths if path.expanduser().exists()), paths[0])
     typed = {key.lstrip("+"): text for key, _, text in (word.partition("=") for word in words)}
     primary = read_config_file(file, typed) if file else {}
-    if "defaults" in primary and not folders:
-        folders = [file.parent]
+    if "defaults" in primary and file.parent not in folders:
+        folders.append(file.parent)
     mode = typed.get("hydra.mode") or (primary.get("hydra") or {}).get("mode")
     return CommandLine(words, primary, folders, sweeps=options.multirun or mode == "MULTIRUN")
 
 
 def _is_file_name(word: str) -> bool:
     return "=" not in word or os.path.exists(word)  # noqa: PTH110 (Path.exists raises on a name that is too long)
-
-
-class _Messages(logging.Handler):
-    """Prints the package's log on standard error, warnings in yellow."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = printable(record.getMessage())
-        try:
-            if record.levelno >= logging.WARNING:
-                console.print(f"Warning: {message}", style="yellow")
-            else:
-                console.print(message)
-        except (OSError, SystemExit):  # a full disk or a closed pipe, at which rich exits, must not end the work
-            self.handleError(record)
-
-
-def _set_up_messages() -> None:
-    from transformers.utils import logging as transformers_logging
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot show
-    log.handlers = [_Messages()]
-    log.propagate = False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        transformers_logging.set_verbosity_error()
-    if not console.is_terminal:
-        transformers_logging.disable_progress_bar()

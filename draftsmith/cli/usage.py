@@ -83,7 +83,7 @@ COMMANDS = {
         ["output_dir=runs/a", f"{MODEL} drafter.head=runs/a/head serve.port=8080 serve.record=traffic"],
     ),
     "report": Command(
-        "compare results files in one page",
+        "compare runs in one page: their evaluations, or else their held-out scores",
         ("output_dir",),
         ["runs/a/results.json runs/b/results.json output_dir=runs/both"],
     ),

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ Values = dict[str, Any]
 BASE, PRIMARY = "_draftsmith_base", "_draftsmith"
 #: Hydra lets no override add a key at the root. So each is there, as an interpolation that only gives its default.
 UNSET = "${oc.select:_unset,"
+#: Settings that are taken as typed, with no interpolation.
+PROSE = ("prompt", "data.system", ".regex", ".json_schema")
 #: Hydra is to write no files of its own.
 HYDRA_DEFAULTS = {"run.dir": "${output_dir}", "sweep.dir": "${output_dir}", "job.chdir": False}
 
@@ -150,6 +152,7 @@ class CommandLine:
         hydra["searchpath"] = [*hydra.get("searchpath", []), *folders]
 
         base = OmegaConf.create({"hydra": nested(HYDRA_DEFAULTS) | {"output_subdir": None}})
+        base.hydra.sweep.subdir = "${job_name:${hydra.overrides.task}}"
         base.defaults = ["_self_", *({f"override /hydra/{log}_logging": "none"} for log in ("hydra", "job"))]
         for key, default in asdict(Config()).items():
             if isinstance(default, dict):
@@ -162,6 +165,10 @@ class CommandLine:
             ConfigStore.instance().store(PRIMARY, content)
 
 
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def _unresolved(config: Any) -> Any:
     return OmegaConf.to_container(config, resolve=False)
 
@@ -172,19 +179,24 @@ def _as_override(word: str, sweeps: bool) -> str:
     if key.startswith("-") or not (equals or key.startswith("~")):
         raise UserError(f"Settings are written key=value, as in budget=10m, not {word!r}. See --help.")
     name = key.lstrip("+")
+    if name == "head" and text.startswith("["):
+        raise UserError(f"A run has one head. To sweep, write head={text.strip('[]')} and add --multirun.")
     declared: Any = Config
     for part in name.split("."):
         declared = getattr(declared, "__annotations__", {}).get(part)
-    is_text = declared in (str, str | None) or ".columns." in name
-    try:
-        parsed = OverridesParser.create().parse_override(word) if is_text and name != "prompt" else None
-    except HydraException:
-        parsed = None
-    if name in ("prompt", "data.system"):
-        text = literal(text)
-    if parsed and (sweeps if parsed.is_sweep_override() else parsed.value() in (None, text) or text[0] in "'\""):
+    if declared not in (str, str | None) and ".columns." not in name:
         return word
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}" if is_text else word
+    is_prose = name.endswith(PROSE) and ".columns." not in name
+    with suppress(HydraException):
+        parsed = OverridesParser.create().parse_override(word)
+        is_quoted = text.startswith(("'", '"'))
+        if parsed.is_sweep_override():
+            is_as_meant = sweeps and (is_quoted or not is_prose)
+        else:
+            is_as_meant = is_quoted or text == "null" or (parsed.value() == text and not is_prose)
+        if is_as_meant and name != "prompt":
+            return word
+    return f"{key}={quoted(literal(text) if is_prose else text)}"
 
 
 def _in_our_words(error: Exception) -> UserError:

@@ -86,7 +86,7 @@ class EvalConfig:
     min_acceptance: float | None = None
     """Exit with 1 below this acceptance length."""
     min_gain: float | None = None
-    """Exit with 1 unless the head is surely faster than each of `eval.compare` by this share, such as 0.02."""
+    """Exit with 1 unless the head is this many times as fast, end to end, as the best of `eval.compare`."""
 
     def __post_init__(self) -> None:
         require_at_least(1, {"eval.limit": self.limit, "eval.stride": self.stride, "eval.turns": self.turns})
@@ -101,9 +101,9 @@ class EvalConfig:
             for name in mix:
                 require_choice("eval.drafters", name, DRAFTERS)
         # No figure is below NaN, so such a gate would always pass.
-        for key, least in {"eval.min_speedup": self.min_speedup, "eval.min_acceptance": self.min_acceptance}.items():
-            if least is not None and not math.isfinite(least):
-                raise UserError(f"{key} must be a finite number, not {least}.")
+        for name in ("min_speedup", "min_acceptance", "min_gain"):
+            if (least := getattr(self, name)) is not None and not math.isfinite(least):
+                raise UserError(f"eval.{name} must be a finite number, not {least}.")
 
     @property
     def temperatures(self) -> list[float]:
@@ -156,8 +156,6 @@ class EvalConfig:
             raise UserError("eval.engine measures one head. Compare the heads first, and then measure the best.")
         if self.min_gain is not None and not self.compared:
             raise UserError("eval.min_gain needs a head to beat. Add eval.compare=[<the deployed head>].")
-        if self.min_gain is not None and not -1 < self.min_gain < 1:
-            raise UserError(f"eval.min_gain is a share between -1 and 1, as in 0.02 for 2%, not {self.min_gain}.")
 
     def _check_sampling(self) -> None:
         """Refuse now what decoding would refuse only after training."""

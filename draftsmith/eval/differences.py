@@ -50,7 +50,7 @@ def find_difference(
 
 
 def _sampled_gap(logits: Tensor, rivals: Tensor, sampling: Sampling, position: int) -> float:
-    """The gap with the seed's Gumbel noise added, or else the distance of either token to the cut of top-k and top-p."""
+    """The gap with the seed's Gumbel noise added, or if that is less, either token's to the cut of top-k and top-p."""
     keys = noise_keys(np.array([sampling.seed % 2**64], dtype=np.uint64), np.array([position]))
     noise = -torch.log(-torch.log1p(-uniform(torch.from_numpy(keys), rivals[None])))[0]
     gaps = [(logits[rivals] + sampling.temperature * noise).diff()]

@@ -141,10 +141,9 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
         environment=environment,
         config=RecordedSettings.model_validate(settings),
         prompt_source=questions[0].origin,
-        results=entries,
+        results=entries + [variant_entry(turns, variant) for variant in compared],
         baselines=[variant_entry(turns, variant) for variant in baselines],
         heads={name: str(folder) for name, folder in heads.items()},
-        compared=[variant_entry(turns, variant) for variant in compared],
         comparison=[
             paired(turns, one.label, other.label)
             for alike in zip(*by_head, strict=True)

@@ -13,8 +13,9 @@ from draftsmith.intervals import interval
 LOOP_NGRAM = 8
 # Spec-Bench reports these eight categories as one task.
 MT_BENCH_CATEGORIES = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+SPEC_BENCH_CATEGORIES = MT_BENCH_CATEGORIES | {"translation", "summarization", "qa", "math_reasoning", "rag"}
 # A user's own prompts may well have one or two of those names.
-MIN_MT_BENCH_CATEGORIES = 3
+MIN_SPEC_BENCH_CATEGORIES = 3
 
 
 def grouped(items: list[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
@@ -51,8 +52,9 @@ def variant_entry(turns: list[Turn], variant: Variant) -> VariantEntry:
 
     accepted = np.array([length - 1 for lengths in own.lengths for length in lengths], dtype=int)  # in each round
     not_looping = [turn for turn in turns if not loops(turn["answers"][label]["tokens"])]
-    mt_bench = MT_BENCH_CATEGORIES.intersection(turn["category"] for turn in turns)
-    tasks = dict.fromkeys(mt_bench, "mt_bench") if len(mt_bench) >= MIN_MT_BENCH_CATEGORIES else {}
+    categories = {turn["category"] for turn in turns}
+    is_spec_bench = categories <= SPEC_BENCH_CATEGORIES and len(categories) >= MIN_SPEC_BENCH_CATEGORIES
+    tasks = dict.fromkeys(MT_BENCH_CATEGORIES, "mt_bench") if is_spec_bench else {}
     return VariantEntry(
         **variant.describe(),
         **_metrics(turns, variant).model_dump(exclude_unset=True),

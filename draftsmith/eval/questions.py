@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.given import records_of
 from draftsmith.data.readers.finding import source_files
 from draftsmith.data.readers.formats import Conversation, Dropped, check_images, to_conversation
+from draftsmith.data.render import asked_turns
 from draftsmith.data.shards import read_spans
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
+from draftsmith.data.turns import without_repeats
 from draftsmith.engine.prompt import check_prompt
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
@@ -37,9 +39,11 @@ OTHER_PROMPTS = "Give eval.path other prompts, or leave it out for the bundled o
 
 @dataclass
 class Question:
-    """A conversation that ends where the assistant is to answer."""
+    """A conversation, up to the last turn that the assistant is to answer."""
 
     messages: list[Message]
+    turns: list[int]
+    """For each turn to answer, how many of the messages come before it."""
     follow_ups: list[str]
     """The user's later turns."""
     tools: list[Any] | None
@@ -74,6 +78,7 @@ def read_questions(
 
     questions = []
     dropped = Counter[str]()
+    asked: set[int] = set()
     for number, row in itertools.islice(enumerate(rows, start=1), 0, None, config.stride):
         try:
             if isinstance(row, Dropped):
@@ -84,10 +89,12 @@ def read_questions(
             continue
         if config.engine and images_of(row.messages):
             raise UserError(f"{row.where} has an image, and an engine is sent only tokens. Leave out eval.engine.")
-        question = _to_question(row, number, origin, config.turns)
+        question = _to_question(row, number, origin, config.turns, asked)
         if origin == BUNDLED:
             _shorten_to_fit(question, chat, room=spec.context // 2)
-        check_prompt(prompt_tokens(chat, question, question.messages), spec, f"Row {number} of {origin}")
+        check_prompt(
+            prompt_tokens(chat, question, question.messages[: question.turns[0]]), spec, f"Row {number} of {origin}"
+        )
         questions.append(question)
         if len(questions) == config.limit:
             break
@@ -112,32 +119,36 @@ def refuse_training_files(config: EvalConfig, data: DataConfig, questions: int) 
         )
 
 
-def unseen_questions(
-    head_folder: Path | None, questions: list[Question], chat: Chat
-) -> tuple[list[Question], list[str]]:
-    """The questions that the head was not trained on, and a warning if any was left out or none could be checked."""
-    training = read_json(head_folder / "config.json").get("training") if head_folder else None
-    if not head_folder or not training:
-        return questions, []
-    # A moved head has also learnt the prompts of its proxy.
-    folders = [head_folder / training[name]["folder"] for name in ("data", "proxy_data") if name in training]
+def training_stores(head: Path) -> list[Path]:
+    """Where the head's data was. A moved head has also learnt the prompts of its proxy."""
+    training = read_json(head / "config.json").get("training") or {}
+    return [(head / training[name]["folder"]).resolve() for name in ("data", "proxy_data") if name in training]
+
+
+def unseen_questions(heads: list[Path], questions: list[Question], chat: Chat) -> tuple[list[Question], list[str]]:
+    """The turns that no head was trained on, and a warning if any was left out or some could not be checked."""
+    folders = {folder for head in heads for folder in training_stores(head)}
     unseen = questions
     for folder in filter(Store.exists, folders):
         unseen = not_in_store(unseen, chat, Store(folder))
     warnings = [] if all(map(Store.exists, folders)) else [UNCHECKED_PROMPTS]
+    count, kept = (sum(len(question.turns) for question in some) for some in (questions, unseen))
     if not unseen:
-        raise UserError(f"All {len(questions)} evaluation prompts are in the head's training data. {OTHER_PROMPTS}")
-    if seen := len(questions) - len(unseen):
-        warning = f"Left out {seen} of {len(questions)} prompts, as they are in the head's training data."
+        raise UserError(f"All {count} evaluation prompts are in the head's training data. {OTHER_PROMPTS}")
+    if kept < count:
+        warning = f"Left out {count - kept} of {count} prompts, as they are in the head's training data."
         log.warning(warning)  # A program that compares two heads may never look at the results' warnings.
         warnings.append(warning)
     return unseen, warnings
 
 
 def not_in_store(questions: list[Question], chat: Chat, store: Store) -> list[Question]:
-    """The questions with which no document of the store begins."""
-    prompts = [list(map(token_key, prompt_tokens(chat, question, question.messages))) for question in questions]
-    ordered = sorted(prompts)
+    """The questions, with only the turns with whose prompt no document of the store begins."""
+    prompts = [
+        {turn: list(map(token_key, prompt_tokens(chat, one, one.messages[:turn]))) for turn in one.turns}
+        for one in questions
+    ]
+    ordered = sorted(prompt for by_turn in prompts for prompt in by_turn.values())
     seen = set()
     entries = sorted(store.entries, key=lambda entry: entry.shard)
     for entry, (ids, _) in zip(entries, read_spans(store.folder, entries, signals=()), strict=True):
@@ -150,7 +161,8 @@ def not_in_store(questions: list[Question], chat: Chat, store: Store) -> list[Qu
             if shared == len(nearest):
                 seen.add(tuple(nearest))
             end = bisect.bisect_right(ordered, tokens[:shared], hi=end - 1)
-    return [question for question, prompt in zip(questions, prompts, strict=True) if tuple(prompt) not in seen]
+    unseen = [[turn for turn, prompt in by_turn.items() if tuple(prompt) not in seen] for by_turn in prompts]
+    return [replace(question, turns=turns) for question, turns in zip(questions, unseen, strict=True) if turns]
 
 
 def _source(config: EvalConfig) -> Source:
@@ -166,14 +178,16 @@ def _source(config: EvalConfig) -> Source:
     return source
 
 
-def _to_question(row: Conversation, number: int, origin: str, max_turns: int | None) -> Question:
+def _to_question(row: Conversation, number: int, origin: str, max_turns: int | None, asked: set[int]) -> Question:
     # A copy, as the rows may be the caller's own.
     messages = list(row.messages) or [{"role": "user", "content": row.text}]
-    while messages[-1]["role"] == "assistant":
-        messages.pop()
+    new = without_repeats(row, asked)
+    turns = asked_turns(row)[-1:] if isinstance(new, Dropped) else asked_turns(new)
+    turns = turns[:max_turns] or [len(messages)]
     return Question(
-        messages=messages,
-        follow_ups=row.follow_ups if max_turns is None else row.follow_ups[: max_turns - 1],
+        messages=messages[: turns[-1]],
+        turns=turns,
+        follow_ups=row.follow_ups[: max_turns and max_turns - len(turns)],
         tools=row.tools,
         category=row.category or "all",
         label=number if row.label is None else row.label,

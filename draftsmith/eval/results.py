@@ -336,9 +336,7 @@ class Results(Record):
     """An entry for each mix of drafters, tree size and temperature; or plain decoding, if there is no drafter."""
     baselines: list[VariantEntry]
     heads: dict[str, str] = {}
-    """With `eval.compare`, the folder of each head by its name. `results` are of the first."""
-    compared: list[VariantEntry] = []
-    """The other heads' entries."""
+    """With `eval.compare`, the folder of each head by its name. All else but `results` is of the first."""
     comparison: list[Pair] = []
     chain: list[ChainEntry] = []
     """An entry for each draft length. Empty if there is no head, or if the file does not have it."""
@@ -354,8 +352,8 @@ class Results(Record):
 
     @property
     def best(self) -> VariantEntry:
-        """The fastest of `results`, an exact and lossless one if there is any."""
-        return fastest(self.results, self.load)
+        """The fastest of `own`, an exact and lossless one if there is any."""
+        return fastest(self.own, self.load)
 
     @property
     def draft_model(self) -> str | None:
@@ -363,18 +361,18 @@ class Results(Record):
         return self.config.drafter.model
 
     def is_exact(self, entry: VariantEntry) -> bool:
-        return is_exact(entry, self.decoders, self.load)
+        return is_exact(entry, self.results, self.load)
 
     @property
-    def decoders(self) -> list[VariantEntry]:
-        """All but the baselines."""
-        return self.results + self.compared
+    def own(self) -> list[VariantEntry]:
+        """`results`, without those of the heads in `eval.compare`."""
+        return [entry for entry in self.results if not self.heads or entry.run == self.results[0].run]
 
     @property
     def ranking(self) -> list[VariantEntry]:
         """`best`, and the same decoder with each other head, the fastest first."""
         names = {self.best.name, *(pair.other for pair in self.comparison if pair.name == self.best.name)}
-        entries = [entry for entry in self.decoders if entry.name in names]
+        entries = [entry for entry in self.results if entry.name in names]
         return sorted(entries, key=lambda entry: (not self.is_exact(entry), -(entry.end_to_end_speedup or 0)))
 
     def pair(self, entry: VariantEntry, other: VariantEntry) -> Pair:
@@ -416,10 +414,10 @@ class Results(Record):
         if best.is_plain or best.speedup is None:
             return "\n".join([*lines, "No drafting was measured. Name a drafter, and allow several new tokens."])
         speedup = with_interval(best.end_to_end_speedup, best.end_to_end_interval, "x")
-        gain = (
-            f"with '{best.name}', {OWN_DECODER} answers {speedup} as fast as without drafts, end to end, "
-            f"on {self.environment.hardware}"
-        )
+        head = f"the head of {best.run}" if best.run else "the head"
+        drafters = " and ".join({"head": head, "model": "the small model"}.get(name, name) for name in best.mix)
+        gain = f"with {drafters}, draftsmith answers {speedup} as fast on {self.environment.machine}"
+        gain += f" at temperature {best.temperature:g}" if best.temperature else ""
         cost = self._latency(best) + _sameness(best)
         return "\n".join([*lines, f"{self._advice(best)}: {gain}. {cost[0].upper()}{cost[1:]}."])
 
@@ -440,7 +438,7 @@ class Results(Record):
 
     def _latency(self, best: VariantEntry) -> str:
         plains = [entry for entry in self.baselines if entry.is_plain and entry.temperature == best.temperature]
-        plain = next(entry for entry in plains if entry.run in (None, best.run))
+        plain = next(entry for entry in plains if f"{best.run}:".startswith(f"{entry.run or best.run}:"))
         if best.latency_median is None:
             return ""
         return (
@@ -458,7 +456,7 @@ class Results(Record):
         """Why `eval` exits with 1: a sentence for each wrong output, and each `eval.min_*` that a drafter misses."""
         settings = self.config.eval
         # The first mix is the one that the user named. Those that were added to compare with it pass or fail nothing.
-        gated = [entry for entry in self.results if settings.drafters or entry.drafter == self.results[0].drafter]
+        gated = [entry for entry in self.own if settings.drafters or entry.drafter == self.results[0].drafter]
         checks = [(entry.name, "acceptance", entry.acceptance_length) for entry in gated]
         # With `eval.engine`, the speed-up that counts is the head's in that engine.
         if not settings.engine:
@@ -466,31 +464,29 @@ class Results(Record):
         elif not self.engine_advice:
             checks.append((f"The head, unmeasured in {settings.engine},", "speedup", 0.0))
         checks += [(f"The head in {advice.title}", "speedup", advice.speedup) for advice in self.engine_advice]
-        return self.wrong_outputs + self._missed_gains() + [
-            f"{name} has {metric} {value:.2f}, below eval.min_{metric}={least}."
-            for name, metric, value in checks
-            if (least := getattr(settings, f"min_{metric}")) is not None and value < least
-        ]
+        return (
+            self.wrong_outputs
+            + self._missed_gains()
+            + [
+                f"{name} has {metric} {value:.2f}, below eval.min_{metric}={least}."
+                for name, metric, value in checks
+                if (least := getattr(settings, f"min_{metric}")) is not None and value < least
+            ]
+        )
 
     def _missed_gains(self) -> list[str]:
-        """It is the low end of the interval that must reach `eval.min_gain`."""
         least, best = self.config.eval.min_gain, self.best
-        if least is None:
+        rival = next((entry for entry in self.ranking if entry is not best), None)
+        if least is None or rival is None or (pair := self.pair(best, rival)).speedup >= least:
             return []
-        if best.prompts < MIN_PROMPTS:
-            return [f"eval.min_gain needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}."]
-        pairs = {other.run: self.pair(best, other) for other in self.ranking if other is not best}
-        return [
-            f"{best.run} gains {as_gain(pair.speedup, pair.speedup_interval)} on {other}, not surely eval.min_gain={least}."
-            for other, pair in pairs.items()
-            if (pair.speedup_interval or [0])[0] < 1 + least
-        ]
+        gain = with_interval(pair.speedup, pair.speedup_interval, "x")
+        return [f"The head of {best.run} is {gain} as fast as that of {rival.run}, below eval.min_gain={least}."]
 
     @property
     def wrong_outputs(self) -> list[str]:
         """A sentence for each decoder whose output differs by more than rounding."""
         # transformers is the reference: if it differs from our plain decoding, every figure rests on a wrong runtime.
-        entries = [entry for entry in self.baselines + self.decoders if entry.drafter or entry.is_generate]
+        entries = [entry for entry in self.baselines + self.results if entry.drafter or entry.is_generate]
         compared = [(entry.name, entry.differences, entry.prompts) for entry in entries]
         compared += [
             (f"{one.name} at concurrency {one.concurrency}", one.differences, one.requests) for one in self.load

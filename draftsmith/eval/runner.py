@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from draftsmith.data.readers.formats import Conversation
+from draftsmith.data.render import answer_turns
 from draftsmith.eval.differences import find_difference
 from draftsmith.eval.questions import Question, prompt_tokens
 from draftsmith.eval.results import PLAIN, label_of
@@ -43,9 +45,11 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
     """The turns of the question at `index`."""
     for variant in variants:
         variant.reset()
-    messages = list(question.messages)
+    histories = [question.messages[:turn] for turn in question.turns]
+    follow_ups = iter(question.follow_ups)
     turns = []
-    for number, follow_up in enumerate([*question.follow_ups, None], start=1):
+    for messages in histories:
+        number = 1 + len(answer_turns(Conversation(messages)))
         prompt = prompt_tokens(target.chat, question, messages)
         if len(prompt) >= target.spec.context:
             log.warning("Turn %d of question %s is beyond the context, and is left out.", number, question.label)
@@ -55,9 +59,11 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
         first = (index + number) % len(variants)
         order = variants[first:] + variants[:first]
         answers = {variant.label: variant.answer(prompt, seed + index) for variant in order}
-        for answer in (answers[variant.label] for variant in variants if variant.greedy):
-            if answer["tokens"] != answers[PLAIN]["tokens"]:
-                answer["difference"] = find_difference(target, prompt, answer["tokens"], answers[PLAIN]["tokens"])
+        for variant in variants:
+            answer, plain = answers[variant.label], answers[label_of(PLAIN, variant.temperature)]["tokens"]
+            if variant.repeats_plain and answer["tokens"] != plain:
+                params = variant.config.sampling(variant.temperature, seed + index)
+                answer["difference"] = find_difference(target, prompt, answer["tokens"], plain, params)
         turn = Turn(
             question=question.label,
             turn=number,
@@ -70,8 +76,10 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
         turns.append(turn)
 
         # All go on from one history, that of the first plain decoder, so that they stay comparable.
-        reply = Reasoning(target.chat).as_message(prompt, answers[label_of(PLAIN, variants[0].temperature)]["tokens"])
-        messages += [reply, {"role": "user", "content": follow_up}]
+        if messages is histories[-1] and (follow_up := next(follow_ups, None)):
+            plain = answers[label_of(PLAIN, variants[0].temperature)]["tokens"]
+            reply = Reasoning(target.chat).as_message(prompt, plain)
+            histories.append([*messages, reply, {"role": "user", "content": follow_up}])
     return turns
 
 

@@ -63,7 +63,9 @@ def _borrowed_weights(head: Head) -> list[str]:
     model = head.options.get("embedding_from")
     if not model:
         return []
-    return [f"It was moved here from {as_markdown(model)}, and holds that model's embedding, under that model's licence."]
+    return [
+        f"It was moved here from {as_markdown(model)}, and holds that model's embedding, under that model's licence."
+    ]
 
 
 def measured_in(engine: str, evaluations: list[Results]) -> Results | None:
@@ -115,7 +117,7 @@ def _figures(evaluations: list[Results], draft_tokens: int) -> list[str]:
         return ["The figures of its newest evaluation do not hold, and are left out.", as_markdown(results.faults[0])]
 
     table = ["| Drafter | Acceptance length | Speed-up over plain decoding | Prompts |", "|---|---|---|---|"]
-    for entry in results.results:
+    for entry in results.own:
         speedup = f"{entry.speedup:.2f}x" if entry.speedup else "not measured"
         table.append(f"| {as_markdown(entry.name)} | {entry.acceptance_length:.2f} | {speedup} | {entry.prompts} |")
 

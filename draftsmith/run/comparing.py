@@ -26,7 +26,7 @@ def listed_heads(names: list[str]) -> list[Path]:
     heads = []
     for name in names:
         for path in sorted(glob.glob(str(Path(name).expanduser()))) or [name]:  # noqa: PTH207
-            jobs = [RunFolder(job.parent).head for job in sorted(Path(path).glob(f"*/{RunFolder(Path()).job}"))]
+            jobs = [RunFolder(job).head for job in RunFolder(Path(path)).jobs()]
             heads += [head for head in jobs if head.exists()] or [find_head(path)]
     return heads
 
@@ -50,20 +50,23 @@ def open_heads(workspace: Workspace, first: NamedDrafters) -> dict[str, NamedDra
     if len(folders) < 2:
         raise UserError("eval.compare needs two different heads, as in eval.compare=[runs/a,runs/b].")
     others = [
-        replace(first, head=load_head(folder, workspace.source.spec, config.target.trust_remote_code), head_folder=folder)
+        replace(
+            first, head=load_head(folder, workspace.source.spec, config.target.trust_remote_code), head_folder=folder
+        )
         for folder in list(folders)[1:]
     ]
-    return dict(zip(_names_of(list(folders)), [first, *others], strict=True))
+    return dict(zip(names_of(list(folders)), [first, *others], strict=True))
 
 
-def _names_of(heads: list[Path]) -> list[str]:
-    """The shortest ends of their runs' paths that differ, as reports get shared."""
-    runs = [head.parent if head == RunFolder.around(head).head else head for head in heads]
+def names_of(paths: list[Path]) -> list[str]:
+    """For heads or results: the shortest ends of their runs' paths that differ, as reports get shared."""
+    runs = [path.parent if path.name in ("head", "results.json") else path for path in map(Path.resolve, paths)]
+    runs = [run.with_suffix("") if run.is_file() else run for run in runs]
     for parts in range(1, max(len(run.parts) for run in runs)):
         names = ["/".join(run.parts[-parts:]) for run in runs]
         if len(set(names)) == len(names):
             return names
-    return list(map(str, heads))
+    return [f"{run.name} ({number})" for number, run in enumerate(runs, start=1)]
 
 
 def tuned_alike(workspace: Workspace, drafters: dict[str, NamedDrafters]) -> dict[str, DrafterWeights]:

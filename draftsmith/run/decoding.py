@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from draftsmith.conf.schema import without
-from draftsmith.eval.config import ENGINE_SETTINGS
-from draftsmith.eval.report.render import rendered, report_of
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
 from draftsmith.eval import tuner
+from draftsmith.eval.config import ENGINE_SETTINGS
 from draftsmith.eval.evaluate import GREEDY_ENGINES, Evaluation
 from draftsmith.eval.evaluate import evaluate as run_evaluation
 from draftsmith.eval.questions import Question, read_questions, refuse_training_files
+from draftsmith.eval.report.render import rendered, report_of
 from draftsmith.eval.results import Record, Results
 from draftsmith.eval.variants import check_drafters
 from draftsmith.files import exclusive
@@ -141,7 +141,7 @@ def _send_to_wandb(workspace: Workspace, results: Results) -> None:
     config["eval"] = without(config["eval"], *ENGINE_SETTINGS)
     used = config | {"environment": results.environment.model_dump()}
     tracker = start_wandb(workspace.settings.config.track, workspace.folder.root, used)
-    records: dict[str, Record] = {entry.name: entry for entry in results.decoders}
+    records: dict[str, Record] = {entry.name: entry for entry in results.results}
     records |= {f"chain/{entry.drafted} drafted": entry for entry in results.chain}
     for advice in results.engine_advice:
         records[advice.engine] = advice
@@ -150,6 +150,8 @@ def _send_to_wandb(workspace: Workspace, results: Results) -> None:
     for name, record in records.items():
         content = record.model_dump(exclude_unset=True)
         figures = {key: value for key, value in content.items() if isinstance(value, int | float)}
+        for key in (key for key, bounds in content.items() if key.endswith("_interval") and bounds):
+            figures[f"{key}_low"], figures[f"{key}_high"] = content[key]
         tracker.run.summary.update({f"eval/{name}/{key}": value for key, value in figures.items()})
     # The sample answers stay here, as they are the user's text.
     report = report_of({"": results})._replace(examples=None)

@@ -83,7 +83,7 @@ def _comparison(workspace: Workspace, drafters: NamedDrafters) -> Results | None
     now = describe_environment(workspace.target, head_folder=None)
     found = []
     for results in evaluations_of(head, now.target_fingerprint, workspace.folder):
-        mixes = {entry.drafter for entry in results.results}
+        mixes = {entry.drafter for entry in results.own}
         if len(mixes) > 1 and mixes & {"head", "head+lookup"} and results.is_exact(results.best):
             found.append(results)
     for results in found:

@@ -115,6 +115,7 @@ def test_a_slowdown_fails_the_gate_and_the_export_says_so(here, cli, target, mon
     summary = {}
     tracker = SimpleNamespace(run=SimpleNamespace(summary=summary), finish=lambda: None)
     monkeypatch.setattr(decoding, "start_wandb", lambda *_: tracker)
+    monkeypatch.setattr(decoding, "log_report", lambda *_: None)
     said = here.evaluate(*SLOWER, eval__limit=4, eval__min_speedup=0.9, track__wandb=True, status=1)
     results = Results.read(here.folder)
     (entry,) = results.engine

@@ -58,7 +58,9 @@ def test_figures_follow_from_the_recorded_rounds(evaluate, model_dir, tmp_path):
             entry["tokens_per_second"] * sum(a["seconds"] for a in plains) / plainly
         )
         assert entry["speedup"] == pytest.approx(entry["acceptance_length"] / entry["break_even_acceptance"])
-        assert entry["identical_outputs"] == entry["identical_to_generate"] == (None if entry["temperature"] else 5)
+        assert (entry["identical_outputs"], entry["identical_to_generate"]) == (5, None if entry["temperature"] else 5)
+        latencies = sorted(answer["first_seconds"] + answer["seconds"] for answer in answers)
+        assert entry["latency_median"] == latencies[2] and latencies[3] < entry["latency_p95"] < latencies[4]
         assert entry["categories"]["writing"]["prompts"] == 4 and entry["added_memory_bytes"] > 0
     first = read_lines(tmp_path / "answers/head-2-nodes.jsonl")[0]
     assert (first["question_id"], len(first["choices"][0]["turns"])) == (81, 2)
@@ -145,7 +147,7 @@ def test_the_report_is_self_contained_and_text_stays_text(evaluate, cli, model_d
         text = page.read_text()
         assert "&lt;script&gt;alert(1)" in text and "{{ 7 * 7 }}" in text
         assert not re.search(r'<script|<link|<b>\$|src="(?!data:)', text)
-        assert "<title>draftsmith: tiny</title>" in text and str(model_dir.parent) not in text
+        assert "<title>draftsmith: Speculative decoding of tiny</title>" in text and str(model_dir.parent) not in text
         assert text.count("data:image/svg") == 4 and 'class="node ' in text
     assert "lossy: head+lookup, 4 nodes, typical acceptance (lossy)" in text
 

@@ -8,7 +8,7 @@ import pytest
 
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
-from draftsmith.eval.report.render import merge, print_summary, write_report
+from draftsmith.eval.report.render import merge, print_report, rendered, report_of
 from draftsmith.eval.results import Results
 
 RELEASED = Path(__file__).parents[1] / "released/finished/results.json"
@@ -25,7 +25,9 @@ def results_with(generate=None, hardware="Abacus", **changes):
     content = released()
     counts = {"prompts": 12, "identical_outputs": 12, "identical_to_generate": 12}
     content["environment"]["hardware"] = hardware
-    content["results"][0] |= counts | {"speedup": 2.0, "speedup_interval": [1.8, 2.2]} | changes
+    content["results"][0] |= (
+        counts | {"speedup": 2.0, "end_to_end_speedup": 1.9, "speedup_interval": [1.8, 2.2]} | changes
+    )
     content["baselines"][1] |= counts | (generate or {})
     return Results.model_validate(content)
 
@@ -37,11 +39,10 @@ def test_released_results_open_whole_and_report(tmp_path, capsys):
     assert [entry.name for entry in results.baselines] == ["plain", "transformers generate"]
     assert results.chain == []
     assert results.shortfalls == []
-    write_report({"": results}, tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
+    page = rendered(report_of({"": results}))
     assert "<title>draftsmith: " in page[:500]
     assert "drafts: dynamic trees; prompts: the bundled prompts;" in page
-    print_summary(results)
+    print_report(report_of({"": results}, for_page=False))
     row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("head+lookup, auto tree"))
     assert "5 (1.7)" in row
 
@@ -51,8 +52,7 @@ def test_the_tree_is_drawn_with_each_node_inside_its_parent(tmp_path):
     words = ["root", "a", "b", "a1", "a2", "b1 and much more"]
     tree = {"tokens": [0] * 6, "words": words, "parents": [-1, 0, 0, 1, 1, 2], "sources": ["head"] * 6, "path": [0, 2]}
     content["examples"]["tree"] = tree
-    write_report({"": Results.model_validate(content)}, tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
+    page = rendered(report_of({"": Results.model_validate(content)}))
     drawn = [
         (node[2], page.count("<div", 0, node.start()) - page.count("</div", 0, node.start()), bool(node[1]))
         for node in re.finditer(r'<span class="node head (accepted)?">(.*?)</span>', page)
@@ -97,7 +97,7 @@ def test_damage_is_named(damage, said, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [
-        ({}, "Worth deploying with draftsmith itself."),
+        ({}, "Worth deploying"),
         ({"speedup_interval": [0.9, 2.2]}, "No clear gain."),
         ({"speedup_interval": [0.5, 1.0]}, "Not worth deploying here."),
         ({"prompts": 9}, "Too few prompts to judge."),
@@ -109,20 +109,22 @@ def test_damage_is_named(damage, said, tmp_path):
     ],
 )
 def test_each_verdict_says_where_it_holds(changes, advice):
-    verdict = results_with(**changes).verdict
-    assert verdict.startswith(advice)
-    assert "2.00x as fast as plain decoding in draftsmith's own decoder on Abacus" in verdict
-    assert "vLLM, SGLang or llama.cpp is another matter" in verdict
-    assert "eval.engine" in verdict
-    assert ("needs at least 10 prompts" in verdict) == ("prompts" in changes)
+    results = results_with(**changes)
+    first, _ = results.verdict.split(". ")
+    assert (
+        first.startswith(advice.rstrip("."))
+        and "with the head and lookup, draftsmith answers 1.90x as fast on Abacus" in first
+    )
+    notes = " ".join(report_of({"": results}, for_page=False).notes)
+    assert "vLLM, SGLang or llama.cpp is another matter" in notes and "eval.engine" in notes
+    assert ("needs at least 10 prompts" in notes) == ("prompts" in changes)
 
 
 def test_diverging_from_transformers_changes_the_verdict():
-    verdict = results_with(generate={"differences": [WIDE] * 12}, identical_to_generate=0).verdict
-    assert verdict.startswith("Check the differences first")
-    assert "0 of 12 outputs identical to those of transformers" in verdict
-    assert "12 of 12 outputs identical" not in verdict
-    assert "transformers generate and plain decoding differ by more than rounding on 12 of 12" in verdict
+    results = results_with(generate={"differences": [WIDE] * 12}, identical_to_generate=0)
+    assert results.verdict.startswith("Check the differences first")
+    assert "12 of 12 outputs are identical, 0 to those of transformers" in results.verdict
+    assert "transformers generate and plain decoding differ by more than rounding on 12 of 12" in results.faults[0]
 
 
 def test_only_a_difference_beyond_rounding_fails_the_evaluation():
@@ -133,16 +135,15 @@ def test_only_a_difference_beyond_rounding_fails_the_evaluation():
 def test_the_tables_name_the_runtime(tmp_path, capsys):
     results = results_with()
     caption = "own decoder, with dynamic trees and lookup, on Abacus. Runtime: tuned (CPU kernel), in float32."
-    print_summary(results)
-    write_report({"": results}, tmp_path / "report.html")
+    print_report(report := report_of({"": results}, for_page=False))
     assert caption in capsys.readouterr().out.splitlines()[0]
-    assert caption in (tmp_path / "report.html").read_text()
+    assert caption in rendered(report)
 
 
 def test_a_merged_verdict_names_the_hardware_of_its_own_run():
     runs = {"lossy": results_with(lossy=True, speedup=9.0), "exact": results_with(hardware="Slide rule")}
     merged = merge(runs)
-    assert "exact: head+lookup, auto tree' decodes 2.00x" in merged.verdict
+    assert "the head of exact and lookup, draftsmith answers 1.90x" in merged.verdict
     assert "on Slide rule" in merged.verdict
     assert any("hardware (lossy: Abacus; exact: Slide rule)" in warning for warning in merged.warnings)
     assert runs["exact"].content == results_with(hardware="Slide rule").content

@@ -100,7 +100,7 @@ def test_run_tunes_and_measures_a_named_model(on_store, evaluated, tmp_path, cli
 @pytest.mark.parametrize("mix", MIXES)
 def test_the_fastest_mix_is_served_and_the_printed_commands_name_it(mix, here):
     results = here.rank(mix)
-    assert f"'{mix}, 4 nodes' decodes 9.00x" in results.verdict
+    assert results.best.drafter == mix and ("small model" in results.verdict) == ("model" in mix)
     assert here.served() == mix
     command, python = (line.partition(": ")[2] for line in serving_commands(here.workspace(), results))
     (here.folder / "results.json").unlink()

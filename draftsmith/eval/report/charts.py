@@ -53,9 +53,9 @@ def charts_of(results: Results) -> dict[str, str]:
         latencies = attrgetter("latency.time_per_token", "plain_latency.time_per_token")
         charts["Throughput against load"] = by_load(results.load, "tokens a second", throughputs)
         charts["Latency against load"] = by_load(results.load, "median seconds a token", latencies)
-    charts["Speed-up by task"] = speedup_by_task(results.decoders)
-    charts["Acceptance by depth"] = acceptance_by_depth(results.decoders)
-    charts["Speed against tree size"] = speed_by_tree_size(results.decoders, results.baselines)
+    charts["Speed-up by task"] = speedup_by_task(results.results)
+    charts["Acceptance by depth"] = acceptance_by_depth(results.results)
+    charts["Speed against tree size"] = speed_by_tree_size(results.results, results.baselines)
     if results.training:
         charts["Training"] = training_curve(results.training)
     return charts

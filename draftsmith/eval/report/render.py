@@ -17,7 +17,16 @@ from draftsmith.layout import RunFolder
 from draftsmith.terminal import printable
 
 COMPARED_SETTINGS = ("target", "hardware", "dtype", "runtime")
-JOINED_LISTS = ("results", "baselines", "compared", "comparison", "chain", "load", "engine", "engine_advice", "warnings")
+JOINED_LISTS = (
+    "results",
+    "baselines",
+    "comparison",
+    "chain",
+    "load",
+    "engine",
+    "engine_advice",
+    "warnings",
+)
 MAX_NOTES = 10  # the page has them all
 PIPED_WIDTH = 120
 TITLE_WIDTH = 11
@@ -41,11 +50,12 @@ def merge(runs: dict[str, Results]) -> Results:
     if len(runs) == 1:
         return next(iter(runs.values()))
     best_run = max(runs.values(), key=lambda run: (run.is_exact(run.best), not run.best.lossy, run.best.speedup or 0))
-    merged = best_run.model_copy(update={key: [] for key in JOINED_LISTS})
+    merged = best_run.model_copy(update={key: [] for key in JOINED_LISTS} | {"heads": {}})
     for name, run in runs.items():
-        for key, entries in {"results": run.decoders, "baselines": run.baselines, "load": run.load}.items():
-            for entry in entries:  # type: ignore[attr-defined]
-                getattr(merged, key).append(entry.model_copy(update={"run": name, "name": f"{name}: {entry.name}"}))
+        for key in ("results", "baselines", "load"):
+            for entry in getattr(run, key):
+                names = {"run": f"{name}: {entry.run}" if entry.run else name, "name": f"{name}: {entry.name}"}
+                getattr(merged, key).append(entry.model_copy(update=names))
         for key in ("chain", "engine", "engine_advice"):
             getattr(merged, key).extend(entry.model_copy(update={"run": name}) for entry in getattr(run, key))
         merged.warnings += [f"{name}: {warning}" for warning in run.warnings]
@@ -75,7 +85,9 @@ def report_of(runs: dict[str, Results], for_page: bool = True) -> Report:
 
 def rendered(report: Report, template: str = "report.html") -> str:
     loader = jinja2.PackageLoader("draftsmith.eval", "report")
-    templates = jinja2.Environment(loader=loader, autoescape=template.endswith("html"), undefined=jinja2.StrictUndefined)
+    templates = jinja2.Environment(
+        loader=loader, autoescape=template.endswith("html"), undefined=jinja2.StrictUndefined
+    )
     templates.filters["text"] = wording.as_markdown
     return templates.get_template(f"{template}.jinja").render(report=report, shared=wording.shared)
 

@@ -57,7 +57,7 @@ def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
     def acceptance(entry: Any) -> str:
         return with_interval(entry.acceptance_length, entry.acceptance_length_interval if for_page else None)
 
-    speeds = [_speed_row(entry, acceptance(entry)) for entry in results.decoders + results.baselines]
+    speeds = [_speed_row(entry, acceptance(entry)) for entry in results.results + results.baselines]
     chains: list[Row] = [
         {"drafted tokens": title} | {str(entry.drafted): acceptance(entry) for entry in entries}
         for title, entries in chains_by_run(results).items()
@@ -72,7 +72,7 @@ def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
             "Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", list(map(_load_row, results.load))
         ),
         ReportTable("What an engine would accept", CHAIN_CAPTION, chains),
-        ReportTable(f"Cost of drafting in {OWN_DECODER}", "", list(map(_cost_row, results.decoders))),
+        ReportTable(f"Cost of drafting in {OWN_DECODER}", "", list(map(_cost_row, results.results))),
     ]
     return [table for table in tables if table.rows]
 
@@ -93,7 +93,7 @@ def _head_rows(results: Results) -> list[Row]:
 
 
 def _task_rows(results: Results) -> list[Row]:
-    entries = [entry for entry in results.decoders + results.baselines if not (entry.is_plain or entry.is_generate)]
+    entries = [entry for entry in results.results + results.baselines if not (entry.is_plain or entry.is_generate)]
     found = {task: task for entry in entries for task in entry.tasks}
     tasks = {task: title for task, title in SPEC_BENCH_TASKS.items() if task in found}
     tasks |= {task: task for task in list(found)[:MOST_TASKS] if task not in tasks}
@@ -102,7 +102,10 @@ def _task_rows(results: Results) -> list[Row]:
         speedups = {title: getattr(entry.tasks.get(task), "end_to_end_speedup", None) for task, title in tasks.items()}
         # A space keeps a task of the user's apart from a column of ours.
         cells = {f" {title}": number(speedup, "{:.2f}x") for title, speedup in speedups.items()}
-        overall = {"mean accepted": number(entry.acceptance_length), "overall": number(entry.end_to_end_speedup, "{:.2f}x")}
+        overall = {
+            "mean accepted": number(entry.acceptance_length),
+            "overall": number(entry.end_to_end_speedup, "{:.2f}x"),
+        }
         rows.append({"decoder": entry.name, **cells, **overall})
     return rows
 
@@ -110,8 +113,11 @@ def _task_rows(results: Results) -> list[Row]:
 def _turn_rows(results: Results) -> list[Row]:
     return [
         {"decoder": entry.name}
-        | {turn: with_interval(one.acceptance_length, one.acceptance_length_interval) for turn, one in entry.turns.items()}
-        for entry in results.decoders
+        | {
+            turn: with_interval(one.acceptance_length, one.acceptance_length_interval)
+            for turn, one in entry.turns.items()
+        }
+        for entry in results.results
         if len(entry.turns) > 1 and not entry.is_plain
     ]
 

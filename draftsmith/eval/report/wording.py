@@ -91,7 +91,7 @@ def notes(results: Results) -> list[str]:
         longest = entries[-1]
         if longest.depth < longest.drafted:
             found.append(f"The {title} has a depth of {longest.depth}, so longer chains repeat that figure.")
-    for entry in results.decoders + results.baselines:
+    for entry in results.results + results.baselines:
         for difference in entry.differences:
             cause = "a near-tie" if difference.near_tie else "too wide for rounding: please report it"
             found.append(

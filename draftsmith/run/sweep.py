@@ -1,0 +1,146 @@
+"""One job of a sweep: the data that it shares with the others, its stages, and its score."""
+
+import gc
+import math
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from draftsmith.conf.loader import Settings, load_settings
+from draftsmith.conf.schema import within, without
+from draftsmith.conf.sweep import Job
+from draftsmith.conf.values import Values, from_python
+from draftsmith.data.recording import is_recording
+from draftsmith.data.store import Store
+from draftsmith.errors import UserError
+from draftsmith.files import digest, os_error_advice, read_json, write_json
+from draftsmith.heads.folder import weights_digest
+from draftsmith.layout import RunFolder
+from draftsmith.memory import out_of_memory_advice
+from draftsmith.ownership import refuse_foreign
+from draftsmith.run import decoding, run
+from draftsmith.run.processes import Processes
+from draftsmith.run.settings import for_command
+from draftsmith.run.workspace import Workspace
+from draftsmith.terminal import log
+from draftsmith.train.best_head import SCORE, training_notes
+
+FORMAT_VERSION = 1
+#: Jobs that differ only in these can share a store.
+NOT_SHAPING = ("target.device", "target.runtime", "data.store", "data.validation_path")
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """What all jobs of one command know. `samples` are the settings of some, after those that are not swept."""
+
+    command: str
+    samples: list[Settings]
+    id: str
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.samples[0].config.folder)
+
+    @staticmethod
+    def join_the_launchers_tasks() -> None:
+        """Several tasks of a submitit job train one head together, as torchrun's processes do."""
+        if "SUBMITIT_EXECUTOR" in os.environ and "RANK" not in os.environ:
+            import submitit
+
+            if submitit.JobEnvironment().num_tasks > 1:
+                submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+
+    def run(self, job: Job) -> float:
+        """Its held-out acceptance length, or an evaluation's. A mistake is noted, and does not stop the other jobs."""
+        folder = RunFolder(load_settings(job.given).config.folder)
+        refuse_foreign(folder, folder.job)
+        log.info("\nJob %s", folder.root)
+        try:
+            with out_of_memory_advice("target"):
+                outcome = self._outcome(job.given, read_json(folder.job) if folder.job.exists() else {})
+        except (UserError, OSError) as error:
+            outcome = {"error": os_error_advice(error) if isinstance(error, OSError) else str(error)}
+            log.warning("The job failed: %s", outcome["error"])
+        if Processes().is_main:
+            write_json(folder.job, {"format_version": FORMAT_VERSION, "swept": job.swept, "sweep": self.id} | outcome)
+        gc.collect()
+        return outcome.get("score", math.nan)
+
+    def _outcome(self, given: Values, earlier: Values) -> Values:
+        given = from_python({"track.group": self.folder.root.resolve().name}) | given
+        if self.command == "eval":
+            own = from_python({"drafter.head": self.folder.head}) if self.folder.head.exists() else {}
+            workspace = Workspace(load_settings(own | given))
+            inputs = (head := workspace.chosen_head()) and weights_digest(head)
+        else:
+            store = self._shared_store(Workspace(load_settings(given)))
+            workspace = Workspace(for_command(load_settings(given | from_python({"data.store": store})), True))
+            inputs = Store(store).identity
+        # What a folder remembers does not count, as it was given the first time.
+        key = digest([self.command, without(load_settings(given).overrides, "output_dir", "track"), inputs])
+        if earlier.get("key") == key and (self.command == "eval" or workspace.own_head()):
+            log.info("It had already finished.")
+            return without(earlier, "sweep")
+
+        results = None
+        if self.command == "train":
+            run.train(workspace)
+        elif self.command == "run":
+            results = run.run(workspace)
+        elif workspace.processes.is_main:
+            results = decoding.evaluate(workspace)
+        if not workspace.processes.is_main:
+            return {}
+        if results and self.command == "eval":
+            score = results.best.acceptance_length
+        else:
+            score = training_notes(workspace.folder.head)[SCORE]
+        return {
+            "command": self.command,
+            "key": key,
+            "score": score,
+            "shortfalls": results.shortfalls if results else [],
+        }
+
+    def _shared_store(self, job: Workspace) -> Path:
+        """The first job to come makes it, and the others wait. No job's budget pays for it, so that all train alike."""
+        config = job.settings.config
+        if config.data.store and not (config.data.path or config.data.mix):
+            job.require_store("To make one there, add data.path.")
+        common = self.samples[0].overrides
+        own = within(job.overrides, "target", "data")
+        # The default head's store serves the other built-in heads too, whichever comes first.
+        maker = Workspace(load_settings(from_python(own | {"output_dir": job.folder.root})))
+        spec = job.source.spec
+        usual = {*spec.default_taps, spec.num_layers, *maker.sketch_head(spec).taps}
+        if config.data.features in ("auto", "stored") and not usual.issuperset(taps := job.sketch_head(spec).taps):
+            own["head.taps"] = sorted(usual.union(taps))
+
+        own_only = {key: value for key, value in without(own, *NOT_SHAPING).items() if common.get(key) != value}
+        folder = self.folder.root / "-".join(["shared-data", *([digest(own_only)[:6]] if own_only else [])])
+        store = job.store_folder if config.data.store else folder
+        values = within(common, "seed", "train.batch_tokens") | self._longest() | own
+        maker = Workspace(load_settings(from_python(values | {"output_dir": folder, "data.store": store})))
+        with FileLock(folder.with_name(f".{folder.name}.lock")) if job.processes.is_main else nullcontext():
+            job.processes.wait_for_all()
+            # A store of the user's is taken as it is.
+            if not (config.data.store and Store.exists(store) and _is_whole(Store(store))):
+                run.make_data(maker)
+        return store
+
+    def _longest(self) -> Values:
+        """There is as much data as the longest job would make for itself."""
+        configs = [sample.config for sample in self.samples[1:] or self.samples]
+        steps, seconds = [one.train.max_steps for one in configs], [one.seconds for one in configs]
+        return {
+            "train.max_steps": max(filter(None, steps)) if all(steps) else None,
+            "budget": f"{max(filter(None, seconds)):f}s" if any(seconds) else None,
+        }
+
+
+def _is_whole(store: Store) -> bool:
+    return store.is_finished or is_recording(store)
