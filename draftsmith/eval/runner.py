@@ -36,8 +36,9 @@ def run_questions(
 
     by_question = run_journaled(journal, len(questions), work, title="eval", unit="questions")
     for question, turns in zip(questions, by_question, strict=True):
-        for turn in turns if (images := images_of(question.messages)) else ():  # A journal holds only the ids.
-            turn["prompt_ids"] = target.chat.processor_for("images").attach(turn["prompt_ids"], images)
+        for turn in turns:  # A journal holds only the ids.
+            if images := images_of(question.messages)[: turn.get("images")]:
+                turn["prompt_ids"] = target.chat.processor_for("images").attach(turn["prompt_ids"], images)
     return [turn for turns in by_question for turn in turns]
 
 
@@ -71,6 +72,7 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
             prompt=messages[-1]["content"].replace(IMAGE_MARK, "[image] "),
             prompt_tokens=len(prompt),
             prompt_ids=prompt,
+            images=len(images_of(messages)),
             answers=answers,
         )
         turns.append(turn)

@@ -46,6 +46,8 @@ class Turn(TypedDict):
     prompt_tokens: int
     prompt_ids: list[int]
     """The whole conversation, as the target read it."""
+    images: NotRequired[int]
+    """How many it has."""
     answers: dict[str, TimedAnswer]
     """By the variant's label."""
     chain: NotRequired[ChainReplay]

@@ -65,7 +65,7 @@ def test_evaluate_returns_what_it_writes_and_prints_nothing(target, tmp_path, ca
     page = (tmp_path / "report.html").read_text()
     assert "prompts: the prompts given in Python" in page
     assert "bundled" not in page
-    assert set(files_in(tmp_path)) == {"results.json", "rounds.jsonl", "report.html"}
+    assert set(files_in(tmp_path)) == {"results.json", "rounds.jsonl", "report.html", "report.md"}
 
 
 def test_every_prompt_that_begins_a_stored_document_is_found(target, tmp_path):
