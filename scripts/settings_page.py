@@ -11,7 +11,7 @@ INTRODUCTION = """\
 <!-- Written by scripts/settings_page.py. To change a setting's text, edit its field's docstring. -->
 # Settings
 
-Every command takes `key=value` settings and `--config FILE`, a YAML file of the same keys. In Python they are the
+Every command takes `key=value` settings and [Hydra's configs](experiments.md#your-own-configs). In Python they are the
 `settings` of a [`Run`](python.md). `draftsmith <command> --help` lists those that the command reads.
 
 Paths and prompts arrive as typed. Lists are written `[a,b]`, and `null` unsets. Later layers win: the defaults below,

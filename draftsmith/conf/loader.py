@@ -9,7 +9,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from draftsmith.conf.reference import all_settings, unknown_setting
 from draftsmith.conf.schema import DEFAULT_HEAD, FOLDER, Config, choices_of, flatten, is_under, nested, within, without
-from draftsmith.conf.values import Values, from_file, from_python
+from draftsmith.conf.values import Values, from_file, from_python, unresolved
 from draftsmith.errors import UserError, first_line, require_choice
 
 #: Mappings whose keys are the user's to choose.
@@ -75,15 +75,15 @@ def as_yaml(given: Values, nodes: str, package: str | None, resolve: bool) -> st
     if not resolve:
         job |= {key: value for key, value in given.items() if "${" in str(value) and key in job}
         job |= within(given, *_variables(given))
-    config = OmegaConf.create(nested(job))
-    config.hydra = OmegaConf.masked_copy(HydraConfig.get(), [key for key in HydraConfig.get() if "help" not in key])
-    shown = OmegaConf.masked_copy(
-        config, [key for key in config if nodes in ("all", "hydra" if key == "hydra" else "job")]
-    )
-    shown = OmegaConf.select(shown, package) if package else shown
+    tree = {} if nodes == "hydra" else nested(job)
+    if nodes != "job":
+        tree["hydra"] = without(unresolved(HydraConfig.get()), "help", "hydra_help")
+    shown: Any = tree
+    for key in package.split(".") if package else ():
+        shown = shown.get(key) if isinstance(shown, dict) else None
     if shown is None:
         raise UserError(f"--package {package} is not set, or is not in --cfg {nodes}.")
-    return OmegaConf.to_yaml(shown) if OmegaConf.is_config(shown) else f"{shown}\n"
+    return OmegaConf.to_yaml(shown) if isinstance(shown, dict | list) else f"{shown}\n"
 
 
 def _head_defaults(class_path: object) -> Values:

@@ -73,7 +73,7 @@ def from_file(path: str | Path) -> Values:
     """One YAML file alone. Its `hydra` node stays whole, as a sweeper's parameters have dotted keys."""
     errors = (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException)
     with explained(f"Could not read --config {path}", "Check the path and its YAML.", *errors):
-        content = _unresolved(OmegaConf.create(Path(path).expanduser().read_text(encoding="utf-8-sig")))
+        content = unresolved(OmegaConf.create(Path(path).expanduser().read_text(encoding="utf-8-sig")))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold settings such as `budget: 10m`, not a list or text.")
     return dict(flatten(without(content, "hydra"))) | within(content, "hydra")
@@ -90,7 +90,7 @@ def values_of(composed: DictConfig) -> Values:
     with read_write(hydra):  # type: ignore[arg-type]
         hydra.runtime.choices["head"] = chosen or DEFAULT_HEAD
     given = {
-        key: value for key, value in _unresolved(composed).items() if value != {} and not str(value).startswith(UNSET)
+        key: value for key, value in unresolved(composed).items() if value != {} and not str(value).startswith(UNSET)
     }
     # Where a group's file has a dotted key, the section has what the command line set.
     values = dict(reversed(list(flatten(without(given, "hydra")))))
@@ -115,7 +115,7 @@ class CommandLine:
         with self.hydra() as hydra:
             mode = RunMode.MULTIRUN if self.sweeps else RunMode.RUN
             composed = hydra.compose_config(PRIMARY, [*self.overrides, *more], mode)
-        node = dict(flatten(_unresolved(composed.hydra)))
+        node = dict(flatten(unresolved(composed.hydra)))
         for key, value in HYDRA_DEFAULTS.items():
             if node[key] != value:
                 raise UserError(f"draftsmith takes its folder from output_dir. Set that, and leave out hydra.{key}.")
@@ -146,7 +146,9 @@ class CommandLine:
         listed = {str(group).strip("/") for entry in defaults if isinstance(entry, dict) for group in entry}
         # A file may also choose by `head: medusa`.
         groups = [{group: primary.pop(group, None) or None} for group in GROUPS if group not in listed]
-        content = nested(primary) | {"defaults": [BASE, *groups, *defaults, *(["_self_"] * ("_self_" not in defaults))]}
+        content: Values = nested(primary) | {
+            "defaults": [BASE, *groups, *defaults, *(["_self_"] * ("_self_" not in defaults))]
+        }
         hydra = content["hydra"] = dict(content.get("hydra") or {})
         folders = [f"file://{absolute(folder)}" for folder in [*self.folders, FOLDER][1:]]
         hydra["searchpath"] = [*hydra.get("searchpath", []), *folders]
@@ -169,7 +171,7 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _unresolved(config: Any) -> Any:
+def unresolved(config: Any) -> Any:
     return OmegaConf.to_container(config, resolve=False)
 
 

@@ -160,7 +160,7 @@ class Builder:
     def _start(self, row: int, content: Row, answered: list[list[Document]]) -> NumberedPrompt | None:
         if isinstance(content, Dropped):
             raise content
-        state = self._under_way[row] = RowUnderWay(content and row_digest(content, self.config))
+        state = self._under_way[row] = RowUnderWay(row_digest(content, self.config) if content else None)
         report = state.report
         if content is None:
             report.note("the prompt is synthetic")

@@ -29,7 +29,7 @@ SHARDS = "shard-*.safetensors"
 
 #: What a new store holds out of each part: so many rows, or more if they are short, but at most one in eight.
 HELD_OUT_ROWS = 32
-HELD_OUT = {"held_out_every": 8, "held_out_tokens": 4096}
+HELD_OUT: dict[str, Any] = {"held_out_every": 8, "held_out_tokens": 4096}
 #: Before training, damage is looked for this long. The rest of a larger store is checked as it is read.
 CHECK_SECONDS = 1.0
 

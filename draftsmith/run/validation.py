@@ -33,7 +33,7 @@ def validation_entries(workspace: Workspace, store: Store) -> list[Entry]:
     if backlog is None:
         return []
     name = f"validation-{digest(backlog.inputs.identity())}"
-    workspace.processes.on_main(lambda: (store.folder / name).exists() or _answer(workspace, store, backlog, name))
+    workspace.processes.on_main(lambda: _answer_once(workspace, store, backlog, name))
 
     trained_on = {store.digests.get(entry.row) for entry in store.split()[0]}
     entries, dropped = [], []
@@ -51,7 +51,9 @@ def validation_entries(workspace: Workspace, store: Store) -> list[Entry]:
     return sorted(entries)
 
 
-def _answer(workspace: Workspace, store: Store, backlog: Backlog, name: str) -> None:
+def _answer_once(workspace: Workspace, store: Store, backlog: Backlog, name: str) -> None:
+    if (store.folder / name).exists():
+        return
     config = workspace.settings.config
     data = replace(workspace.resolve_data(config), path=config.data.validation_path, mix=[], rows=MOST_DOCUMENTS)
     data = replace(as_in_store(data, config.data, store.key), top_k=store.key["data"]["top_k"])
