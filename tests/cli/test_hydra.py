@@ -130,7 +130,7 @@ def test_other_data_gets_its_own_store_and_a_failed_job_stops_no_other(sweep):
 
 
 def test_optuna_maximises_the_held_out_acceptance(sweep):
-    search = ["head=medusa", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,0.5)"]
+    search = ["head=medusa,eagle3", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,0.01)"]
     sweep(*search)
     scores = [read_json(path)["score"] for path in Path("sweep").glob("*/job.json")]
     assert len(scores) == 3 and len(set(scores)) > 1
