@@ -4,12 +4,13 @@ import functools
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from draftsmith.data.document import Document
+from draftsmith.data.shards import Entry
 from draftsmith.engine.replay import replay
 from draftsmith.errors import UserError
 from draftsmith.files import digest, read_json
@@ -34,12 +35,31 @@ CHAIN = TreeConfig(nodes=4, kind="chain")
 SCORE = "chain_acceptance_length"
 #: A short decode is noisy, so a later head is kept unless it falls below this share of the best score.
 NOISE_MARGIN = 0.98
+#: A run's last score takes so many documents, and of each answer its share of these tokens, or the least.
 MOST_DOCUMENTS = 256
-#: Long answers are scored only as far as their share of these tokens goes, or that many.
 SCORED_TOKENS = 8192
 LEAST_TOKENS_EACH = 64
+#: Those on the way take the least of fewer, so that a short budget is not spent on scoring.
+MOST_ON_THE_WAY = 32
+SECONDS_FOR_EACH_DOCUMENT = 15  # of training
 #: Features are fetched for so many at a time. The loss and the trees decide nothing, and take only the first so many.
 FETCHED_DOCUMENTS = 8
+
+
+class Sample(NamedTuple):
+    """The held-out documents to score. Two scores can be compared only if `id` agrees."""
+
+    entries: list[Entry]
+    tokens_each: int
+    id: str
+
+    @classmethod
+    def of(cls, data: TrainingData, count: int = MOST_DOCUMENTS, tokens: int = SCORED_TOKENS) -> "Sample":
+        entries = data.held_out[:count]
+        documents = [data.store.read(entry, annotated=False) for entry in entries]
+        longest = max(len(answer) for document in documents for answer in document.answers)
+        tokens_each = min(longest, max(LEAST_TOKENS_EACH, tokens // len(entries)))
+        return cls(entries, tokens_each, digest([tokens_each, [document.tokens for document in documents]]))
 
 
 def replayed(
@@ -68,10 +88,9 @@ def acceptance_length(
 
 
 @torch.no_grad()
-def validate(head: Head, data: TrainingData, config: LossConfig) -> dict[str, Any]:
+def validate(head: Head, data: TrainingData, config: LossConfig, sample: Sample) -> dict[str, Any]:
     """The held-out figures of `metrics.jsonl`, and each row's tokens and rounds, by which two heads can be paired."""
-    entries = data.held_out[:MOST_DOCUMENTS]
-    tokens_each = max(LEAST_TOKENS_EACH, SCORED_TOKENS // len(entries))
+    entries, tokens_each, _ = sample
     runtime = HeadRuntime(head, data.frozen)
     first = data.features.fetch(entries[:FETCHED_DOCUMENTS])
     by_row: dict[int, np.ndarray] = {}
@@ -91,14 +110,8 @@ def validate(head: Head, data: TrainingData, config: LossConfig) -> dict[str, An
         "acceptance_length": acceptance_length(runtime, TREE, data, first, LEAST_TOKENS_EACH),
         SCORE: float(tokens.sum() / rounds.sum()),
         f"{SCORE}_interval": interval([tokens], [rounds]),
-        "held_out": {"id": _held_out_id(data), "tokens": tokens.tolist(), "rounds": rounds.tolist()},
+        "held_out": {"id": sample.id, "tokens": tokens.tolist(), "rounds": rounds.tolist()},
     }
-
-
-def _held_out_id(data: TrainingData) -> str:
-    """Two scores can be compared only if this agrees."""
-    entries = data.held_out[:MOST_DOCUMENTS]
-    return digest([data.store.key, [(one.row, one.length, one.supervised_tokens) for one in entries]])
 
 
 def training_notes(folder: Path) -> dict[str, Any]:
@@ -129,24 +142,45 @@ class BestHead:
 
     def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
         """Score `head`, and save it if it is the best so far. It takes `head` over, and returns its figures."""
-        figures = validate(head, self.data, self.plan.config.loss)
-        if figures[SCORE] >= NOISE_MARGIN * progress.best:
+        figures = validate(head, self.data, self.plan.config.loss, sample := self._on_the_way())
+        is_kept = figures[SCORE] >= NOISE_MARGIN * progress.best
+        if is_kept:
             progress.best = max(progress.best, figures[SCORE])
+        if progress.share >= 1 and (whole := Sample.of(self.data)).id != sample.id:
+            if is_kept:
+                figures = validate(head, self.data, self.plan.config.loss, whole)
+            else:
+                self._rescore(whole)
+        if is_kept:
             self.writes.run(functools.partial(save_head, head.cpu(), self.folder, self._notes(progress, figures)))
         return {key: value for key, value in figures.items() if key != "held_out"}
 
-    def rescore(self, progress: Progress) -> None:
-        """Score the saved head again if it was scored on other rows, as it will be compared with the heads to come."""
+    def resume(self, progress: Progress) -> None:
+        """The saved head's score must be of the rows that the heads to come get, or of new validation prompts."""
+        if progress.share < 1:
+            score = self._rescore(self._on_the_way())
+            progress.best = progress.best if score is None else score
+        elif self.data.held_out[0].row < 0:
+            self._rescore(Sample.of(self.data))
+
+    def _rescore(self, sample: Sample) -> float | None:
+        """None if the saved head has been scored on just that, and 0 if it is lost."""
+        self.writes.wait()
         head = saved_head(self.folder)
         if head is None:
-            progress.best = 0.0
-            return
+            return 0.0
         notes = training_notes(self.folder)
-        if notes.get("held_out", {}).get("id") != _held_out_id(self.data):
-            head.to(self.data.device).attach(self.data.frozen)
-            figures = validate(head, self.data, self.plan.config.loss)
-            progress.best = figures[SCORE]
-            save_head(head.cpu(), self.folder, notes | figures)
+        if notes.get("held_out", {}).get("id") == sample.id:
+            return None
+        head.to(self.data.device).attach(self.data.frozen)
+        figures = validate(head, self.data, self.plan.config.loss, sample)
+        save_head(head.cpu(), self.folder, notes | figures)
+        return figures[SCORE]
+
+    def _on_the_way(self) -> Sample:
+        seconds = self.plan.schedule.seconds
+        count = max(2, int(seconds / SECONDS_FOR_EACH_DOCUMENT)) if seconds else MOST_ON_THE_WAY
+        return Sample.of(self.data, min(count, MOST_ON_THE_WAY), tokens=0)
 
     def _notes(self, progress: Progress, figures: dict[str, Any]) -> dict[str, Any]:
         """The `training` part of the head's config.json, from which the model card is written."""

@@ -92,9 +92,8 @@ class Trainer:
         self.accelerator = self.learner.accelerator
         # The clock is shared between hosts, as a collective on the device would wait for the step.
         self._hosts = distributed.new_group(backend="gloo") if self.accelerator.num_processes > 1 else None
-        has_validation = data.held_out[0].row < 0
-        if start.state and (self.progress.share < 1 or has_validation) and self.accelerator.is_main_process:
-            self.best_head.rescore(self.progress)
+        if start.state and self.accelerator.is_main_process:
+            self.best_head.resume(self.progress)
 
     def train(self, track: TrackConfig, on_step: StepCallback | None = None) -> None:
         """Heads and checkpoints are written while training goes on, and all are on disk when this returns."""

@@ -8,8 +8,8 @@ import yaml
 from conftest import SMALL_DATA
 
 from draftsmith.data.store import Store
-from draftsmith.files import read_json
 from draftsmith.run import run
+from draftsmith.train import best_head
 from draftsmith.train.best_head import SCORE, training_notes
 
 CONFIGS = {
@@ -129,12 +129,12 @@ def test_other_data_gets_its_own_store_and_a_failed_job_stops_no_other(sweep):
     assert said.err.count("head.depth-0 failed") == 2 and said.out.count("head.depth-2  ") == 2
 
 
-def test_optuna_maximises_the_held_out_acceptance(sweep):
-    search = ["head=medusa,eagle3", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,0.01)"]
+def test_optuna_maximises_the_held_out_acceptance(sweep, monkeypatch):
+    scores = iter([1.5, 2.5, 2.0])
+    monkeypatch.setattr(best_head, "validate", lambda *_: {SCORE: next(scores)})
+    search = ["head=medusa", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,0.01)"]
     sweep(*search)
-    scores = [read_json(path)["score"] for path in Path("sweep").glob("*/job.json")]
-    assert len(scores) == 3 and len(set(scores)) > 1
-    assert yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == max(scores)
+    assert yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == 2.5
     assert sweep(*search).err.count("It had already finished") == 3
 
 

@@ -18,6 +18,7 @@ from draftsmith.data.shards import write_shard
 from draftsmith.data.store import Store
 from draftsmith.data.turns import RowUnderWay
 from draftsmith.intervals import interval
+from draftsmith.train import best_head
 from draftsmith.train.best_head import training_notes
 
 
@@ -108,6 +109,15 @@ def test_validation_prompts_are_scored_turn_by_turn_and_never_trained_on(cli, mo
     low, high = notes["chain_acceptance_length_interval"]
     assert low <= notes["chain_acceptance_length"] <= high and Store(store.folder).identity == store.identity
     assert "No data file" in cli(*words, "data.validation_path=absent.jsonl", status=2).err
+
+
+def test_the_kept_head_is_scored_on_all_held_out_rows_at_the_end(on_store, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(best_head, "MOST_ON_THE_WAY", 2)
+    for margin, step in ((0, 2), (9, 1)):
+        monkeypatch.setattr(best_head, "NOISE_MARGIN", margin)
+        cli("train", *on_store, "head=medusa", "train.max_steps=2", f"output_dir={tmp_path / str(step)}")
+        notes = training_notes(tmp_path / str(step) / "head")
+        assert (notes["step"], len(notes["held_out"]["rounds"])) == (step, 5)
 
 
 def test_the_interval_is_scipys():
