@@ -59,7 +59,7 @@ def _declared(declarations: list[str], types: dict[str, Any], pointer: type) -> 
         match = DECLARATION.fullmatch(declaration)
         assert match, f"binding.py cannot read {declaration!r}"
         kind, star, name, length = match.groups()
-        element = pointer if star else types[kind]
+        element: Any = pointer if star else types[kind]
         found.append((name, element * int(length) if length else element))
     return found
 
