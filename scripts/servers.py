@@ -20,9 +20,10 @@ class Served(NamedTuple):
     http: httpx.Client
     pid: int
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, **labels: str) -> float:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def client_for(url: str) -> httpx.Client:
