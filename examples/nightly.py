@@ -1,61 +1,57 @@
-"""A nightly job: train on the day's prompts, compare with the head in service, and export the new one if it is better.
+"""A job for each night or week: adapt the live head to recent prompts, and deploy it only if it is faster.
 
-python examples/nightly.py HuggingFaceTB/SmolLM2-135M-Instruct prompts.txt runs/tonight --deployed runs/last-night/head
+python examples/nightly.py lora-w2 traffic held-out.jsonl runs/w2 --live live --server 1234
 """
 
 import argparse
-import zlib
+import os
+import signal
 from pathlib import Path
 from typing import Any
 
 import draftsmith
 
-MOST_TEST_PROMPTS = 32
-DRAFTED = 3  # tokens a round, as in the command that `export` prints
+LEAST_GAIN = 1.02
 
 
-def is_for_tests(prompt: str) -> bool:
-    """One prompt in ten, chosen by its text. So no night trains on one, and both heads are tested on the same."""
-    return zlib.crc32(prompt.encode()) % 10 == 0
+def nightly(model: str, prompts: Path, held_out: Path, folder: Path, live: Path, settings: dict[str, Any]) -> bool:
+    """Returns whether the link `live` now points to the new run. If there is no such link yet, it is made."""
+    settings = {"data.path": prompts, "eval.path": held_out, "eval.baselines": []} | settings
+    if live.exists():
+        deployed = live.resolve()
+        settings |= {"train.init_from": deployed, "eval.compare": [deployed], "eval.min_gain": LEAST_GAIN}
+    run = draftsmith.Run(folder, target=model, settings=settings)
+    run.train()
+    run.tune()
+    results = run.evaluate()
+    print(results.verdict, *results.shortfalls, sep="\n")
+    if results.shortfalls:
+        return False
 
-
-def chain_acceptance(run: draftsmith.Run, prompts: list[str]) -> float:
-    """Tokens for each pass of the target when the head drafts a chain alone, as a serving engine has it do."""
-    evaluation = run.evaluate(prompts or None)  # With none of ours, it takes the bundled ones.
-    return next(entry.acceptance_length for entry in evaluation.chain if entry.drafted == DRAFTED)
-
-
-def nightly(
-    model: str, prompts: list[str], folder: Path, deployed: Path | None, budget: str, settings: dict[str, Any]
-) -> str | None:
-    """Returns the command that serves the new head, or None if the deployed one should stay."""
-    prompts = list(dict.fromkeys(prompts))
-    training_prompts = [prompt for prompt in prompts if not is_for_tests(prompt)]
-    test_prompts = [prompt for prompt in prompts if is_for_tests(prompt)][:MOST_TEST_PROMPTS]
-
-    run = draftsmith.Run(folder, target=model, budget=budget, settings=settings | {"train.init_from": deployed})
-    data = run.make_data(training_prompts)
-    trained = run.train()
-    print(f"Trained for {trained.steps} steps on {data.supervised_tokens:,} tokens.")
-
-    new_score = chain_acceptance(run, test_prompts)
-    if deployed:
-        rival = draftsmith.Run(folder / "deployed", target=model, settings=settings | {"drafter.head": deployed})
-        old_score = chain_acceptance(rival, test_prompts)
-        print(f"Acceptance length: {new_score:.2f} for the new head, {old_score:.2f} for the deployed one.")
-        if new_score <= old_score:
-            return None
-    return run.export("vllm").command
+    # A rename, so that the server never finds the link missing.
+    link = live.with_name(f"{live.name}.new")
+    link.unlink(missing_ok=True)
+    link.symlink_to(run.folder)
+    link.replace(live)
+    return True
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a hub id or a folder")
-    parser.add_argument("prompts", type=Path, help="one prompt on each line; your job would ask its database")
-    parser.add_argument("folder", type=Path, help="tonight's run folder")
-    parser.add_argument("--deployed", type=Path, help="the head in service, which training starts from")
-    parser.add_argument("--budget", default="30m")
+    parser.add_argument("model", help="a hub id or a folder, of a model or of an adapter")
+    parser.add_argument("prompts", type=Path, help="a server's recording, or any other data.path")
+    parser.add_argument("held_out", type=Path, help="other prompts, on which the two heads are compared")
+    parser.add_argument("folder", type=Path, help="a new folder for this run")
+    parser.add_argument("--live", type=Path, default=Path("live"), help="the link that the server has as drafter.head")
+    parser.add_argument("--server", type=int, help="its process id, to have it swap the new head in")
+    parser.add_argument("--export", help="also export the new head, such as for vllm")
+    parser.add_argument("--budget", default="10m")
     options = parser.parse_args()
-    lines = [line for line in options.prompts.read_text(encoding="utf-8").splitlines() if line.strip()]
-    command = nightly(options.model, lines, options.folder, options.deployed, options.budget, {"eval.baselines": []})
-    print(command or "The deployed head stays.")
+
+    places = (options.prompts, options.held_out, options.folder, options.live)
+    if not nightly(options.model, *places, {"budget": options.budget}):
+        parser.exit(message="The live head stays.\n")
+    if options.server:
+        os.kill(options.server, signal.SIGHUP)
+    if options.export:
+        print(draftsmith.Run(options.folder).export(options.export))

@@ -52,9 +52,8 @@ def report(bursts: list[dict], minutes: float) -> None:
         gain = speed / ratio(first, "tokens", "seconds")
         rows.append([f"The {name} {ENDS * minutes:g} minutes", ratio(part, "decoded", "rounds"), speed, gain])
     print_table(["", "Acceptance length", "Tokens/s", "Gain"], rows)
-    print(
-        f"{bursts[-1]['heads']:.0f} heads were swapped in, and {sum(burst['tokens'] for burst in bursts):,} tokens served."
-    )
+    tokens = sum(burst["tokens"] for burst in bursts)
+    print(f"{bursts[-1]['heads']:.0f} heads were swapped in, and {tokens:,} tokens served.")
 
     # A head reads the prompt too, so only requests that had one are compared.
     rows = []

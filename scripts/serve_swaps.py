@@ -24,7 +24,7 @@ parser.add_argument("--max-tokens", type=int, default=24)
 options = parser.parse_args()
 
 rows = [json.loads(line) for line in VALIDATION_PROMPTS.read_text().splitlines()]
-prompts = sorted((row["turns"][0] for row in rows), key=len)[: options.clients]
+prompts = sorted((row["prompt"] for row in rows), key=len)[: options.clients]
 link = Path(tempfile.mkdtemp()) / "current"
 link.symlink_to(options.heads[0].resolve())
 done = threading.Event()

@@ -30,6 +30,7 @@ from draftsmith.transfers import send
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LONGEST_GRAMMAR = 100_000  # characters
 LONGEST_FAULT = 200  # characters of llguidance's message, which may quote the whole grammar
+TRIAL_TOKENS = 4
 ANY_TEXT = r"/(.|\n)*/"
 BLANKS = r"/\s{1,8}/?"
 
@@ -177,12 +178,17 @@ class GrammarCompiler:
         return f"start: {thought} answer\n{self._text_through('thought', marks.end)}"
 
     def _compile(self, lark: str) -> LLMatcher:
-        """llguidance releases the GIL meanwhile. Some grammars reach its limits only with their first mask."""
+        """llguidance releases the GIL meanwhile. Some grammars reach its limits only when they are followed."""
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         matcher.compute_bitmask()
-        if matcher.is_error():
-            raise UserError(f"llguidance cannot keep to this schema or regex ({_fault(matcher)}). Simplify it.")
+        trial = matcher.deep_copy()
+        for _ in range(TRIAL_TOKENS):
+            trial.consume_token(int(np.frombuffer(trial.compute_logit_bias(), dtype=np.uint8).argmax()))
+            if trial.is_stopped():
+                break
+        if trial.is_error():
+            raise UserError(f"llguidance cannot keep to this schema or regex ({_fault(trial)}). Simplify it.")
         return matcher
 
 
@@ -201,5 +207,5 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 def _fault(matcher: LLMatcher) -> str:
     """Without the numbered lines of the grammar, which the user never wrote."""
-    message = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
+    message = re.split(r"\n\s*\d+ \||<non-verbose/>", matcher.get_error())[0]
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", message).split())[:LONGEST_FAULT]

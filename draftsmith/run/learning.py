@@ -23,6 +23,7 @@ from draftsmith.run.workspace import Workspace
 from draftsmith.serve.live_head import LiveHead
 from draftsmith.terminal import log
 from draftsmith.train.plan import resolve_training
+from draftsmith.train.start import new_head
 
 POLL_SECONDS = 0.1
 #: Training goes on once no request has come or run for this long.
@@ -74,6 +75,10 @@ class Learning:
         self.recording = recording
         self.heads = LearnedHeads(recording.folder)
         self.live = live
+        if live.folder is None:
+            tokens = max(LEAST_BATCHES * self.batch_tokens, recording.supervised_tokens)
+            config = workspace.settings.config
+            live.expect(new_head(config.head, source.spec, config.train, tokens, recording.layers).eval())
         self._origin = _digest(given)
         self._closing = threading.Event()
         self._signalling = threading.Lock()
@@ -145,7 +150,8 @@ class Learning:
     def _train(self, command: list[str]) -> bool:
         """False if the server has stopped first. However the server ends, the supervisor ends the command."""
         supervised = [sys.executable, "-I", supervisor.__file__, "0", *command]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
+        # It imports just what we would, and must not find a newer revision of the model.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
         with (
             self.heads.log.open("wb") as output,
             Popen(

@@ -10,6 +10,7 @@ from draftsmith.engine.engine import Engine
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.errors import UserError, first_line
+from draftsmith.heads.base import Head
 from draftsmith.heads.folder import load_head, weights_digest
 from draftsmith.layout import RunFolder
 from draftsmith.serve.metrics import ServerMetrics
@@ -32,7 +33,15 @@ class LiveHead:
         self.metrics = metrics
         #: Whoever swaps holds it.
         self.lock = threading.RLock()
+        #: Its costs hold for a head of the same shape.
+        self._measured = llm
         self._serve(llm, llm.weights.named.head_folder if "head" in llm.names else None)
+
+    def expect(self, head: Head) -> None:
+        """Measure now what a head of this shape costs, so that no request waits for that when one comes."""
+        self._measured = self._with_head(replace(self.llm.weights.named, head=head))
+        if self._measured.costs and self.worker.engine.limits.sequences > 1:
+            self._measured.batch_costs()
 
     def swap(self, find: Callable[[], Path]) -> bool:
         """Serve the head in the folder that is found, or else warn. It is for any thread but the engine's."""
@@ -56,18 +65,26 @@ class LiveHead:
             raise UserError(f"The head in {folder} has weights that are not finite. Restore or retrain it.")
         named = self.llm.weights.named
         tunings = [RunFolder.around(folder).tuning]
-        return replace(named, head=head, head_folder=folder, tunings=tunings, model_is_optional=False)
+        return replace(named, head=head, head_folder=folder, tunings=tunings)
+
+    def _with_head(self, named: NamedDrafters) -> LLM:
+        old = self.llm
+        weights = DrafterWeights(old.target, replace(named, model_is_optional=False))
+        if "model" in old.names:
+            weights.model = old.weights.model
+        return LLM(weights, old.tree, [name for name in named.names if name in ("head", *old.names)], self._measured)
 
     def _start(self, named: NamedDrafters) -> LLM:
         """On the engine's thread, between two steps."""
-        old = self.llm
-        weights = DrafterWeights(old.target, named)
-        if "model" in old.names:
-            weights.model = old.weights.model
-        llm = LLM(weights, old.tree, [name for name in named.names if name in ("head", *old.names)], like=old)
+        llm = self._with_head(named)
         trial = llm.new_sequence([0, 1], SamplingParams(TRIAL_TOKENS, ignore_eos=True))
-        list(llm.new_engine(llm.limits_for(1, trial.stop.max_length)).run([trial]))
+        list(
+            Engine(llm.target.backend, llm.new_proposer(llm.costs), llm.limits_for(1, trial.stop.max_length)).run(
+                [trial]
+            )
+        )
         self.worker.change_engine(partial(self.new_engine, llm))
+        self._measured = llm
         return llm
 
     def _serve(self, llm: LLM, folder: Path | None) -> None:

@@ -119,6 +119,7 @@ def test_the_grammar_starts_after_a_thought(target):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"const": "a" * 100_000}}, "100,000 characters"),
+        ({"json_schema": {"type": "object", "properties": dict.fromkeys(range(700), True)}}, "max is 2000"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "a", "json_schema": {}}, "only one"),
         ({"logprobs": 21}, "from 0 to 20"),

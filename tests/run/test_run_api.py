@@ -193,15 +193,18 @@ def test_it_works_inside_a_hydra_program(model_dir, tmp_path):
 def test_the_nightly_job_deploys_only_a_better_head(model_dir, tmp_path, monkeypatch):
     draftsmith.load(model_dir)  # building the CPU kernel is the one subprocess that there may be
     monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(Run, "tune", lambda run: None)
+    # Time is counted in passes of the target, so that the gate does not depend on this machine's load.
+    CLOCK
     settings = {key: value for key, value in SETTINGS.items() if key != "train"} | {"eval.max_new_tokens": 12}
-    prompts = [f"Prompt {number}" for number in range(60)]
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Prompt {number}"} for number in range(50)])
+    held_out = write_rows(tmp_path / "held-out.jsonl", [{"prompt": f"Prompt {number}"} for number in range(50, 56)])
+    live = tmp_path / "live"
 
-    def night(name, deployed, **train):
-        prompts.insert(0, f"Only on the {name} night")
-        return nightly(str(model_dir), prompts, tmp_path / name, deployed, "5m", settings | {"train": train})
+    def night(name, **train):
+        is_deployed = nightly(str(model_dir), prompts, held_out, tmp_path / name, live, settings | {"train": train})
+        return is_deployed, live.resolve().name
 
-    assert str(tmp_path / "first/export/vllm") in night("first", None, max_steps=1, fitted_start=False)
-    deployed = tmp_path / "first/head"
-    assert night("idle", deployed, max_steps=1, lr=0) is None and not (tmp_path / "idle/export").exists()
-    assert "Left out" not in (tmp_path / "idle/deployed/results.json").read_text()
-    assert str(tmp_path / "better/export/vllm") in night("better", deployed, max_steps=40, lr=0.02, batch_tokens=128)
+    assert night("first", max_steps=1, fitted_start=False) == (True, "first")
+    assert night("idle", max_steps=1, lr=0) == (False, "first")
+    assert night("better", max_steps=40, lr=0.02, batch_tokens=128) == (True, "better")
