@@ -30,6 +30,7 @@ TEMPERATURE = 0.8
 #: Each mix of drafters is then tried on the shortest prompts, with shorter answers.
 TRIAL_DOCUMENTS = 6
 TRIAL_TOKENS = 64
+FREE_TEXT = SamplingParams()
 COST_REPEATS = 9  # timings of each tree size, of which the median counts
 
 
@@ -53,8 +54,10 @@ def tuning_documents(target: Target, store: Store | None, seed: int) -> list[Doc
     return list(Answerer(target, config, (), seed).answer(jobs, lambda: False))
 
 
-def tune(llm: LLM, documents: list[Document], path: Path, alike: Costs | None = None) -> Tuning:
-    """Answer the prompts of `documents`, and store the scorer and the fastest tree size at `path`.
+def tune(
+    llm: LLM, documents: list[Document], path: Path, alike: Costs | None = None, asked: SamplingParams = FREE_TEXT
+) -> Tuning:
+    """Answer the prompts of `documents`, under any grammar `asked` for, and store the scorer and tree size at `path`.
 
     With both a head and a draft model, each is also tuned without the other. `alike` has the target's own costs.
     """
@@ -70,12 +73,12 @@ def tune(llm: LLM, documents: list[Document], path: Path, alike: Costs | None = 
     with progress("tune") as show:
         show(0, "scorer")
         llm.correction = None
-        llm.correction = fit_correction(_examples(llm, costs, prompts))
+        llm.correction = fit_correction(_examples(llm, costs, prompts, asked))
 
         trials = []
         for done, mix in enumerate(mixes):
             show(0.5 + done / len(mixes) / 2, "tree sizes")
-            trials.append(_try_sizes(llm, mix, sorted(prompts, key=len)[:TRIAL_DOCUMENTS]))
+            trials.append(_try_sizes(llm, mix, sorted(prompts, key=len)[:TRIAL_DOCUMENTS], asked))
 
     bests = [max(sizes, key=lambda trial: trial.speedup) for sizes in trials]
     mixes = [replace(mix, nodes=best.nodes) for mix, best in zip(mixes, bests, strict=True)]
@@ -95,14 +98,17 @@ def _decode(llm: LLM, proposer: Proposer, requests: list[tuple[list[int], Sampli
         yield from (result.round for result in itertools.islice(engine.run([sequence]), 1, None))
 
 
-def _examples(llm: LLM, costs: Costs, prompts: list[list[int]]) -> list[Examples]:
+def _examples(llm: LLM, costs: Costs, prompts: list[list[int]], asked: SamplingParams) -> list[Examples]:
     # With drafting taken to be free, more nodes are expanded.
     proposer = llm.new_proposer(replace(costs, level=0))
     proposer.rule = "exact"
     proposer.examples = ExampleCollector()
     examples = proposer.examples.gathered
     requests = [
-        (prompt, SamplingParams(ANSWER_TOKENS, TEMPERATURE * (seed >= len(prompts)), seed=seed))
+        (
+            prompt,
+            replace(asked, max_new_tokens=ANSWER_TOKENS, temperature=TEMPERATURE * (seed >= len(prompts)), seed=seed),
+        )
         for seed, prompt in zip(range(MOST_ANSWERS), itertools.cycle(prompts))
     ]
     for _ in _decode(llm, proposer, requests):
@@ -111,10 +117,10 @@ def _examples(llm: LLM, costs: Costs, prompts: list[list[int]]) -> list[Examples
     return examples
 
 
-def _try_sizes(llm: LLM, costs: Costs, prompts: list[list[int]]) -> list[Tuning]:
+def _try_sizes(llm: LLM, costs: Costs, prompts: list[list[int]], asked: SamplingParams) -> list[Tuning]:
     """Decode with the largest trees. A smaller one would have been their first nodes, so one run prices all sizes."""
     proposer = llm.new_proposer(costs)
-    rounds = list(_decode(llm, proposer, [(prompt, SamplingParams(TRIAL_TOKENS)) for prompt in prompts]))
+    rounds = list(_decode(llm, proposer, [(prompt, replace(asked, max_new_tokens=TRIAL_TOKENS)) for prompt in prompts]))
     trials = []
     # The first size is the root alone, which is worth trying only if nothing more fits the context.
     for size in costs.sizes[1:] or [1]:
