@@ -121,28 +121,26 @@ def train(options: argparse.Namespace) -> None:
 
 
 def time_extraction(options: argparse.Namespace) -> None:
+    """Each mix is first tuned, on letters that were held out of training."""
     prompts = [extraction_prompt(options.first_seed + number) for number in range(options.prompts)]
+    settings = {"drafter.model": None, "target.dtype": "float32", "data.store": options.out / "adapted/data"}
+    settings |= {"eval.json_schema": json.dumps(ORDER), "eval.baselines": []}
     rows = []
     for name in options.drafters:
         head = {"lookup": None, "general": options.head, "adapted": options.out / "adapted/head"}[name]
-        settings = {"drafter.head": head, "drafter.model": None, "target.dtype": "float32", "eval.baselines": []}
-        settings |= {"eval.json_schema": json.dumps(ORDER), "eval.nodes": options.nodes}
-        for entry in (
-            draftsmith.Run(options.out / f"eval-{name}", options.model, settings=settings).evaluate(prompts).results
-        ):
-            low, high = entry.speedup_interval
-            speedup = f"{entry.speedup:.2f}x ({low:.2f}-{high:.2f})"
-            rows.append(
-                [name, entry.name, entry.acceptance_length, speedup, entry.end_to_end_speedup, entry.identical_outputs]
-            )
-    print_table(["Drafter", "Mix", "Acceptance length", "Speed-up of decoding", "With the prompt", "Identical"], rows)
+        run = draftsmith.Run(options.out / f"eval-{name}", options.model, settings=settings | {"drafter.head": head})
+        run.tune()
+        (entry,) = run.evaluate(prompts).results
+        speedup = "{:.2f}x ({:.2f}-{:.2f})".format(entry.speedup, *entry.speedup_interval)
+        rows.append([name, entry.acceptance_length, speedup, entry.end_to_end_speedup, entry.identical_outputs])
+    print_table(["Drafter", "Acceptance length", "Speed-up of decoding", "With the prompt", "Identical"], rows)
 
 
 STAGES = {"validity": check_validity, "train": train, "speed": time_extraction}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("head", type=Path, help="one that was not trained on JSON")
+    parser.add_argument("head", type=Path, help="a general one. For `train` alone, it may be another model's")
     parser.add_argument("stages", nargs="*", default=list(STAGES))
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--rows", type=int, default=200, help="letters to train on")
@@ -150,7 +148,6 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=24, help="other letters, to time")
     parser.add_argument("--first-seed", type=int, default=1_000_000, help="of those")
     parser.add_argument("--drafters", nargs="+", default=["lookup", "general", "adapted"])
-    parser.add_argument("--nodes", nargs="+", type=int, default=[], help="tree sizes, in place of auto")
     parser.add_argument("--out", type=Path, default=Path("runs/structured"))
     options = parser.parse_args()
     for stage in options.stages:

@@ -21,6 +21,7 @@ from draftsmith.layout import RunFolder
 from draftsmith.run.retraining import JOB, MOST_BATCHES, VERDICT, Job, Verdict
 from draftsmith.run.workspace import Workspace
 from draftsmith.serve.live_head import LiveHead
+from draftsmith.target.backends.native_cpu import CpuBackend
 from draftsmith.terminal import log
 from draftsmith.train.plan import resolve_training
 from draftsmith.train.start import new_head
@@ -41,6 +42,7 @@ class LearnedHeads:
     def __init__(self, recording: Path) -> None:
         self.root = recording / LEARNED
         self.head = RunFolder(self.root).head
+        self.tuning = RunFolder(self.root).tuning
         self.previous = self.root / "previous"
         self.scratch = self.root / "training"
         self.log = self.root / "log.txt"
@@ -53,10 +55,12 @@ class LearnedHeads:
         is_same = self._origin.exists() and self._origin.read_text() == _digest(given)
         return self.head if is_same and self.head.exists() else None
 
-    def adopt(self, head: Path, origin: str) -> Path:
+    def adopt(self, run: RunFolder, origin: str) -> Path:
         if self.head.exists():
             _copy(self.head, self.previous)
-        _copy(head, self.head)
+        _copy(run.head, self.head)
+        if run.tuning.exists():
+            run.tuning.replace(self.tuning)
         write_text(self._origin, origin)
         return self.head
 
@@ -70,7 +74,7 @@ class Learning:
     def __init__(self, workspace: Workspace, recording: Recording, live: LiveHead, given: Path | None) -> None:
         """`given` is the user's own head."""
         source = workspace.source
-        self.settings = without(within(workspace.overrides, "target", "head", "train", "seed"), *OWN_SETTINGS)
+        self.settings = without(within(workspace.overrides, "target", "head", "train", "tree", "seed"), *OWN_SETTINGS)
         self.batch_tokens = resolve_training(workspace.settings.config.train, source.device, source.spec).batch_tokens
         self.recording = recording
         self.heads = LearnedHeads(recording.folder)
@@ -134,7 +138,11 @@ class Learning:
         shutil.rmtree(scratch, ignore_errors=True)
         settings = without(self.settings, "head") if folder else without(self.settings, "train.lora_rank")
         lookup = "lookup" in rival.names
-        job = Job(str(self.recording.folder), folder and str(folder), lookup, self.batch_tokens, settings)
+        # Tuning runs the target, and only the CPU kernel's weights are shared between processes.
+        tunes = bool(
+            rival.tree.nodes == "auto" and "model" not in rival.names and isinstance(rival.target.backend, CpuBackend)
+        )
+        job = Job(str(self.recording.folder), folder and str(folder), lookup, tunes, self.batch_tokens, settings)
         write_json(scratch / JOB, job._asdict())
         if not self._train([sys.executable, "-P", "-m", Job.__module__, str(scratch)]):
             return "stopped"
@@ -144,7 +152,7 @@ class Learning:
         with self.live.lock:
             if not verdict.is_better or self.live.llm is not rival:  # The user may have swapped in another.
                 return "no_better"
-            is_swapped = self.live.swap(lambda: self.heads.adopt(RunFolder(scratch).head, self._origin))
+            is_swapped = self.live.swap(lambda: self.heads.adopt(RunFolder(scratch), self._origin))
         return "better" if is_swapped else "failed"
 
     def _train(self, command: list[str]) -> bool:

@@ -28,6 +28,7 @@ from draftsmith.spec.drafters.base import Drafter
 from draftsmith.spec.drafters.head_runtime import HeadRuntime
 from draftsmith.spec.drafters.lookup import LookupDrafter
 from draftsmith.spec.proposer import Proposer
+from draftsmith.terminal import log
 
 JOB, VERDICT = "job.json", "verdict.json"
 EPOCHS = 3
@@ -49,6 +50,7 @@ class Job(NamedTuple):
     recording: str
     live: str | None
     lookup: bool
+    tunes: bool
     batch_tokens: int
     settings: dict[str, Any]
 
@@ -82,11 +84,16 @@ def retrain(folder: Path) -> None:
 
     steps = math.ceil(EPOCHS * sum(entry.supervised_tokens for entry in training) / job.batch_tokens)
     own = {"max_steps": steps, "init_from": job.live, "proxy": None, "evaluations": 1}
-    new = Run(folder, settings=job.settings | {"data.store": store.folder, "train": own}).train().head
+    drafters = {"lookup": job.lookup, "model": None}
+    run = Run(folder, settings=job.settings | {"data.store": store.folder, "train": own, "drafter": drafters})
+    new = run.train().head
     trusted = bool(job.settings.get("target.trust_remote_code"))
     rounds = [_rounds(head, job.lookup, trusted, store, documents) for head in (job.live, new)]
     tokens = sum(len(_replayed(document)) - 1 for document in documents)  # The first comes from the prefill.
-    write_json(folder / VERDICT, Verdict(tokens, *rounds)._asdict())
+    verdict = Verdict(tokens, *rounds)
+    if verdict.is_better and job.tunes:
+        run.tune()
+    write_json(folder / VERDICT, verdict._asdict())
 
 
 def _split(entries: list[Entry], most_tokens: int) -> tuple[list[Entry], list[Entry]]:
@@ -133,7 +140,8 @@ def _rounds(head: str | Path | None, lookup: bool, trusted: bool, store: Store, 
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     with suppress(OSError):  # If memory runs out, Linux is to end this process and not the server.
         Path("/proc/self/oom_score_adj").write_text("1000")
     retrain(Path(sys.argv[1]))

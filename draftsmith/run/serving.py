@@ -17,6 +17,7 @@ from draftsmith.engine.limits import Limits, default_sequences
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
 from draftsmith.heads.folder import load_head
+from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute
 from draftsmith.run.drafters import fastest_llm, named_drafters
 from draftsmith.run.learning import LearnedHeads, Learning
@@ -108,7 +109,7 @@ def _with_learned_head(workspace: Workspace, drafters: NamedDrafters) -> NamedDr
         log.warning("Going on without the learned head. %s", error)
         return drafters
     log.info("Going on with the learned head in %s.", folder)
-    return replace(drafters, head=head, head_folder=folder)
+    return replace(drafters, head=head, head_folder=folder, tunings=[RunFolder.around(folder).tuning])
 
 
 def _with_vision_tower(options: ServeConfig, llm: LLM) -> ServeConfig:

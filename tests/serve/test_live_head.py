@@ -14,6 +14,7 @@ from tiny import annotate, make_head, make_target
 from draftsmith.data.store import Store
 from draftsmith.engine.llm import LLM
 from draftsmith.heads.folder import save_head, weights_digest
+from draftsmith.layout import RunFolder
 from draftsmith.run import learning
 from draftsmith.run.retraining import Verdict
 from draftsmith.serve import recorder
@@ -122,7 +123,7 @@ def test_a_server_learns_its_first_head_and_goes_on_with_it(eager, trained, tmp_
         assert serves(served, trained / "head")
 
     first = weights_digest(head)
-    learning.LearnedHeads(tmp_path).adopt(trained / "head", "none")
+    learning.LearnedHeads(tmp_path).adopt(RunFolder(trained), "none")
     assert weights_digest(tmp_path / "learned/previous") == first != weights_digest(head)
 
 
