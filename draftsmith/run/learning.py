@@ -117,11 +117,8 @@ class Learning:
         tried_at = 0
         while not self._closing.wait(POLL_SECONDS):
             tokens = self.recording.supervised_tokens
-            window = min(tried_at, MOST_BATCHES * self.batch_tokens)
-            if (
-                tokens - tried_at < max(LEAST_BATCHES * self.batch_tokens, LEAST_GROWTH * window)
-                or not self._is_quiet()
-            ):
+            batches = max(LEAST_BATCHES, LEAST_GROWTH * min(tried_at / self.batch_tokens, MOST_BATCHES))
+            if tokens < tried_at + batches * self.batch_tokens or not self._is_quiet():
                 continue
             tried_at = tokens
             try:
@@ -133,16 +130,17 @@ class Learning:
             self.live.metrics.trainings.labels(outcome).inc()
 
     def _learn(self) -> str:
-        rival, folder = self.live.llm, self.live.folder
+        rival, folder = self.live.llm, str(self.live.folder or "")
         scratch = self.heads.scratch
         shutil.rmtree(scratch, ignore_errors=True)
-        settings = without(self.settings, "head") if folder else without(self.settings, "train.lora_rank")
-        lookup = "lookup" in rival.names
+        settings = without(self.settings, "head" if folder else "train.lora_rank")
         # Tuning runs the target, and only the CPU kernel's weights are shared between processes.
-        tunes = bool(
-            rival.tree.nodes == "auto" and "model" not in rival.names and isinstance(rival.target.backend, CpuBackend)
+        tunes = (
+            isinstance(rival.target.backend, CpuBackend) and rival.tree.nodes == "auto" and "model" not in rival.names
         )
-        job = Job(str(self.recording.folder), folder and str(folder), lookup, tunes, self.batch_tokens, settings)
+        job = Job(
+            str(self.recording.folder), folder or None, "lookup" in rival.names, tunes, self.batch_tokens, settings
+        )
         write_json(scratch / JOB, job._asdict())
         if not self._train([sys.executable, "-P", "-m", Job.__module__, str(scratch)]):
             return "stopped"

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from draftsmith.data.document import Document
-from draftsmith.data.recording import kept_whole
 from draftsmith.data.shards import Entry
 from draftsmith.data.store import FROZEN, Store
 from draftsmith.engine.replay import replay
@@ -76,11 +75,10 @@ class Verdict(NamedTuple):
 
 def retrain(folder: Path) -> None:
     job = Job(**read_json(folder / JOB))
-    with kept_whole(Path(job.recording)):
-        recording = Store(Path(job.recording))
-        training, held_out = _split(recording.entries, MOST_BATCHES * job.batch_tokens)
-        documents = [recording.read(entry) for entry in held_out[-2 * HELD_OUT :]]
-        store = _linked_store(recording, training, folder / "recent")
+    recording = Store(Path(job.recording))
+    training, held_out = _split(recording.entries, MOST_BATCHES * job.batch_tokens)
+    documents = [recording.read(entry) for entry in held_out[-2 * HELD_OUT :]]
+    store = _linked_store(recording, training, folder / "recent")
 
     steps = math.ceil(EPOCHS * sum(entry.supervised_tokens for entry in training) / job.batch_tokens)
     own = {"max_steps": steps, "init_from": job.live, "proxy": None, "evaluations": 1}
@@ -114,6 +112,8 @@ def _linked_store(recording: Store, entries: list[Entry], folder: Path) -> Store
     for name in {FROZEN, *(entry.shard for entry in entries)}:
         try:
             (folder / name).hardlink_to(recording.folder / name)
+        except FileNotFoundError:  # It has just made room.
+            continue
         except OSError:  # Not every file system has links.
             shutil.copy(recording.folder / name, folder)
     recording.write_manifest_in(folder)
@@ -126,10 +126,10 @@ def _replayed(document: Document) -> range:
 
 @torch.inference_mode()
 def _rounds(head: str | Path | None, lookup: bool, trusted: bool, store: Store, documents: list[Document]) -> list[int]:
-    drafters: list[Drafter] = (
-        [HeadRuntime(load_head(head, store.spec, trusted), store.frozen()).drafter()] if head else []
-    )
-    proposer = Proposer([*drafters, LookupDrafter(torch.device("cpu"))] if lookup else drafters, TREE)
+    drafters: list[Drafter] = [LookupDrafter(torch.device("cpu"))] if lookup else []
+    if head:
+        drafters.insert(0, HeadRuntime(load_head(head, store.spec, trusted), store.frozen()).drafter())
+    proposer = Proposer(drafters, TREE)
     columns = [store.layers.index(tap) for tap in proposer.taps]
     counts = []
     for document in documents:

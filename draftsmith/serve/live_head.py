@@ -78,11 +78,9 @@ class LiveHead:
         """On the engine's thread, between two steps."""
         llm = self._with_head(named)
         trial = llm.new_sequence([0, 1], SamplingParams(TRIAL_TOKENS, ignore_eos=True))
-        list(
-            Engine(llm.target.backend, llm.new_proposer(llm.costs), llm.limits_for(1, trial.stop.max_length)).run(
-                [trial]
-            )
-        )
+        engine = Engine(llm.target.backend, llm.new_proposer(llm.costs), llm.limits_for(1, trial.stop.max_length))
+        list(engine.run([trial]))
+        del engine  # Its memory is for the next.
         self.worker.change_engine(partial(self.new_engine, llm))
         self._measured = llm
         return llm
