@@ -111,7 +111,7 @@ def check_validity(options: argparse.Namespace) -> None:
 
 def train(options: argparse.Namespace) -> None:
     settings = {
-        "data.json_schema": json.dumps(ORDER),
+        "data.json_schema": ORDER,
         "train.init_from": options.head,
         "train.max_steps": options.steps,
     }
@@ -124,7 +124,7 @@ def time_extraction(options: argparse.Namespace) -> None:
     """Each mix is first tuned, on letters that were held out of training."""
     prompts = [extraction_prompt(options.first_seed + number) for number in range(options.prompts)]
     settings = {"drafter.model": None, "target.dtype": "float32", "data.store": options.out / "adapted/data"}
-    settings |= {"eval.json_schema": json.dumps(ORDER), "eval.baselines": []}
+    settings |= {"eval.json_schema": ORDER, "eval.baselines": []}
     rows = []
     for name in options.drafters:
         head = {"lookup": None, "general": options.head, "adapted": options.out / "adapted/head"}[name]

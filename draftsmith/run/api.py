@@ -12,6 +12,7 @@ from draftsmith.conf.loader import HEAD_CLASS, load_settings, with_recipe
 from draftsmith.conf.schema import flatten, without
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.engine.decoder import Decoder
+from draftsmith.engine.params import SamplingParams
 from draftsmith.errors import UserError
 from draftsmith.eval.results import Results
 from draftsmith.eval.tuner import Tuning
@@ -181,7 +182,13 @@ def _joined(arguments: dict[str, Any], settings: Mapping[str, Any]) -> dict[str,
     """The arguments and `settings` as one flat mapping, with paths as text."""
     if not isinstance(settings, Mapping):
         raise UserError('settings takes a dict of the command line\'s keys, as in {"train.lr": 1e-3}.')
-    given = dict(flatten(values.plain(settings)))
+    # A schema's keys are no settings.
+    schemas = {
+        key: SamplingParams(json_schema=one).json_schema
+        for key, one in settings.items()
+        if str(key).endswith(".json_schema")
+    }
+    given = dict(flatten(values.plain({**settings, **schemas})))
     for key, value in values.plain(arguments).items():
         if value is None:
             continue

@@ -86,11 +86,13 @@ def tuned_alike(workspace: Workspace, drafters: dict[str, NamedDrafters]) -> dic
         named.tunings = []
         for mix in config.eval.mixes or named.mixes:
             llm = LLM(weights, replace(config.tree, nodes=1), [one for one in named.names if one in mix])
-            path = workspace.folder.tunings / f"{digest([sorted(contents), content, llm.setting()])}.json"
+            asked = config.eval.sampling(0)
+            key = digest([sorted(contents), content, llm.setting(), asked.json_schema, asked.regex])
+            path = workspace.folder.tunings / f"{key}.json"
             if not path.exists():
                 log.info("Tuning %s for %s.", "+".join(llm.names), name)
                 documents = documents or tuner.tuning_documents(workspace.target, store, config.seed)
-                tuner.tune(llm, documents, path, first_costs)
+                tuner.tune(llm, documents, path, first_costs, asked)
             named.tunings.append(path)
             tuned = find_tuning([path], llm.setting())
             first_costs = first_costs or (tuned.costs if tuned else None)

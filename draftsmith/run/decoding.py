@@ -6,7 +6,6 @@ from typing import Any
 
 from draftsmith.conf.schema import without
 from draftsmith.engine.llm import LLM
-from draftsmith.engine.params import SamplingParams
 from draftsmith.errors import UserError
 from draftsmith.eval import tuner
 from draftsmith.eval.config import ENGINE_SETTINGS
@@ -48,9 +47,9 @@ def tune(workspace: Workspace) -> tuner.Tuning:
         documents = tuner.tuning_documents(workspace.target, workspace.existing_store(), config.seed)
         # With a fixed size, `LLM` does not first measure costs that tuning is about to measure better.
         llm = LLM(DrafterWeights(workspace.target, drafters), replace(config.tree, nodes=1))
-        section = config.eval if config.eval.json_schema or config.eval.regex else config.data
+        asked = config.eval.sampling(0)
         best = tuner.tune(
-            llm, documents, folder.tuning, SamplingParams(json_schema=section.json_schema, regex=section.regex)
+            llm, documents, folder.tuning, asked=asked if asked.is_constrained else config.data.constraint
         )
     log.info("Tuned: up to %d nodes, for about %.2fx. Stored in %s.", best.nodes, best.speedup, folder.tuning)
     return best

@@ -140,7 +140,7 @@ def test_a_run_makes_data_trains_and_evaluates_under_a_schema(model_dir, target,
         jsonschema.validate(json.loads(target.chat.decode(document.tokens[document.last_answer.start :])), SCHEMA)
     assert "data.regex differs" in cli("data", *words, "data.json_schema=null", "data.regex=a+", status=2).err
 
-    run = draftsmith.Run(tmp_path / "run", settings={"eval.json_schema": json.dumps(SCHEMA), "tree.nodes": 8})
+    run = draftsmith.Run(tmp_path / "run", settings={"eval.json_schema": SCHEMA, "tree.nodes": 8})
     (entry,) = run.evaluate(["One", "Two"]).results
     assert entry.identical_to_generate == 2 and entry.acceptance_length > 2
     assert cli("generate", *words, "tree.nodes=4", "prompt=Hi", "generate.regex=yes").out == "yes\n"

@@ -1,5 +1,6 @@
 """`draftsmith.Run`, as a program uses it."""
 
+import itertools
 import subprocess
 
 import datasets
@@ -195,7 +196,7 @@ def test_the_nightly_job_deploys_only_a_better_head(model_dir, tmp_path, monkeyp
     monkeypatch.setattr(subprocess, "Popen", None)
     monkeypatch.setattr(Run, "tune", lambda run: None)
     # Time is counted in passes of the target, so that the gate does not depend on this machine's load.
-    CLOCK
+    monkeypatch.setattr("draftsmith.engine.engine.steady_clock", itertools.count().__next__)
     settings = {key: value for key, value in SETTINGS.items() if key != "train"} | {"eval.max_new_tokens": 12}
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Prompt {number}"} for number in range(50)])
     held_out = write_rows(tmp_path / "held-out.jsonl", [{"prompt": f"Prompt {number}"} for number in range(50, 56)])
