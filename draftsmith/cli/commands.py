@@ -3,13 +3,11 @@
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
 from draftsmith.conf.loader import Settings
-from draftsmith.conf.schema import without
 from draftsmith.data.preview import preview
 from draftsmith.doctor.checks import run_checks
 from draftsmith.doctor.machine import describe_machine, speed_table
@@ -43,12 +41,8 @@ def _say(text: str) -> None:
 
 
 def execute(command: str, settings: Settings, files: list[str]) -> int:
-    if command == "run" and settings.is_set("drafter.head") and settings.config.drafter.head is None:
-        # A saved config.yaml spells out `null`, which here does not mean to go without the new head or a small model.
-        unset = ["drafter.head"] if settings.config.drafter.model else ["drafter.head", "drafter.model"]
-        settings = replace(settings, overrides=without(settings.overrides, *unset))
     makes_data = command in ("run", "data", "train")
-    workspace = Workspace(for_command(settings, for_training=command != "data") if makes_data else settings)
+    workspace = Workspace(for_command(settings, command) if makes_data else settings)
     config = workspace.settings.config
     if config.dry_run:
         estimate = Estimate(workspace)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from draftsmith.cli.messages import set_up_messages
 from draftsmith.conf.sweep import Job, Sweep
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, first_line
 from draftsmith.eval.outputs import keep_earlier_evaluation
 from draftsmith.eval.report.render import print_report, rendered, write_report
 from draftsmith.files import read_json
@@ -37,6 +37,11 @@ def run_sweep(command: str, sweep: Sweep) -> int:
     except ValueError as error:
         if "No trials are completed" not in str(error):  # Optuna's words when every job has failed
             raise
+    except RuntimeError as error:
+        if not (type(error).__module__.startswith("submitit") or "srun" in str(error)):
+            raise
+        fix = f"See the logs in {folder.root / '.submitit'}, and hydra.launcher.timeout_min. The same command goes on."
+        raise UserError(f"submitit could not finish a job ({first_line(error)}). {fix}") from error
 
     ended = {path: read_json(RunFolder(path).job) for path in folder.jobs()}
     names = {path: str(path.relative_to(folder.root)) for path in ended}

@@ -57,9 +57,11 @@ def load_settings(given: Values) -> Settings:
 
 def _variables(values: Values) -> set[str]:
     """The user's own keys at the root, which an interpolation refers to. Any other unknown key is refused."""
-    known = {setting.key for setting in all_settings()} - {"recipe"}
+    known = {setting.key for setting in all_settings()}
     roots = set(re.findall(r"\$\{(\w+)[.}\[]", str(values))) - {key.partition(".")[0] for key in known}
     for key in values:
+        if is_under(key, "recipe"):
+            raise UserError("A recipe is chosen under `defaults:`, and its file starts with `# @package _global_`.")
         if not is_under(key, *OPEN_MAPPINGS, *roots) and not any(is_under(other, key) for other in known):
             raise unknown_setting(key)
     return roots

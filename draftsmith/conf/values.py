@@ -92,9 +92,10 @@ def values_of(composed: DictConfig) -> Values:
     given = {
         key: value for key, value in unresolved(composed).items() if value != {} and not str(value).startswith(UNSET)
     }
-    # Where a group's file has a dotted key, the section has what the command line set.
-    values = dict(reversed(list(flatten(without(given, "hydra")))))
-    return dict(reversed(values.items())) | ({"head": chosen} if chosen in choices_of("head") else {})
+    values: Values = {}
+    for key, value in flatten(without(given, "hydra")):
+        values.setdefault(key, value)  # The sections come first, so the command line wins over a file's dotted key.
+    return values | ({"head": chosen} if chosen in choices_of("head") else {})
 
 
 @dataclass
@@ -110,11 +111,11 @@ class CommandLine:
     def overrides(self) -> list[str]:
         return [_as_override(word, self.sweeps) for word in self.words]
 
-    def compose(self, *more: str) -> DictConfig:
+    def compose(self) -> DictConfig:
         """It also becomes what `${hydra:...}` refers to. In a sweep, it lacks what is swept."""
         with self.hydra() as hydra:
             mode = RunMode.MULTIRUN if self.sweeps else RunMode.RUN
-            composed = hydra.compose_config(PRIMARY, [*self.overrides, *more], mode)
+            composed = hydra.compose_config(PRIMARY, self.overrides, mode)
         node = dict(flatten(unresolved(composed.hydra)))
         for key, value in HYDRA_DEFAULTS.items():
             if node[key] != value:
@@ -146,9 +147,8 @@ class CommandLine:
         listed = {str(group).strip("/") for entry in defaults if isinstance(entry, dict) for group in entry}
         # A file may also choose by `head: medusa`.
         groups = [{group: primary.pop(group, None) or None} for group in GROUPS if group not in listed]
-        content: Values = nested(primary) | {
-            "defaults": [BASE, *groups, *defaults, *(["_self_"] * ("_self_" not in defaults))]
-        }
+        content = nested(primary)
+        content["defaults"] = [BASE, *groups, *defaults, *([] if "_self_" in defaults else ["_self_"])]
         hydra = content["hydra"] = dict(content.get("hydra") or {})
         folders = [f"file://{absolute(folder)}" for folder in [*self.folders, FOLDER][1:]]
         hydra["searchpath"] = [*hydra.get("searchpath", []), *folders]
@@ -158,7 +158,7 @@ class CommandLine:
         base.defaults = ["_self_", *({f"override /hydra/{log}_logging": "none"} for log in ("hydra", "job"))]
         for key, default in asdict(Config()).items():
             if isinstance(default, dict):
-                base[key] = {}
+                base[key] = DictConfig({}, ref_type=dict[str, Any])
                 OmegaConf.set_struct(base[key], False)  # Keys are checked later, with a better message.
             elif key not in content:
                 base[key] = UNSET + json.dumps(default) + "}"
@@ -205,10 +205,14 @@ def _in_our_words(error: Exception) -> UserError:
     message = str(error).partition("Config search path")[0].strip().replace(f"In '{PRIMARY}': ", "")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        if choice.startswith(("optuna", "submitit")) and group.startswith("hydra/"):
+            return UserError(f"{group}={choice} was not found. Check its name, and install draftsmith[sweeps].")
         require_choice(group or "The config", choice, error.options)
     if isinstance(error, OverrideParseException):
         return UserError(f"Could not read {redact(error.override)}. Write lists as [a,b] and mappings as {{a:1}}.")
     if unknown := re.match(r"Could not override '(.*)'.\nTo append to your config", message):
         return unknown_setting(unknown[1])
+    if "full_key: head\n" in message:
+        return UserError(f"{message.partition(':')[0]}: choose a head as in `defaults: [{{override /head: medusa}}]`.")
     cause = f": {first_line(error.__cause__)}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
     return UserError(message + cause)

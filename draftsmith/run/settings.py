@@ -1,5 +1,6 @@
 """The one merge of a run's settings: what is given now, over what the folder remembers, over the defaults."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from draftsmith.conf import values
@@ -43,8 +44,13 @@ def reopen(remembered: Values, given: Values) -> Settings:
     return load_settings(values.from_python(merged))
 
 
-def for_command(settings: Settings, for_training: bool) -> Settings:
-    """The settings of `data` or `train`. The folder adds those of what it holds: its data, and then its checkpoint."""
+def for_command(settings: Settings, command: str) -> Settings:
+    """For `data`, `train` or `run`. The folder adds the settings of what it holds: its data, then its checkpoint."""
+    if command == "run" and settings.is_set("drafter.head") and settings.config.drafter.head is None:
+        # A saved config.yaml spells out `null`, which here does not mean to go without the new head or a small model.
+        unset = ["drafter.head"] if settings.config.drafter.model else ["drafter.head", "drafter.model"]
+        settings = replace(settings, overrides=without(settings.overrides, *unset))
+    for_training = command != "data"
     folder = RunFolder(settings.config.folder)
     if Checkpoints(folder.checkpoints).exist() or has_rows(RunFolder(folder.proxy)):
         remembered = within(read_settings(folder), *TRAINING_KEYS)

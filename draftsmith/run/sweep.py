@@ -22,8 +22,10 @@ from draftsmith.layout import RunFolder
 from draftsmith.memory import out_of_memory_advice
 from draftsmith.ownership import refuse_foreign
 from draftsmith.run import decoding, run
+from draftsmith.run.data_stage import plan_data_job
 from draftsmith.run.processes import Processes
 from draftsmith.run.settings import for_command
+from draftsmith.run.validation import validation_entries
 from draftsmith.run.workspace import Workspace
 from draftsmith.terminal import log
 from draftsmith.train.best_head import SCORE, training_notes
@@ -78,7 +80,7 @@ class Jobs:
             inputs = (head := workspace.chosen_head()) and weights_digest(head)
         else:
             store = self._shared_store(Workspace(load_settings(given)))
-            workspace = Workspace(for_command(load_settings(given | from_python({"data.store": store})), True))
+            workspace = Workspace(for_command(load_settings(given | from_python({"data.store": store})), self.command))
             inputs = Store(store).identity
         # What a folder remembers does not count, as it was given the first time.
         key = digest([self.command, without(load_settings(given).overrides, "output_dir", "track"), inputs])
@@ -128,8 +130,11 @@ class Jobs:
         with FileLock(folder.with_name(f".{folder.name}.lock")) if job.processes.is_main else nullcontext():
             job.processes.wait_for_all()
             # A store of the user's is taken as it is.
-            if not (config.data.store and Store.exists(store) and _is_whole(Store(store))):
+            whole = Store(store) if Store.exists(store) and _is_whole(Store(store)) else None
+            if not whole or (not config.data.store and plan_data_job(maker, maker.settings.config, None, False)):
                 run.make_data(maker)
+            elif config.data.validation_path:
+                validation_entries(maker, whole)
         return store
 
     def _longest(self) -> Values:

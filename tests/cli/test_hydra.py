@@ -20,6 +20,8 @@ CONFIGS = {
     "head/deep.yaml": "_target_: draftsmith.heads.medusa.Medusa\ndepth: 7",
     "experiment/fast.yaml": "# @package _global_\ndefaults: [{override /head: hydra}]\nbudget: 1m",
     "broken.yaml": "defaults: [absent]",
+    "named.yaml": "head: medusa",
+    "includes.yaml": "defaults: [named]",
     "needs.yaml": "output_dir: ???",
     "typo.yaml": "trian: {lr: 1}",
 }
@@ -67,6 +69,7 @@ def test_cfg_keeps_interpolations_unless_asked(cli):
     ("words", "message"),
     [
         ("--config conf/broken.yaml", "Could not load 'absent'"),
+        ("--config conf/includes.yaml head.depth=2", "override /head: medusa"),
         ("--config conf/needs.yaml", "Bad value for output_dir"),
         ("--config conf/typo.yaml", "Did you mean train.lr?"),
         ("--config conf/team.yaml --config conf/exp.yaml", "Give --config once"),

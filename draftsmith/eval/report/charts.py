@@ -64,12 +64,12 @@ def charts_of(results: Results) -> dict[str, str]:
 @matplotlib.rc_context(STYLE)
 def ranking_chart(title: str, figures: dict[str, tuple[float, list[float] | None]]) -> str:
     """A dot for each name, from the top, with a line for its interval."""
-    axes = _new_axes(xlabel=f"{title}, with 95% interval")
+    axes = _new_axes(xlabel=f"{title},\nwith 95% interval")
     for row, (value, bounds) in enumerate(figures.values()):
         axes.plot(bounds or [value] * 2, [row, row], "-", [value], [row], "o", color="C0")
     axes.set_yticks(range(len(figures)), [textwrap.fill(name, MAX_TASK_CHARACTERS + 8) for name in figures])
     axes.set_ylim(len(figures) - 0.5, -0.5)
-    return _render(axes, 1 + 0.4 * len(figures))
+    return _render(axes, 1.2 + 0.4 * len(figures))
 
 
 def speedup_by_task(entries: list[VariantEntry]) -> str:
