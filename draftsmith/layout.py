@@ -44,7 +44,8 @@ class RunFolder:
 
     def jobs(self) -> list[Path]:
         """The folders of a sweep's jobs. `hydra.sweep.subdir` may have several parts."""
-        return sorted(path.parent for depth in range(1, 4) for path in self.root.glob("*/" * depth + self.job.name))
+        found = {path.parent for depth in range(1, 4) for path in self.root.glob("*/" * depth + self.job.name)}
+        return sorted(job for job in found if found.isdisjoint(job.parents))
 
     def eval_journal(self, key: str) -> Path:
         """The finished questions of an evaluation that is under way."""

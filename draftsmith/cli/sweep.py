@@ -34,9 +34,6 @@ def run_sweep(command: str, sweep: Sweep) -> int:
         keep_earlier_evaluation(folder)
     try:
         sweep.run(functools.partial(_run_job, jobs))
-    except ValueError as error:
-        if "No trials are completed" not in str(error):  # Optuna's words when every job has failed
-            raise
     except RuntimeError as error:
         if not (type(error).__module__.startswith("submitit") or "srun" in str(error)):
             raise
@@ -45,7 +42,7 @@ def run_sweep(command: str, sweep: Sweep) -> int:
 
     ended = {path: read_json(RunFolder(path).job) for path in folder.jobs()}
     names = {path: str(path.relative_to(folder.root)) for path in ended}
-    now = {names[path]: job for path, job in ended.items() if job["sweep"] == jobs.id}
+    now = {names[path]: job for path, job in ended.items() if job.get("sweep") == jobs.id}
     errors = [f"{name} failed: {job['error']}" for name, job in now.items() if "error" in job]
     shortfalls = [f"{name}: {one}" for name, job in now.items() for one in job.get("shortfalls", [])]
     runs = {names[path]: path for path, job in ended.items() if job.get("command") == command}

@@ -1,6 +1,5 @@
-"""`results.json` as types, and the verdict that follows from it. docs/evaluation.md describes each field."""
+"""`results.json` as types. docs/evaluation.md describes each field."""
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from draftsmith import migrations
 from draftsmith.errors import UserError
+from draftsmith.eval.verdict import missed_thresholds, verdict_of, wrong_outputs
 from draftsmith.files import read_json
-from draftsmith.intervals import as_gain, with_interval
 from draftsmith.layout import RunFolder
 
 FORMAT_VERSION = 1
@@ -24,10 +23,6 @@ UNCHECKED_PROMPTS = "The head's training data is not at hand, so these prompts w
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 """The low and high end of a 95% bootstrap interval over prompts."""
-# A smaller gain does not repay a second model to look after.
-WORTHWHILE_SPEEDUP = 1.05
-# With fewer, a bootstrap interval is far too narrow. The bundled prompts are just enough.
-MIN_PROMPTS = 10
 OWN_DECODER = "draftsmith's own decoder"
 
 
@@ -406,112 +401,19 @@ class Results(Record):
 
     @property
     def verdict(self) -> str:
-        """Two sentences on whether drafting pays. An engine's advice comes before them, as that is what will serve."""
-        lines = [f"{advice.run}: {advice.text}" if advice.run else advice.text for advice in self.engine_advice]
-        if self.config.eval.engine and not lines:
-            lines.append(f"Speed in {self.config.eval.engine} is unknown: its measurement did not finish.")
-        best = self.ranking[0]
-        if best.is_plain or best.speedup is None:
-            return "\n".join([*lines, "No drafting was measured. Name a drafter, and allow several new tokens."])
-        speedup = with_interval(best.end_to_end_speedup, best.end_to_end_interval, "x")
-        head = f"the head of {best.run}" if best.run else "the head"
-        drafters = " and ".join({"head": head, "model": "the small model"}.get(name, name) for name in best.mix)
-        gain = f"with {drafters}, draftsmith answers {speedup} as fast on {self.environment.machine}"
-        gain += f" at temperature {best.temperature:g}" if best.temperature else ""
-        cost = self._latency(best) + _sameness(best)
-        return "\n".join([*lines, f"{self._advice(best)}: {gain}. {cost[0].upper()}{cost[1:]}."])
-
-    def _advice(self, best: VariantEntry) -> str:
-        if self.wrong_outputs:
-            return "Check the differences first"
-        if best.prompts < MIN_PROMPTS:
-            return "Too few prompts to judge"
-        low, high = best.end_to_end_interval or best.speedup_interval or (0.0, math.inf)
-        advice = "Not worth deploying here" if high < WORTHWHILE_SPEEDUP else "No clear gain"
-        advice = "Worth deploying" if low > WORTHWHILE_SPEEDUP else advice
-        if not self.comparison:
-            return advice
-        second = self.ranking[1]
-        lead = self.pair(best, second)
-        how = "clearly" if (lead.speedup_interval or [0])[0] > 1 else "not clearly"
-        return f"{advice}, and {how} ahead of {second.run}, at {as_gain(lead.speedup, lead.speedup_interval)}"
-
-    def _latency(self, best: VariantEntry) -> str:
-        plains = [entry for entry in self.baselines if entry.is_plain and entry.temperature == best.temperature]
-        plain = next(entry for entry in plains if f"{best.run}:".startswith(f"{entry.run or best.run}:"))
-        if best.latency_median is None:
-            return ""
-        return (
-            f"The median answer takes {seconds(best.latency_median)} instead of {seconds(plain.latency_median)}, "
-            f"the 95th percentile {seconds(best.latency_p95)} instead of {seconds(plain.latency_p95)}, and "
-        )
+        """Whether drafting pays."""
+        return verdict_of(self)
 
     @property
     def faults(self) -> list[str]:
         """Why the figures do not hold, if they do not."""
-        return self.wrong_outputs + migrations.trained_prompt_warnings(self.warnings)
+        return wrong_outputs(self) + migrations.trained_prompt_warnings(self.warnings)
 
     @property
     def shortfalls(self) -> list[str]:
-        """Why `eval` exits with 1: a sentence for each wrong output, and each `eval.min_*` that a drafter misses."""
-        settings = self.config.eval
-        # The first mix is the one that the user named. Those that were added to compare with it pass or fail nothing.
-        gated = [entry for entry in self.own if settings.drafters or entry.drafter == self.results[0].drafter]
-        checks = [(entry.name, "acceptance", entry.acceptance_length) for entry in gated]
-        # With `eval.engine`, the speed-up that counts is the head's in that engine.
-        if not settings.engine:
-            checks += [(entry.name, "speedup", entry.speedup or 0.0) for entry in gated]
-        elif not self.engine_advice:
-            checks.append((f"The head, unmeasured in {settings.engine},", "speedup", 0.0))
-        checks += [(f"The head in {advice.title}", "speedup", advice.speedup) for advice in self.engine_advice]
-        return (
-            self.wrong_outputs
-            + self._missed_gains()
-            + [
-                f"{name} has {metric} {value:.2f}, below eval.min_{metric}={least}."
-                for name, metric, value in checks
-                if (least := getattr(settings, f"min_{metric}")) is not None and value < least
-            ]
-        )
-
-    def _missed_gains(self) -> list[str]:
-        least, best = self.config.eval.min_gain, self.best
-        rival = next((entry for entry in self.ranking if entry is not best), None)
-        if least is None or rival is None or (pair := self.pair(best, rival)).speedup >= least:
-            return []
-        gain = with_interval(pair.speedup, pair.speedup_interval, "x")
-        return [f"The head of {best.run} is {gain} as fast as that of {rival.run}, below eval.min_gain={least}."]
-
-    @property
-    def wrong_outputs(self) -> list[str]:
-        """A sentence for each decoder whose output differs by more than rounding."""
-        # transformers is the reference: if it differs from our plain decoding, every figure rests on a wrong runtime.
-        entries = [entry for entry in self.baselines + self.results if entry.drafter or entry.is_generate]
-        compared = [(entry.name, entry.differences, entry.prompts) for entry in entries]
-        compared += [
-            (f"{one.name} at concurrency {one.concurrency}", one.differences, one.requests) for one in self.load
-        ]
-        return [
-            f"Wrong output: {name} and plain decoding differ by more than rounding on {wide} of {prompts} prompts."
-            for name, differences, prompts in compared
-            if (wide := sum(not difference.near_tie for difference in differences))
-        ]
+        """Why `eval` exits with 1."""
+        return wrong_outputs(self) + missed_thresholds(self)
 
 
 def number(value: float | None, pattern: str = "{:.2f}") -> str:
     return "-" if value is None else pattern.format(value)
-
-
-def seconds(value: float | None) -> str:
-    return number(value, "{:.2f} s") if (value or 0) >= 0.1 else number(value and value * 1000, "{:.0f} ms")
-
-
-def _sameness(entry: VariantEntry) -> str:
-    if entry.lossy:
-        return "lossy sampling changes the output"
-    if entry.identical_outputs is None:
-        return "the sampled outputs cannot be compared"
-    words = f"{entry.identical_outputs} of {entry.prompts} outputs are identical"
-    if entry.identical_to_generate not in (None, entry.identical_outputs):
-        return f"{words}, {entry.identical_to_generate} to those of transformers"
-    return f"{words} under the same seed" if entry.temperature else words

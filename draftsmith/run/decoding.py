@@ -151,11 +151,9 @@ def _send_to_wandb(workspace: Workspace, results: Results) -> None:
         for entry in results.engine:
             records[f"{advice.engine}/{entry.name}, {entry.drafted} drafted, {entry.concurrency} at once"] = entry
     for name, record in records.items():
-        content = record.model_dump(exclude_unset=True)
-        figures = {key: value for key, value in content.items() if isinstance(value, int | float)}
-        for key in (key for key, bounds in content.items() if key.endswith("_interval") and bounds):
-            figures[f"{key}_low"], figures[f"{key}_high"] = content[key]
-        tracker.run.summary.update({f"eval/{name}/{key}": value for key, value in figures.items()})
+        for key, value in record.model_dump(exclude_unset=True).items():
+            if isinstance(value, int | float) or key.endswith("_interval"):
+                tracker.run.summary[f"eval/{name}/{key}"] = value
     # The sample answers stay here, as they are the user's text.
     report = report_of({"": results})._replace(examples=None)
     log_report(tracker, "eval", {table.title: table.rows for table in report.tables}, rendered(report))

@@ -42,7 +42,7 @@ def summary(runs: dict[str, Path], for_page: bool = True, by_evaluation: bool = 
     if all(folder.results.exists() for folder in folders.values()):
         for row in rows:
             entry = Results.read(runs[str(row["run"])]).best
-            row["own evaluation"] = with_interval(entry.end_to_end_speedup, entry.end_to_end_interval, "x")
+            row["speed-up, timed apart"] = with_interval(entry.end_to_end_speedup, entry.end_to_end_interval, "x")
 
     rivals = [name for name, gap in gaps.items() if not (gap and gap[1] and gap[1][1] < 1)]
     lead = f", but cannot be told from {', '.join(rivals)}" if rivals else ", clearly more than any other" * bool(gaps)

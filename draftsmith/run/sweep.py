@@ -1,7 +1,6 @@
 """One job of a sweep: the data that it shares with the others, its stages, and its score."""
 
 import gc
-import math
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -70,7 +69,7 @@ class Jobs:
         if Processes().is_main:
             write_json(folder.job, {"format_version": FORMAT_VERSION, "swept": job.swept, "sweep": self.id} | outcome)
         gc.collect()
-        return outcome.get("score", math.nan)
+        return outcome.get("score", 0.0)  # Optuna's plugin cannot take NaN.
 
     def _outcome(self, given: Values, earlier: Values) -> Values:
         given = from_python({"track.group": self.folder.root.resolve().name}) | given

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from conftest import SMALL_DATA
 
+from draftsmith import UserError
 from draftsmith.data.store import Store
 from draftsmith.run import run
 from draftsmith.train import best_head
@@ -133,12 +134,18 @@ def test_other_data_gets_its_own_store_and_a_failed_job_stops_no_other(sweep):
 
 
 def test_optuna_maximises_the_held_out_acceptance(sweep, monkeypatch):
-    scores = iter([1.5, 2.5, 2.0])
-    monkeypatch.setattr(best_head, "validate", lambda *_: {SCORE: next(scores)})
+    scores = iter([1.5, 2.5, None, 2.0])
+
+    def validate(*_):
+        if score := next(scores):
+            return {SCORE: score}
+        raise UserError("The disk is full.")
+
+    monkeypatch.setattr(best_head, "validate", validate)
     search = ["head=medusa", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,0.01)"]
-    sweep(*search)
+    assert "The disk is full" in sweep(*search, status=2).err
     assert yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == 2.5
-    assert sweep(*search).err.count("It had already finished") == 3
+    assert sweep(*search).err.count("It had already finished") == 2
 
 
 def test_submitit_runs_a_job_in_another_process(sweep, monkeypatch):

@@ -48,7 +48,7 @@ def test_heads_meet_one_baseline_with_trees_tuned_on_one_timing(trained, target,
     assert pair.speedup == pytest.approx(theirs / ours) == pytest.approx(1 / results.pair(other, own).speedup)
     assert pair.speedup_interval[0] <= pair.speedup <= pair.speedup_interval[1]
     assert pair.acceptance_ratio == pytest.approx(own.acceptance_length / other.acceptance_length)
-    assert f"is {pair.speedup:.2f}x" in said.err and "below eval.min_gain=50" in said.err
+    assert f"Against lr0.01, trained has gain {pair.speedup:.2f}, below eval.min_gain=50" in said.err
     results.config.eval.min_gain = pair.speedup
     assert not results.shortfalls and results.best is own
 

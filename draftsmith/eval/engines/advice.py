@@ -7,14 +7,8 @@ from pathlib import Path
 
 from draftsmith.eval.engines.measure import Measurement
 from draftsmith.eval.engines.plan import EnginePlan, HeadExports
-from draftsmith.eval.results import (
-    HEAD_PLACEHOLDER,
-    MIN_PROMPTS,
-    ChainEntry,
-    EngineAdvice,
-    EngineEntry,
-    Results,
-)
+from draftsmith.eval.results import HEAD_PLACEHOLDER, ChainEntry, EngineAdvice, EngineEntry, Results
+from draftsmith.eval.verdict import MIN_PROMPTS
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, QUANTISED_HEAD
 from draftsmith.integrations.llama_cpp import Q8_0
 from draftsmith.intervals import with_interval

@@ -4,16 +4,8 @@ import itertools
 from typing import Any, NamedTuple
 
 from draftsmith.eval.report.wording import chains_by_run, shared, speed_caption
-from draftsmith.eval.results import (
-    OWN_DECODER,
-    EngineAdvice,
-    EngineEntry,
-    LoadEntry,
-    Results,
-    VariantEntry,
-    number,
-    seconds,
-)
+from draftsmith.eval.results import OWN_DECODER, EngineAdvice, EngineEntry, LoadEntry, Results, VariantEntry, number
+from draftsmith.eval.verdict import seconds
 from draftsmith.integrations.base import HEAD, QUANTISED_HEAD
 from draftsmith.intervals import as_gain, with_interval
 
@@ -159,19 +151,17 @@ def _engine_table(results: Results, advice: EngineAdvice) -> ReportTable:
 
 
 def _load_row(entry: LoadEntry) -> Row:
-    def milliseconds(name: str) -> str:
-        waits = [getattr(side, name) for side in (entry.latency, entry.plain_latency)]
-        drafting, plain = (number(one and one * 1000, "{:.1f}" if (one or 0) < 0.1 else "{:.0f}") for one in waits)
-        return f"{drafting} ({plain})"
+    def both(name: str) -> str:
+        return f"{seconds(getattr(entry.latency, name))} ({seconds(getattr(entry.plain_latency, name))})"
 
     return {
         **({"run": entry.run} if entry.run else {}),
         "at once": entry.concurrency,
         "acceptance": number(entry.acceptance_length),
         **_throughput_cells(entry),
-        "first token, ms": milliseconds("time_to_first_token"),
-        "95th percentile": milliseconds("time_to_first_token_p95"),
-        "ms a token": milliseconds("time_per_token"),
+        "to the first token": both("time_to_first_token"),
+        "95th percentile": both("time_to_first_token_p95"),
+        "a later token": both("time_per_token"),
     }
 
 

@@ -5,7 +5,8 @@ from pathlib import PurePath
 
 from draftsmith.eval.metrics import grouped
 from draftsmith.eval.questions import BUNDLED
-from draftsmith.eval.results import MIN_PROMPTS, OWN_DECODER, ChainEntry, Results, number
+from draftsmith.eval.results import OWN_DECODER, ChainEntry, Results, number
+from draftsmith.eval.verdict import MIN_PROMPTS, wrong_outputs
 from draftsmith.paths import without_folders
 from draftsmith.target.spec import JOINER
 
@@ -72,7 +73,7 @@ def setup(results: Results) -> str:
 def notes(results: Results) -> list[str]:
     """What a reader should know beside the verdict, the most important first."""
     best = results.ranking[0]
-    found = results.wrong_outputs + results.warnings
+    found = wrong_outputs(results) + results.warnings
     if best.prompts < MIN_PROMPTS:
         found.append(f"A verdict needs at least {MIN_PROMPTS} prompts, and this had {best.prompts}.")
     if results.draft_model and any("model" in entry.mix for entry in results.results):
