@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,19 +24,6 @@ from draftsmith.target.config import TargetConfig
 from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
-
-
-class Constraint(TypedDict, total=False):
-    """What an answer must match: a JSON schema, as a dict, its JSON, a file or a pydantic model, or else a regex."""
-
-    json_schema: Any
-    regex: str | None
-
-
-class Options(Constraint, total=False):
-    """With `logprobs`, a `Generation` has each token's, and those of so many likeliest tokens."""
-
-    logprobs: int | None
 
 
 class Decoder(CustomGenerate):
@@ -73,16 +60,29 @@ class Decoder(CustomGenerate):
         *,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
-        **options: Unpack[Options],
+        json_schema: Any = None,
+        regex: str | None = None,
+        logprobs: int | None = None,
     ) -> Generation:
         """Answer `prompt`, which is one user turn, a list of messages, or token ids.
 
         A `temperature` of 0 is greedy. For `top_k` and `top_p`, None takes the model's own setting. Generation ends
         at the token that completes a `stop` string, and the text ends before that string. `tools` go to the chat
-        template.
+        template. The answer keeps to a `regex`, or to a `json_schema`: a dict, its JSON, a file or a pydantic model.
+        With `logprobs`, each token comes with its log-probability, and with those of so many likeliest tokens.
         """
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
+        params = SamplingParams(
+            max_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            stop,
+            json_schema=json_schema,
+            regex=regex,
+            logprobs=logprobs,
+        )
         return self._generation(list(self._llm.generate_rounds(prompt, params, tools)), params)
 
     def generate_batch(
@@ -96,7 +96,9 @@ class Decoder(CustomGenerate):
         top_p: float | None = None,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
-        **options: Unpack[Options],
+        json_schema: Any = None,
+        regex: str | None = None,
+        logprobs: int | None = None,
     ) -> list[Generation]:
         """Answer many prompts together, which is faster than one by one. Each answer is what `generate` would give.
 
@@ -105,7 +107,17 @@ class Decoder(CustomGenerate):
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
             raise UserError("generate_batch takes a list of prompts. For one prompt, use generate.")
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
+        params = SamplingParams(
+            max_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            stop,
+            json_schema=json_schema,
+            regex=regex,
+            logprobs=logprobs,
+        )
         sequences = []
         for index, prompt in enumerate(prompts):
             try:
@@ -129,11 +141,14 @@ class Decoder(CustomGenerate):
         *,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
-        **options: Unpack[Constraint],
+        json_schema: Any = None,
+        regex: str | None = None,
     ) -> Iterator[str]:
         """Like `generate`, but yields the text in pieces as it is made. What may begin a `stop` string waits."""
         self._target.check_unchanged()
-        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, **options)
+        params = SamplingParams(
+            max_new_tokens, temperature, top_k, top_p, seed, stop, json_schema=json_schema, regex=regex
+        )
         rounds = self._llm.generate_rounds(prompt, params, tools)
         pieces = text_pieces(self._target.chat, sourced_tokens(rounds), params.stop)
         return (text for text, _ in pieces)

@@ -138,11 +138,8 @@ class GrammarCompiler:
             rules = str(params.lark)
         if len(rules) > LONGEST_GRAMMAR:
             raise UserError(f"The schema or regex has over {LONGEST_GRAMMAR:,} characters. Shorten it.")
-        return Grammar(
-            self._compiled(f"{self._start_rule(prompt, params.lark is not None)}\n{rules}").deep_copy(),
-            len(prompt),
-            self.stops,
-        )
+        start_rule = self._start_rule(prompt, may_call=params.lark is not None)
+        return Grammar(self._compiled(f"{start_rule}\n{rules}").deep_copy(), len(prompt), self.stops)
 
     def literal(self, text: str) -> str:
         """What matches only this text, whose special tokens are matched as tokens."""
@@ -153,10 +150,11 @@ class GrammarCompiler:
 
     def text_or(self, name: str, mark: str, rest: str) -> str:
         """The rule `name`, for any text. If that has `mark`, the rule `rest` follows it."""
-        others = [
-            f"<[{token}]>" for text, token in self.special.items() if token not in self.stops and text not in mark
-        ]
-        pieces = f"({ANY_TEXT} ({' | '.join(others)}))*" if others else ""
+        others = {token for text, token in self.special.items() if token not in self.stops and text not in mark}
+        # As ranges in one terminal, since a model may have thousands.
+        firsts, lasts = (sorted(token for token in others if token + step not in others) for step in (-1, 1))
+        ranges = ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
+        pieces = f"({ANY_TEXT} <[{ranges}]>)*" if others else ""
         return f"{name}: {pieces} ({ANY_TEXT} | marked {rest})\n{self._text_through('marked', mark)}"
 
     def _text_through(self, name: str, mark: str) -> str:

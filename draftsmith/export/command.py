@@ -41,7 +41,7 @@ def command_notes(
         if local_file(lora, "chat_template.jinja"):
             flags += [integration.template_flag, f"{show(lora)}/chat_template.jinja"]
         notes.append(f"To keep the LoRA unmerged, serve {show(target.name)} and add: {shlex.join(flags)}")
-        notes.append(f"{remark} That has not been run with a head.")
+        notes.append(f"{remark} draftsmith has not run these flags.")
     family = target.chat and markup_family(target.chat)
     if family in integration.tool_parsers:
         notes.append(f"For tool calls, add: {integration.tool_flag} {integration.tool_parsers[family]}")

@@ -170,6 +170,12 @@ def test_forced_and_strict_calls_keep_to_their_schema_in_the_models_markup(templ
     assert (parse(template, calling, **required, parallel_tool_calls=False) is None) == (count > 1)
 
 
+def test_text_beside_strict_tools_may_have_any_of_many_special_tokens(monkeypatch):
+    monkeypatch.setitem(globals(), "SPECIAL", [*SPECIAL, *(f"<unused{number}>" for number in range(2100))])
+    strict = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    assert parse(MISTRAL, "A<unused7>B</s>", tools=strict).content == "AB"
+
+
 def test_beside_tools_an_answer_is_a_call_or_of_its_format():
     fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
     assert parse(HERMES, f"{HERMES_EDIT}</s>", **fields).tool_calls
