@@ -10,6 +10,7 @@ from torch import Tensor
 from draftsmith.data.document import Document
 from draftsmith.data.extraction import Extractor
 from draftsmith.data.features import FeatureSource
+from draftsmith.data.key import INT8
 from draftsmith.data.shards import Entry
 from draftsmith.data.store import Store, TokenStats
 from draftsmith.memory import free_memory
@@ -45,7 +46,8 @@ class ReplayBuffer(FeatureSource):
 
     def __init__(self, store: Store, target: Target, layers: tuple[int, ...], capacity: int) -> None:
         top_k = store.key["data"]["top_k"]
-        super().__init__(store, Extractor(target, layers, top_k), target)
+        # Tokens are read again in the precision that wrote them.
+        super().__init__(store, Extractor(target, layers, top_k, store.key["target"]["dtype"] == INT8), target)
         self.capacity = capacity
         self.device = target.device
         size = capacity * buffer_bytes(target.spec, len(layers), top_k)

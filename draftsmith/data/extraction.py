@@ -19,8 +19,8 @@ PASS_LOGITS = 2**30
 class Extractor:
     """Extracts the target's hidden states and likeliest tokens."""
 
-    def __init__(self, target: Target, layers: tuple[int, ...], top_k: int) -> None:
-        self.backend = target.backend
+    def __init__(self, target: Target, layers: tuple[int, ...], top_k: int, in_int8: bool = False) -> None:
+        self.backend = target.data_backend() if in_int8 else target.backend
         self.layers = layers
         self.top_k = top_k
         # A CPU gains nothing from larger passes, and a hybrid's pending updates outweigh its keys by far.

@@ -60,7 +60,7 @@ class DataJob:
     def goal(self) -> Goal:
         return data_goal(self.workspace, self.config, self.data, self.budget, self.backlog.parts)
 
-    def _forecast(self) -> tuple[int, Head]:
+    def forecast(self) -> tuple[int, Head]:
         """The tokens that it may come to, and a head for so many."""
         source, goal = self.workspace.source, self.goal
         rows = min(filter(None, [goal.rows, self.backlog.size]), default=None)
@@ -73,7 +73,7 @@ class DataJob:
         if self.data.features != "auto":
             return self
         workspace, source = self.workspace, self.workspace.source
-        tokens, head = self._forecast()
+        tokens, head = self.forecast()
         size = stored_bytes(source.spec, self.data, head.taps, tokens)
         choice = choose_features(
             size, workspace.store_folder, source.device, lambda: Estimate(workspace).fits_beside_target()
@@ -93,7 +93,7 @@ class DataJob:
     def run(self) -> Store:
         """Make all the rows at once."""
         processes, data, goal = self.workspace.processes, self.data, self.goal
-        tokens, head = self._forecast()
+        tokens, head = self.forecast()
         if goal.seconds and data.share is None:
             goal = self._paced(goal, head, tokens, runs_target=data.features == "online")
         goal = replace(goal, spare_disk=self.spare_disk(head))

@@ -16,8 +16,10 @@ from draftsmith.heads.base import Head
 from draftsmith.memory import free_memory, release_freed_memory
 from draftsmith.run.budget import MOST_DATA_SHARE, Pace
 from draftsmith.run.data_job import DataJob
+from draftsmith.run.data_stage import charged_seconds
 from draftsmith.run.workspace import Workspace
 from draftsmith.terminal import log
+from draftsmith.train.config import ResolvedTrainConfig
 from draftsmith.train.plan import resolve_training
 from draftsmith.transfers import CPU
 
@@ -30,8 +32,10 @@ SHARD_SECONDS = 30
 class Feed:
     """Fills the replay buffer with new rows, whose tokens go to the store. Without a `job`, there are none."""
 
-    def __init__(self, workspace: Workspace, job: DataJob | None, head: Head, locks: ExitStack) -> None:
-        """`locks` keeps other runs from adding to the store."""
+    def __init__(
+        self, workspace: Workspace, job: DataJob | None, head: Head, train: ResolvedTrainConfig, locks: ExitStack
+    ) -> None:
+        """`head` and `train` give the first estimate of a step's time. `locks` keeps other runs out of the store."""
         self.workspace = workspace
         self.processes = processes = workspace.processes
         self.job = job
@@ -50,12 +54,26 @@ class Feed:
             self.builder, self.rows, self.last_row = job.begin(layers, stored_layers=())
         self.buffer = ReplayBuffer(Store(workspace.store_folder), workspace.target, layers, capacity)
         processes.wait_for_all()
-        train = resolve_training(config.train, source.device, source.spec, type(head))
         #: Estimates at first. Each turn replaces them with what it measured.
         self.pace = Pace.measure(head, train, source.device, runs_target=False)
         #: Whether the last rows were ended by the time, so that what is left of it is for training on them.
         self.met_deadline = False
         self._has_rows = True
+
+    @classmethod
+    def for_new_run(cls, workspace: Workspace, job: DataJob | None, locks: ExitStack) -> "Feed | None":
+        """With its first turn written. None if the run does not stream."""
+        source, config = workspace.source, workspace.settings.config
+        if not (job.data.features == "stream" if job else Store(workspace.store_folder).is_streamed):
+            return None
+        tokens = job.forecast()[0] if job else Store(workspace.store_folder).counts()["supervised_tokens"]
+        head = workspace.sketch_head(source.spec, tokens or None)
+        train = resolve_training(config.train, source.device, source.spec, type(head), tokens or None)
+        feed = cls(workspace, job, head, train, locks)
+        if job:
+            spent = charged_seconds(workspace, feed.store, config.seconds, resumed=False)
+            feed.write(config.seconds and config.seconds - spent, waiting=feed.store.entries)
+        return feed
 
     @property
     def store(self) -> Store:

@@ -116,7 +116,7 @@ def _train_on_target(
         in_turns = job if job and job.backlog.store and job.backlog.store.is_streamed else None
         store = ensure_data(workspace, None if in_turns else job, for_training=True)
         store, start, plan = resumption.go_on(store)
-        feed = Feed(workspace, in_turns, start.head, locks) if store.is_streamed else None
+        feed = Feed(workspace, in_turns, start.head, plan.config, locks) if store.is_streamed else None
         if move:
             start, plan = resumption.moved_again(start, plan, move)
     else:
@@ -158,11 +158,7 @@ def _begin(workspace: Workspace, locks: ExitStack) -> tuple[Store, Start, Traini
     if workspace.processes.is_main:
         record.save_settings(workspace.folder, workspace.overrides)
     job = job and job.with_features()
-    streams = job.data.features == "stream" if job else Store(workspace.store_folder).is_streamed
-    feed = Feed(workspace, job, sketch, locks) if streams else None
-    if feed and job:
-        spent = charged_seconds(workspace, feed.store, config.seconds, resumed=False)
-        feed.write(config.seconds and config.seconds - spent, waiting=feed.store.entries)
+    feed = Feed.for_new_run(workspace, job, locks)
     store = ensure_data(workspace, None if feed else job, for_training=True)
 
     spec = workspace.spec_of(store)

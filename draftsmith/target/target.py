@@ -1,6 +1,7 @@
 """The frozen model behind the fastest runtime that passes its self-check."""
 
 import functools
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -43,6 +44,7 @@ class Target(TargetInfo):
         super().__init__(source, digest, model)
         self._model = model
         self._packed = packed
+        self._data_backend: Callable[[], Backend | None] = lambda: None
         if self.device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, in up to 0.4 s, and decoding meets one at every step.
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -131,11 +133,14 @@ class Target(TargetInfo):
         return bool(pays) and not backend.quantised and self.spec.model_type in LLAMA_FAMILY
 
     def data_backend(self) -> Backend:
-        """The runtime that writes training data."""
+        """The runtime that writes training data. All who hold it at one time share it."""
+        if held := self._data_backend():
+            return held
         packed = load_packed(self.source, bits=8) if self.data_in_int8 else None
         if packed is None:
             return self.backend
         packed.backend.vision_tower = self.backend.vision_tower
+        self._data_backend = weakref.ref(packed.backend)
         return packed.backend
 
     def _choose_backend(self, runtime: str) -> Backend:
