@@ -75,15 +75,15 @@ def ranking_chart(title: str, figures: dict[str, tuple[float, list[float] | None
 def speedup_by_task(entries: list[VariantEntry]) -> str:
     tasks = list(dict.fromkeys(task for entry in entries for task in entry.tasks))[:MAX_TASKS]
     bar_height = BAR_GROUP_HEIGHT / len(entries)
-    axes = _new_axes(xlabel="speed-up in draftsmith's decoder, with 95% interval")
+    axes = _new_axes(xlabel="end-to-end speed-up, with 95% interval")
     for index, entry in enumerate(entries):
         offset = (index + 0.5) * bar_height - BAR_GROUP_HEIGHT / 2
         bars = {row + offset: entry.tasks[task] for row, task in enumerate(tasks) if task in entry.tasks}
-        speedups = [metrics.speedup or 0.0 for metrics in bars.values()]
+        speedups = [metrics.end_to_end_speedup or 0.0 for metrics in bars.values()]
         axes.barh(list(bars), speedups, height=bar_height, edgecolor="white", label=entry.name)
         for y, metrics in bars.items():
-            if metrics.speedup_interval:
-                axes.plot(metrics.speedup_interval, [y, y], color="#222", linewidth=1)
+            if metrics.end_to_end_interval:
+                axes.plot(metrics.end_to_end_interval, [y, y], color="#222", linewidth=1)
     axes.axvline(1, **REFERENCE_LINE)
     labels = ["".join(filter(str.isprintable, task))[:MAX_TASK_CHARACTERS] for task in tasks]
     axes.set_yticks(range(len(tasks)), labels)

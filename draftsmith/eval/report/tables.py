@@ -12,7 +12,7 @@ from draftsmith.intervals import as_gain, with_interval
 #: Cells by the title of their column.
 Row = dict[str, object]
 
-PAGE_ONLY_COLUMNS = ("vs generate", "first token", "95th percentile")
+PAGE_ONLY_COLUMNS = ("first token", "median latency", "p95 latency", "95th percentile")
 #: Spec-Bench's tasks, in its order and under its titles.
 SPEC_BENCH_TASKS = {
     "mt_bench": "multi-turn",
@@ -23,6 +23,7 @@ SPEC_BENCH_TASKS = {
     "rag": "RAG",
 }
 MOST_TASKS = 10
+TASK_CAPTION = f"End-to-end speed-up by task, as in Spec-Bench. results.json has any beyond the first {MOST_TASKS}."
 HEADS_CAPTION = "The heads, fastest first, each against the next on the same prompts. A range around 0 decides nothing."
 SPEED_NOTE = (
     "Acceptance is new tokens for each pass of the target; plain decoding scores 1. Nodes are the most that "
@@ -58,7 +59,7 @@ def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
         *(_engine_table(results, advice) for advice in results.engine_advice),
         ReportTable("The heads compared", HEADS_CAPTION, _head_rows(results)),
         ReportTable(f"Speed in {OWN_DECODER}", speed_caption(results), speeds, SPEED_NOTE),
-        ReportTable("By task", "End-to-end speed-up by task, as in Spec-Bench.", _task_rows(results)),
+        ReportTable("By task", TASK_CAPTION, _task_rows(results)),
         ReportTable("By turn", "Acceptance length by a chat's turn.", _turn_rows(results)),
         ReportTable(
             "Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", list(map(_load_row, results.load))
