@@ -17,6 +17,7 @@ from draftsmith.data.readers.formats import to_conversation
 from draftsmith.data.shards import write_shard
 from draftsmith.data.store import Store
 from draftsmith.data.turns import RowUnderWay
+from draftsmith.engine.engine import Engine
 from draftsmith.intervals import interval
 from draftsmith.train import best_head
 from draftsmith.train.best_head import training_notes
@@ -76,6 +77,16 @@ def test_turns_that_extend_each_other_share_a_document(target):
     assert joined.loss_mask == whole.loss_mask and joined.answers == [range(2, 4), range(5, 7)]
     taught = torch.tensor(whole.loss_mask[1:])
     assert torch.equal(joined.signals.teacher_ids[taught], whole.signals.teacher_ids[taught])
+
+
+def test_a_later_turn_finds_the_earlier_in_the_prefix_cache(target, monkeypatch):
+    sequences, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda engine, sequence: sequences.append(sequence) or add(engine, sequence))
+    builder = Builder(target, DataConfig(path="rows", max_new_tokens=4).sized_for("cpu", 256), 0, layers=(4,))
+    ((_, later),) = builder.rows(iter([(0, to_conversation("here", chat_of("one", "1", "two"), {}))]), lambda: False)
+    assert sequences[1].cached_tokens >= sequences[0].prompt_length - 1
+    (expected,) = Extractor(target, (4,), top_k=32).extract([later])
+    torch.testing.assert_close(later.signals.features, expected.signals.features, atol=0.02, rtol=0.02)
 
 
 def test_a_deadline_keeps_the_turns_that_are_finished(target, tmp_path):
