@@ -127,13 +127,12 @@ def test_a_sweep_shares_its_data_goes_on_and_ends_with_one_table(sweep, cli, mon
     assert f"{names[1]} " in both and f"{scores[names[3]]:.2f}" in both
 
 
-def test_other_data_gets_its_own_store_and_a_failed_job_stops_no_other(sweep):
-    said = sweep("data.max_new_tokens=8,12", "head=medusa", "head.depth=0,2", status=2)
-    assert len(list(Path("sweep").glob("shared-data-*/manifest.json"))) == 2
-    assert said.err.count("head.depth-0 failed") == 2 and said.out.count("head.depth-2  ") == 2
+def test_other_data_gets_its_own_store(sweep):
+    said = sweep("data.max_new_tokens=8,12", "head=medusa")
+    assert len(list(Path("sweep").glob("shared-data-*/manifest.json"))) == 2 and "other rows" in said.out
 
 
-def test_optuna_maximises_the_held_out_acceptance(sweep, monkeypatch):
+def test_optuna_maximises_the_held_out_acceptance_and_outlives_a_failed_job(sweep, monkeypatch):
     scores = iter([1.5, 2.5, None, 2.0])
 
     def validate(*_):

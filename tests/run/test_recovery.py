@@ -43,10 +43,10 @@ def assert_same_end(folder, unbroken):
 def at_step(monkeypatch, step, action):
     original = trainer.Trainer._step
 
-    def wrapped(self, entries):
+    def wrapped(self, *arguments):
         if self.progress.step == step:
             action()
-        return original(self, entries)
+        return original(self, *arguments)
 
     monkeypatch.setattr(trainer.Trainer, "_step", wrapped)
 
