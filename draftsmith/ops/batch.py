@@ -127,8 +127,6 @@ class ForwardBatch:
     embeddings: Tensor | None = None
     #: `[rows]` or with M-RoPE `[rows, 3]`, for the rotary embedding, in place of the positions in the text.
     positions: Tensor | None = None
-    #: `[rows with logits, vocabulary]`: the tokens that may come next.
-    token_mask: Tensor | None = None
     #: `[rows]`, on the host: how many of the following rows each one sees.
     sees_ahead: Tensor | None = None
 
@@ -148,15 +146,14 @@ class ForwardBatch:
         for first, end in itertools.pairwise([*bounds, len(layout)]):
             group = layout.select(slice(first, end))
             rows = slice(layout.first_rows[first], layout.first_rows[first] + group.counts.sum())
+            sees_ahead = None if self.sees_ahead is None else self.sees_ahead[rows]
             yield ForwardBatch(
                 group,
                 self.tokens[rows],
                 self.parents[first:end] if self.parents is not None and group.tree_sizes.any() else None,
                 None if self.embeddings is None else self.embeddings[rows],
                 None if self.positions is None else self.positions[rows],
-                sees_ahead=None
-                if self.sees_ahead is None or not self.sees_ahead[rows].any()
-                else self.sees_ahead[rows],
+                sees_ahead if sees_ahead is not None and sees_ahead.any() else None,
             )
 
 

@@ -12,7 +12,6 @@ from draftsmith.ops.recurrent_state import StateCache
 from draftsmith.target.backends.base import Backend, Caches
 from draftsmith.target.vision.batch import ImageInputs
 from draftsmith.target.vision.spans import Spans, chunk_end, spans_in
-from draftsmith.transfers import to_device
 
 
 class ModelRunner:
@@ -30,10 +29,7 @@ class ModelRunner:
         """One pass. Its rows stay in the caches only if they are committed."""
         if self.states:
             self.states.begin(batch.layout)
-        output = self.backend.forward(batch, Caches(self.cache, self.states, self.graphs), self.layers)
-        if batch.token_mask is not None:
-            output.logits.masked_fill_(~to_device(batch.token_mask, output.logits.device), -torch.inf)
-        return output
+        return self.backend.forward(batch, Caches(self.cache, self.states, self.graphs), self.layers)
 
     def commit(self, layout: Layout, kept: Flags | None = None) -> None:
         """Make the `kept` rows of the last pass their sequences' next positions. None keeps all."""

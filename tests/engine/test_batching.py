@@ -240,19 +240,18 @@ def test_short_chunks_make_one_group():
     assert len(list(ForwardBatch(layout, torch.zeros(16)).groups())) == 1
 
 
-def test_a_pass_takes_embeddings_positions_and_a_token_mask(llm):
+def test_a_pass_takes_embeddings_and_positions(llm):
     model, tokens = llm.target.model, torch.arange(5, 12)
     positions = torch.tensor([0, 1, 5, 6, 7, 20, 21])
     embeddings = model.get_input_embeddings()(tokens).detach()
     expected = model(tokens[None], attention_mask=torch.ones(1, 7), position_ids=positions[None]).logits[0, -1:]
-    allowed = torch.arange(expected.shape[1])[None] % 2 == 0
 
     runner = StaticRunner(llm.target.backend, (), [7])
     zero = np.zeros(1, dtype=np.int64)
     layout = Layout(zero, runner.block_tables, zero, zero + 7, zero + 1, zero)
     with torch.inference_mode():
-        logits = runner.run(ForwardBatch(layout, 0 * tokens, None, embeddings, positions, allowed)).logits
-    torch.testing.assert_close(logits, expected.masked_fill(~allowed, -torch.inf), atol=1e-4, rtol=0)
+        logits = runner.run(ForwardBatch(layout, 0 * tokens, None, embeddings, positions)).logits
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("runtime", "most"), [("eager", 8), ("auto", 9)])
