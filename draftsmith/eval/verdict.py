@@ -49,8 +49,8 @@ def _lead(results: "Results") -> str:
     best, second, *_ = results.ranking
     lead = results.pair(best, second)
     if (lead.speedup_interval or [0])[0] > 1:
-        return f", {as_gain(lead.speedup, lead.speedup_interval)} on the next head, that of {second.run}"
-    return f", which cannot be told from the next head, that of {second.run}"
+        return f"; against the next head, {second.run}, that is {as_gain(lead.speedup, lead.speedup_interval)}"
+    return f"; the next head, {second.run}, may be just as fast"
 
 
 def _latency(results: "Results", best: "VariantEntry") -> str:
