@@ -23,7 +23,6 @@ SPEC_BENCH_TASKS = {
     "rag": "RAG",
 }
 MOST_TASKS = 10
-TASK_CAPTION = f"End-to-end speed-up by task, as in Spec-Bench. results.json has any beyond the first {MOST_TASKS}."
 HEADS_CAPTION = "The heads, fastest first, each against the next on the same prompts. A range around 0 decides nothing."
 SPEED_NOTE = (
     "Acceptance is new tokens for each pass of the target; plain decoding scores 1. Nodes are the most that "
@@ -55,11 +54,12 @@ def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
         {"drafted tokens": title} | {str(entry.drafted): acceptance(entry) for entry in entries}
         for title, entries in chains_by_run(results).items()
     ]
+    of_tasks = f", for the first {MOST_TASKS}" if len(results.best.tasks) > MOST_TASKS else ""
     tables = [
         *(_engine_table(results, advice) for advice in results.engine_advice),
         ReportTable("The heads compared", HEADS_CAPTION, _head_rows(results)),
         ReportTable(f"Speed in {OWN_DECODER}", speed_caption(results), speeds, SPEED_NOTE),
-        ReportTable("By task", TASK_CAPTION, _task_rows(results)),
+        ReportTable("By task", f"End-to-end speed-up by task, as in Spec-Bench{of_tasks}.", _task_rows(results)),
         ReportTable("By turn", "Acceptance length by a chat's turn.", _turn_rows(results)),
         ReportTable(
             "Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", list(map(_load_row, results.load))
