@@ -97,6 +97,7 @@ class Feed:
             )
         writer = StoreWriter(self.store, self.builder, goal, processes.rank, processes.count, SHARD_SECONDS)
         room = FILL * self.buffer.capacity - waiting_tokens
+        release_freed_memory()  # The steps have left it, and the KV cache would come on top.
         # Until some rows have shown their length, few are begun. So the first ones may leave much room.
         writer.fill(self._rows_that_fit(writer, room), self.buffer.keep)
         if not self.store.entries and not writer.must_stop:
