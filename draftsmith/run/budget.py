@@ -166,10 +166,11 @@ def _training_flops(head: Head, config: ResolvedTrainConfig) -> float:
     """For each supervised token. A trained weight takes six operations, and a frozen one four."""
     outputs = {id(parameter) for readout in readouts_of(head) for parameter in readout.parameters()}
     weights = sum(parameter.numel() for parameter in head.parameters() if id(parameter) not in outputs)
-    if config.freeze_output or not outputs:
-        readout = 4 * head.target.hidden_size * min(len(head.vocabulary), SOFTMAX_GROWTH * config.softmax_size)
-    else:
-        readout = 6 * head.target.hidden_size * len(head.vocabulary)
+    is_trained = bool(outputs) and not config.freeze_output
+    rows = len(head.vocabulary)
+    if config.samples_softmax(rows, is_trained):
+        rows = min(rows, SOFTMAX_GROWTH * config.softmax_size)
+    readout = (6 if is_trained else 4) * head.target.hidden_size * rows
     drafts = sum(config.anchor_share * config.depth_keep**depth for depth in range(head.trained_depth))
     return drafts * (6 * weights + readout)
 

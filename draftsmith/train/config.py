@@ -137,6 +137,10 @@ class ResolvedTrainConfig(TrainConfig):
     softmax_size: int
     freeze_output: bool
 
+    def samples_softmax(self, vocab_size: int, trains_output: bool) -> bool:
+        """A trained matrix is updated whole in any case, so it must be larger for sampling to pay."""
+        return vocab_size > (8 if trains_output else 2) * self.softmax_size
+
 
 @dataclass
 class TrackConfig:

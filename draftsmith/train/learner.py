@@ -73,7 +73,7 @@ class Learner:
             for output in outputs:
                 output.requires_grad_(False)
         self._sampler = None
-        if not any(output.requires_grad for output in outputs) and len(head.vocabulary) > 2 * config.softmax_size:
+        if config.samples_softmax(len(head.vocabulary), any(output.requires_grad for output in outputs)):
             self._sampler = SoftmaxSampler(head.vocabulary, data.ranked_tokens, config.softmax_size)
 
         self.collator = data.collator(head, config.anchor_share, config.depth_keep, config.feature_noise)

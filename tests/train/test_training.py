@@ -72,7 +72,7 @@ def test_every_head_learns_without_the_targets_layers(head, on_store, tmp_path, 
         f"output_dir={tmp_path}",
         "train.max_steps=40",
         "train.lr=0.02",
-        "train.softmax_size=64",
+        "train.softmax_size=24",
     )
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(1, 41))

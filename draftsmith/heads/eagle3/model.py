@@ -27,9 +27,10 @@ from draftsmith.heads.subclass import departure_from
 from draftsmith.kernel.stack import LayerParts, Sizes
 from draftsmith.target.spec import TargetSpec
 
-# With fewer supervised tokens than this, the output matrix stays frozen. The limit is a guess, not a measurement.
+# With fewer supervised tokens, the output matrix stays frozen, and a wide target's MLP is narrowed. Both are estimates:
+# on SmolLM2-135M the larger head only draws level at 300,000 tokens, and it has not been measured beyond.
 TOKENS_TO_TRAIN_OUTPUT = 3_000_000
-TOKENS_FOR_WHOLE_MLP = 1_000_000  # a guess too
+TOKENS_FOR_WHOLE_MLP = 1_000_000
 
 
 class FirstLayer(DecoderLayer):
