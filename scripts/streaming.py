@@ -19,6 +19,8 @@ from draftsmith.train.best_head import CHAIN
 from draftsmith.train.checkpoints import Checkpoints
 
 PARTS = ("memory", "online", "stored", "acceptance", "kill")
+#: The length of the run that is killed, and how long after its first checkpoint.
+KILLED_STEPS, KILL_SECONDS = 120, 25
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default=SMALL)
@@ -57,11 +59,13 @@ def stored() -> dict:
 
 def kill() -> None:
     """The work that is lost is that since the last shard or checkpoint."""
-    folder, words = options.out / "killed", command("killed", *STREAM, BUDGET)
+    folder, words = options.out / "killed", command("killed", *STREAM, f"train.max_steps={KILLED_STEPS}")
     with subprocess.Popen([sys.executable, "-m", "draftsmith", *words]) as process:
         while not Checkpoints(folder / "checkpoints").exist() and process.poll() is None:
             time.sleep(1)
-        time.sleep(options.seconds / 4)
+        time.sleep(KILL_SECONDS)
+        if process.poll() is not None:
+            sys.exit("The run ended before it was killed. Lower --buffer-tokens, or choose a larger --model.")
         process.kill()
     lost = time.time() - max(path.stat().st_mtime for path in [*folder.glob("data/shard-*"), *folder.glob("*/step-*")])
     step = read_lines(folder / "metrics.jsonl")[-1]["step"]
