@@ -1,5 +1,7 @@
 """The processes of one run, as torchrun or accelerate starts them."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,6 +33,8 @@ class Processes:
     def connect(self, on_cpu: bool) -> None:
         """Join the others, and take this process's own GPU."""
         if self.count > 1:
+            if on_cpu and not torch.distributed.is_initialized():
+                atexit.register(_disconnect)
             PartialState(cpu=on_cpu, timeout=PATIENCE)
 
     def wait_for_all(self) -> None:
@@ -58,6 +62,13 @@ class Processes:
         with exclusive(folder) if self.is_main else nullcontext():
             self.wait_for_all()
             yield
+
+
+def _disconnect() -> None:
+    """End gloo's threads. One that frees its last tensor while Python shuts down aborts the process."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    gc.collect()
 
 
 def refuse_launcher_plugins() -> None:

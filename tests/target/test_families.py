@@ -18,7 +18,8 @@ from draftsmith.target.backends import generic, native_cpu
 from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
 from draftsmith.target.runner import StaticRunner
 
-NATIVE = [kind for kind in FAMILIES if kind not in LLAMA_FAMILY]
+# Qwen-VL's text models exist only beside their towers, so test_vision.py has those.
+NATIVE = [kind for kind in FAMILIES if kind not in LLAMA_FAMILY and "_vl_" not in kind]
 #: The kernel takes these only if their sizes suit it.
 IN_KERNEL = ["gemma2", "gemma3_text", "qwen3_5_text"]
 KERNEL_SIZES = DELTA_NET | {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
