@@ -21,6 +21,7 @@ from draftsmith.spec.drafters.head_cpu import KernelHead
 from draftsmith.spec.drafters.model_cpu import KernelModel
 from draftsmith.spec.drafters.recycled import RecycledLogits
 from draftsmith.spec.tree import PADDING, DraftTree
+from draftsmith.transfers import CPU
 
 
 class CpuTreeBuilder:
@@ -125,8 +126,7 @@ class CpuTreeBuilder:
         if isinstance(drafter, KernelHead | KernelModel):
             drafter.describe(network)
             return
-        indices, tables, lengths = map(torch.from_numpy, batch)
-        drafter.begin(DraftInputs(indices[:, None], tables, lengths[:, None], self.history))
+        drafter.begin(DraftInputs.of(batch, self.history, CPU))
 
     def _expand(self, drafter: Drafter | None, depth: int, sequences: int) -> None:
         assert drafter

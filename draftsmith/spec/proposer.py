@@ -168,11 +168,8 @@ class Proposer:
             parts = np.stack([trees.tokens, trees.parents, rows, accepted[rows] & is_node])
             nodes, parents, its_rows, on_path = send(parts, self.device)
             top = Candidates(tokens.to(self.device)[its_rows], logprobs.exp().to(self.device)[its_rows])
-            self.recycled.remember(self._inputs_of(batch), nodes, parents, on_path > 0, top)
-
-    def _inputs_of(self, batch: DraftBatch) -> DraftInputs:
-        indices, block_tables, lengths = (send(array, self.device) for array in batch)
-        return DraftInputs(indices[:, None], block_tables, lengths[:, None], self.history)
+            inputs = DraftInputs.of(batch, self.history, self.device)
+            self.recycled.remember(inputs, nodes, parents, on_path > 0, top)
 
     def record(self, tokens: Integers) -> None:
         """How many tokens each tree of the last proposal yielded."""
@@ -250,7 +247,7 @@ class Proposer:
         (drafter,) = self.drafters
         assert isinstance(drafter, ModelDrafter)
         drafter.prepare(batch)
-        drafter.begin(self._inputs_of(batch))
+        drafter.begin(DraftInputs.of(batch, self.history, self.device))
         self._controlled = False
         tokens = [roots]
         distributions = []

@@ -12,6 +12,7 @@ from draftsmith.kernel.binding import BLOCK_SIZE
 from draftsmith.ops.attention import PagedAttention
 from draftsmith.ops.batch import Integers, Layout, prefill_chunks
 from draftsmith.ops.kv_cache import CacheSize, PagedBuffer
+from draftsmith.transfers import send
 
 
 class History(PagedBuffer):
@@ -43,6 +44,11 @@ class DraftInputs(NamedTuple):
     block_tables: Tensor  # [sequences, blocks]
     lengths: Tensor  # [sequences, 1]
     history: History
+
+    @classmethod
+    def of(cls, batch: DraftBatch, history: History, device: torch.device) -> "DraftInputs":
+        indices, block_tables, lengths = (send(array, device) for array in batch)
+        return cls(indices[:, None], block_tables, lengths[:, None], history)
 
     def addresses(self, columns: Tensor) -> Tensor:
         """Of `columns` `[sequences, count]`."""
