@@ -19,7 +19,6 @@ from torch import Tensor
 
 from draftsmith.engine.params import SamplingParams
 from draftsmith.errors import UserError, explained
-from draftsmith.ops.batch import Integers
 from draftsmith.spec.tree import GRAMMAR, PADDING, SOURCES, DraftTree
 from draftsmith.target.chat import HEADER_TOKENS, Chat, shared_length
 from draftsmith.target.info import TargetInfo
@@ -101,15 +100,6 @@ class Grammar:
         if shared < len(wanted):
             self.matcher.consume_tokens(wanted[shared:])
         self.read, self.drafts = len(tokens), drafts
-
-
-def revise_trees(
-    answers: list[tuple[Grammar | None, list[int]]], trees: DraftTree[np.ndarray], max_depths: Integers
-) -> None:
-    """Each tree has an answer: its grammar, if any, and its sequence's tokens."""
-    for row, (grammar, tokens) in enumerate(answers):
-        if grammar:
-            grammar.revise(tokens, DraftTree(*(part[row] for part in trees)), max_depths[row])
 
 
 class GrammarCompiler:

@@ -8,7 +8,6 @@ import torch
 
 from draftsmith.engine.capture import FeatureCapture
 from draftsmith.engine.generation import Round, Tree
-from draftsmith.engine.grammar import revise_trees
 from draftsmith.engine.logprobs import add_logprobs
 from draftsmith.engine.sampler import Sampler
 from draftsmith.engine.scheduler import SchedulerOutput
@@ -80,7 +79,7 @@ class HostRound:
             inputs = (roots[: len(decoding), None], max_depths[:, None], temperatures[:, None], keys)
             proposal = self.proposer.sample_chains(batch, *(send(array, self.device) for array in inputs))
         else:
-            revise = partial(revise_trees, [(one.sampling.grammar, one.tokens) for one in decoding])
+            revise = partial(_revise, decoding) if any(one.sampling.grammar for one in decoding) else None
             proposal = self.proposer.propose(batch, max_depths, int(layout.counts[len(decoding) :].sum()), revise)
         if len(ready) == len(decoding):
             return proposal
@@ -107,6 +106,12 @@ class HostRound:
         if self.capture:
             teacher_rows = (kept.cumsum() - 1)[layout.logit_rows[sampled_at]]
             self.capture.add(addresses, teacher_rows, select_rows(output.logits, sampled_at))
+
+
+def _revise(sequences: list[Sequence], trees: DraftTree[np.ndarray], max_depths: Integers) -> None:
+    for row, sequence in enumerate(sequences):
+        if grammar := sequence.sampling.grammar:
+            grammar.revise(sequence.tokens, DraftTree(*(part[row] for part in trees)), max_depths[row])
 
 
 def _decoding(schedule: SchedulerOutput) -> DraftBatch:

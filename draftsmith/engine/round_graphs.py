@@ -192,7 +192,8 @@ class RoundGraphs:
 
         rows = logits.flatten(0, 1)
         if sampling:
-            sampler = TreeSampler(SamplingTensors(*sampling), candidates, self.proposer.rule, tokens, parents, lengths)
+            settings = (SamplingTensors(*sampling), candidates, self.proposer.rule)
+            sampler = TreeSampler(*settings, tokens, parents, ancestors, lengths)
             places = torch.arange(len(rows), device=self.device)
             owners_and_nodes = (places // len(nodes), places % len(nodes))
             choices = sampler.sample(sampler.adjusted(rows, *owners_and_nodes), *owners_and_nodes)
@@ -205,7 +206,8 @@ class RoundGraphs:
         self._commit(inputs, accepted, choices, logits, features, longest=self.depths[shape] + 1)
         if self.proposer.recycled and len(nodes) > 1:
             logprobs, ids = (part.unflatten(0, tokens.shape) for part in topk_logprobs(rows, REMEMBERED_TOKENS))
-            self.proposer.recycled.remember(inputs, tokens, parents, accepted, Candidates(ids, logprobs.exp()))
+            top = Candidates(ids, logprobs.exp())
+            self.proposer.recycled.remember(inputs, tokens, parents, ancestors, accepted, top)
         packed = torch.stack([tokens, parents, drafted_by, choices, accepted.long()])
         return packed, lengths + accepted.sum(1, keepdim=True)
 

@@ -99,7 +99,8 @@ class Sampler:
         roots = send(np.array([[len(sequence.tokens) - 1] for sequence in sequences]), device)
         tensors = SamplingTensors.of(sequences, tokens.shape[1], vocabulary, device)
         tensors = tensors.with_counts(sequences, self.history, self.block_tables, roots, vocabulary)
-        sampler = TreeSampler(tensors, candidates_of(sequences, vocabulary), self.rule, tokens, parents, roots)
+        candidates = candidates_of(sequences, vocabulary)
+        sampler = TreeSampler(tensors, candidates, self.rule, tokens, parents, ancestors_of(parents), roots)
         if self.draft_distributions is not None:
             noise = noise_of(sequences, tokens.shape[1], REJECTION_STREAM)
             sampler.drawn_from = (self.draft_distributions, send(noise, device))

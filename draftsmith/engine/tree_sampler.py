@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.engine.sequence import FAILED, Sequence
-from draftsmith.ops.batch import Integers, ancestors_of
+from draftsmith.ops.batch import Integers
 from draftsmith.ops.graphs import bucket
 from draftsmith.ops.sampling import argmax, draw, noise_keys, topk_logprobs, truncated_softmax, uniform
 from draftsmith.spec.accept import rejection_distribution, typical_distribution
@@ -114,6 +114,7 @@ class TreeSampler:
         rule: str,
         tokens: Tensor,
         parents: Tensor,
+        ancestors: Tensor,
         roots: Tensor,
     ) -> None:
         """The trees are `[sequences, nodes]`, and stand at the columns `roots` `[sequences, 1]`."""
@@ -122,7 +123,7 @@ class TreeSampler:
         self.rule = rule
         self.tokens = tokens
         self.parents = parents
-        self.ancestors = ancestors_of(parents)
+        self.ancestors = ancestors
         #: `[sequences, nodes]`: the length of the text that ends with each node.
         self.lengths = roots + self.ancestors.sum(2)
         #: For rejection sampling: what each node's child was drawn from, and the noise that accepts it.

@@ -8,9 +8,10 @@ import ctypes
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from draftsmith.kernel import binding
-from draftsmith.ops.batch import Integers
+from draftsmith.ops.batch import Flags, Integers
 from draftsmith.ops.cpu_cache import integers
 from draftsmith.spec import scorer as scoring
 from draftsmith.spec.builder import TreeShape
@@ -105,12 +106,8 @@ class CpuTreeBuilder:
         tokens, parents, sources = nodes = np.zeros((3, sequences, self.size), dtype=np.int64)
         tokens[:] = PADDING
         scores = np.zeros(tokens.shape, dtype=np.float32)
-        growth.sequences, growth.table_blocks = batch.block_tables.shape
-        growth.indices = integers(batch.indices)
-        growth.block_tables = integers(batch.block_tables)
-        growth.lengths = integers(batch.lengths)
+        self._describe(batch)
         growth.max_depths = integers(max_depths)
-        growth.history = self.history.tensors["tokens"].data_ptr()
         growth.lookup.depth = by_name["lookup"].depth if "lookup" in by_name else 0
         growth.budget = _describe_budget(controller) if controller else binding.Budget()
         if evidence:
@@ -120,6 +117,22 @@ class CpuTreeBuilder:
         if errors:
             raise errors.pop()
         return DraftTree(tokens, parents, scores, sources)
+
+    def recycle(
+        self, batch: DraftBatch, trees: DraftTree[np.ndarray], accepted: Flags, ids: Tensor, logprobs: Tensor
+    ) -> None:
+        """`RecycledLogits.remember`. The last three have a row for each node."""
+        self._describe(batch)
+        is_node = trees.tokens != PADDING
+        nodes = map(integers, (is_node.sum(1), trees.tokens[is_node], trees.parents[is_node]))
+        top = (ids.data_ptr(), logprobs.data_ptr(), ids.shape[1])
+        self.kernel.draftsmith_recycle(ctypes.byref(self.growth), *nodes, accepted.tobytes(), *top)
+
+    def _describe(self, batch: DraftBatch) -> None:
+        growth = self.growth
+        growth.sequences, growth.table_blocks = batch.block_tables.shape
+        growth.indices, growth.block_tables, growth.lengths = map(integers, batch)
+        growth.history = self.history.tensors["tokens"].data_ptr()
 
     def _begin(self, drafter: Drafter, network: binding.Network, batch: DraftBatch) -> None:
         network.depth = drafter.depth

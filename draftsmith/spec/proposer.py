@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftsmith.kernel import binding
 from draftsmith.ops.attention import repeat_last
-from draftsmith.ops.batch import Flags, Integers, blocks_for
+from draftsmith.ops.batch import Flags, Integers, ancestors_of, blocks_for
 from draftsmith.ops.graphs import Graphs, Outputs, bucket, run_eagerly, span_bucket
 from draftsmith.ops.kv_cache import CacheSize
 from draftsmith.ops.sampling import argmax, draw, topk_logprobs
@@ -163,13 +163,15 @@ class Proposer:
         logprobs, tokens = topk_logprobs(logits[: is_node.sum()], REMEMBERED_TOKENS)
         if self.examples:
             self.examples.add(trees, tokens.cpu(), logprobs.cpu())
-        if self.recycled:
+        if self.recycled and self.cpu_builder:
+            self.cpu_builder.recycle(batch, trees, accepted, tokens.cpu(), logprobs.cpu())
+        elif self.recycled:
             rows = is_node.cumsum().reshape(is_node.shape) - 1  # Padding repeats the node before it.
             parts = np.stack([trees.tokens, trees.parents, rows, accepted[rows] & is_node])
             nodes, parents, its_rows, on_path = send(parts, self.device)
             top = Candidates(tokens.to(self.device)[its_rows], logprobs.exp().to(self.device)[its_rows])
             inputs = DraftInputs.of(batch, self.history, self.device)
-            self.recycled.remember(inputs, nodes, parents, on_path > 0, top)
+            self.recycled.remember(inputs, nodes, parents, ancestors_of(parents), on_path > 0, top)
 
     def record(self, tokens: Integers) -> None:
         """How many tokens each tree of the last proposal yielded."""

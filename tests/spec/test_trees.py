@@ -107,9 +107,9 @@ def test_a_batch_of_trees_equals_the_reference(in_kernel, seed, size, kind, name
     correction = random_correction(seed) if is_fitted else None
     proposer = Proposer(networks + lookups, TreeConfig(size, kind, depth=limit), recycles=True, correction=correction)
     batch, _ = batch_of(proposer, texts)
-    verified = verify_random_trees(proposer, batch, texts, rng)
     if not in_kernel:
         proposer.cpu_builder = None
+    verified = verify_random_trees(proposer, batch, texts, rng)
     trees = proposer.propose(batch, np.array(max_depths)).trees
     if not in_kernel and not limit:
         max_depths = [min(depth, size.bit_length() + 1) for depth in max_depths]

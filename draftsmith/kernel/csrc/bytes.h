@@ -101,7 +101,7 @@ struct InputGroup {
     }
 };
 
-// The dot products of one input group with the weights of LANES outputs: `start`, `add` each quad, and take the `total`.
+// The dot products of one input group with the weights of LANES outputs: `start`, `add` each quad, and the `total`.
 #if !defined(SUMS_BYTES_IN_PAIRS)
 template <int BITS>
 struct GroupDots {

@@ -70,6 +70,6 @@ static inline void float_panel(const float* left, Int left_stride, Int rows, con
         const float* tile_left = left + first_row * left_stride;
         const char* tile_ahead = reinterpret_cast<const char*>(ahead) + tile * ahead_stride * length;
         dispatch_float_tile<STORAGE>(tile_rows, tile_left, left_stride, panel, panel_stride, length, first_row,
-                                            tile_ahead, ahead_stride, finish);
+                                     tile_ahead, ahead_stride, finish);
     }
 }

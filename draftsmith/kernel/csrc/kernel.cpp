@@ -67,6 +67,15 @@ extern "C" void draftsmith_grow(const Growth* growth, Expand expand, Int threads
     TreeGrower(*growth, expand, threads).grow();
 }
 
+// `remember` for each sequence of `growth`. The arrays after `sizes` have the nodes of one tree after those of another.
+extern "C" void draftsmith_recycle(const Growth* growth, const Int* sizes, const Int* tokens, const Int* parents,
+                                   const bool* accepted, const Int* ids, const float* logprobs, Int count) {
+    for (Int sequence = 0, at = 0; sequence < growth->sequences; at += sizes[sequence++]) {
+        remember(*growth, sequence, tokens + at, parents + at, accepted + at, sizes[sequence], ids + at * count,
+                 logprobs + at * count, count);
+    }
+}
+
 // `top_logprobs` for each row of `logits` [rows][size].
 extern "C" void draftsmith_top_logprobs(const float* logits, Int rows, Int size, Int count, Int* ids, float* logprobs,
                                         Int threads) {

@@ -31,6 +31,36 @@ static void look_up(const Lookup& lookup, const std::vector<Int>& text, const st
     }
 }
 
+static inline Int token_at(const Growth& growth, Int sequence, Int column) {
+    const Int block = growth.block_tables[sequence * growth.table_blocks + column / BLOCK_SIZE];
+    return growth.history[block * BLOCK_SIZE + column % BLOCK_SIZE];
+}
+
+// Keeps what the target gave at the nodes of one sequence's tree: `ids` and `logprobs` [size][count].
+static void remember(const Growth& growth, Int sequence, const Int* tokens, const Int* parents, const bool* accepted,
+                     Int size, const Int* ids, const float* logprobs, Int count) {
+    const Recycled& memory = growth.recycled;
+    VerifiedNode* first = memory.nodes + growth.indices[sequence] * memory.remembered;
+    auto is_older = [](const VerifiedNode& a, const VerifiedNode& b) { return a.serial < b.serial; };
+    Int serial = std::max_element(first, first + memory.remembered, is_older)->serial;
+    const Int root = growth.lengths[sequence];
+    for (bool on_path : {false, true}) {
+        for (Int node = size - 1; node >= 0; node--) {
+            if (accepted[node] != on_path) {
+                continue;
+            }
+            VerifiedNode& kept = first[++serial % memory.remembered];
+            kept = {tokens[node], node ? tokens[parents[node]] : token_at(growth, sequence, root - 1), root, serial};
+            for (Int above = node; above; above = parents[above]) {
+                kept.position++;
+            }
+            const Int start = (&kept - memory.nodes) * memory.count;
+            std::copy_n(ids + node * count, count, memory.tokens + start);
+            std::transform(logprobs + node * count, logprobs + (node + 1) * count, memory.probabilities + start, expf);
+        }
+    }
+}
+
 // For a `node` of the running sequence `index`.
 static void recycle(const Recycled& memory, Int index, const VerifiedNode& node, Evidence& evidence) {
     for (Offer offer : {SAME_TOKEN, SAME_POSITION, POSITION_BEFORE}) {

@@ -41,7 +41,7 @@ struct DeltaNet {
 };
 
 struct Layer {
-    // Attention's outputs are [heads + 2 * kv_heads][head_dim]: the queries, the keys and the values, and then any gates.
+    // Attention's outputs are [heads + 2 * kv_heads][head_dim]: the queries, keys and values, and then any gates.
     // A DeltaNet's are its convolution's inputs, its gates, and for each head the logits of its rate and of its decay.
     Matrix qkv;
     Matrix out;
@@ -182,9 +182,9 @@ struct VerifiedNode {
 
 // The target's likeliest tokens at the last verified nodes. spec/drafters/recycled.py explains the fields.
 struct Recycled {
-    const VerifiedNode* nodes;   // [running sequences][remembered], or null
-    const Int* tokens;           // [running sequences][remembered][count]
-    const float* probabilities;  // the same
+    VerifiedNode* nodes;   // [running sequences][remembered], or null
+    Int* tokens;           // [running sequences][remembered][count]
+    float* probabilities;  // the same
     Int remembered;
     Int count;
 };

@@ -24,9 +24,8 @@ class TreeGrower {
         : growth(growth), budget(growth.budget), expand(expand), threads(threads), trees(growth.sequences) {
         for (Int index = 0; index < growth.sequences; index++) {
             Tree& tree = trees[index];
-            const Int* blocks = growth.block_tables + index * growth.table_blocks;
             for (Int column = 0; column <= growth.lengths[index]; column++) {
-                tree.text.push_back(growth.history[blocks[column / BLOCK_SIZE] * BLOCK_SIZE + column % BLOCK_SIZE]);
+                tree.text.push_back(token_at(growth, index, column));
             }
             tree.nodes = {{tree.text.back(), -1, 0, 1.f, 1.f}};
             tree.frontier = {0};

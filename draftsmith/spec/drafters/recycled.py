@@ -1,12 +1,11 @@
 """Guess from the logits that verification has already paid for, as Token Recycling and LogitSpec do.
 
-`kernel/csrc/lookup.h` reads the same memory.
+On a CPU, `kernel/csrc/lookup.h` writes and reads this memory.
 """
 
 import torch
 from torch import Tensor
 
-from draftsmith.ops.batch import ancestors_of
 from draftsmith.spec.drafters.base import Candidates, DraftInputs, Frontier
 from draftsmith.spec.tree import PADDING
 
@@ -33,11 +32,13 @@ class RecycledLogits:
     def forget(self, index: int) -> None:
         self.nodes[index].fill_(-1)
 
-    def remember(self, inputs: DraftInputs, tokens: Tensor, parents: Tensor, accepted: Tensor, top: Candidates) -> None:
+    def remember(
+        self, inputs: DraftInputs, tokens: Tensor, parents: Tensor, ancestors: Tensor, accepted: Tensor, top: Candidates
+    ) -> None:
         """The trees and `accepted` are `[sequences, nodes]`. `top` has the target's best tokens after each node."""
         above = torch.cat([inputs.tokens_at(inputs.lengths - 1), tokens], dim=1)
         before = above.gather(1, parents + 1)
-        positions = inputs.lengths + ancestors_of(parents).sum(2) - 1
+        positions = inputs.lengths + ancestors.sum(2) - 1
 
         # The accepted nodes count as the latest, and before them the likeliest. Padding comes last, and is left out.
         order = (~accepted).byte().argsort(dim=1, stable=True)[:, :REMEMBERED_NODES]
