@@ -10,7 +10,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from draftsmith.engine.hf_generate import sampling_and_stop
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.sequence import Sampling
-from draftsmith.ops.sampling import noise_keys, truncated_softmax, uniform
+from draftsmith.ops.sampling import noise_keys, truncated_softmax, waiting_times
 from draftsmith.target.chat import shared_length
 from draftsmith.target.spec import is_quantised
 from draftsmith.target.target import Target
@@ -52,7 +52,7 @@ def find_difference(
 def _sampled_gap(logits: Tensor, rivals: Tensor, sampling: Sampling, position: int) -> float:
     """The gap with the seed's Gumbel noise added, or if that is less, either token's to the cut of top-k and top-p."""
     keys = noise_keys(np.array([sampling.seed % 2**64], dtype=np.uint64), np.array([position]))
-    noise = -torch.log(-torch.log1p(-uniform(torch.from_numpy(keys), rivals[None])))[0]
+    noise = -waiting_times(torch.from_numpy(keys), rivals[None])[0].log()
     gaps = [(logits[rivals] + sampling.temperature * noise).diff()]
     ranked = logits.sort(descending=True).values
     filters = torch.tensor([[sampling.top_k or len(logits), sampling.top_p, sampling.min_p]]).split(1, dim=1)

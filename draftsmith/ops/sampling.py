@@ -71,7 +71,11 @@ def uniform(keys: Tensor, ids: Tensor) -> Tensor:
     return ((state + 0.5) * 2**-31).clamp(max=BELOW_ONE)
 
 
+def waiting_times(keys: Tensor, ids: Tensor) -> Tensor:
+    """`uniform` as exponential noise. Minus its logarithm is Gumbel noise."""
+    return -torch.log1p(-uniform(keys, ids))
+
+
 def draw(probabilities: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
     """`[rows]`: one of each row's `ids`, by the Gumbel-max trick. Rounding can change it only at a near-tie."""
-    waiting_times = -torch.log1p(-uniform(keys, ids))
-    return ids.gather(1, argmax(probabilities / waiting_times)[:, None])[:, 0]
+    return ids.gather(1, argmax(probabilities / waiting_times(keys, ids))[:, None])[:, 0]
