@@ -16,7 +16,7 @@ MARKS = {
     "tuning.json": ('"format_version"', '"valid_for"'),
     "results.json": ('"format_version"', '"environment"', '"target_fingerprint"'),
     "metrics.jsonl": ('{"step": ', '"accuracy": [', '"gradient_norm": '),
-    "rounds.jsonl": ('{"question": ', '"turn": 1, "category": '),
+    "rounds.jsonl": ('{"question": ', ', "turn": ', ', "category": '),
     "report.html": ("<title>draftsmith: ",),
     "report.md": ("<!-- draftsmith report -->",),
     "job.json": ('"format_version"', '"swept"'),

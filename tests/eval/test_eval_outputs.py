@@ -174,6 +174,18 @@ def test_the_released_evaluation_is_known_as_ours(target, tmp_path):
     assert files_in(tmp_path / "earlier-evals/001") == first
 
 
+def test_rounds_that_begin_with_a_later_turn_are_known_as_ours(target, tmp_path):
+    example = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    chat = [*example, {"role": "user", "content": "c"}]
+    config = EvalConfig(max_new_tokens=2, baselines=[])
+    (question,) = read_questions(config, target.chat, target.spec, [chat])
+    del question.turns[0]  # as if the head had been trained on it
+    evaluation = Evaluation(config, TreeConfig(3), [question], RunFolder(tmp_path), None, seed=0, settings={})
+    evaluate(DrafterWeights(target, NamedDrafters()), evaluation)
+    run(target, tmp_path)
+    assert json.loads((tmp_path / "earlier-evals/001/rounds.jsonl").read_text())["turn"] == 2
+
+
 def test_damaged_results_are_kept_like_whole_ones(target, tmp_path):
     run(target, tmp_path)
     cut = (tmp_path / "results.json").read_bytes()[:900]
