@@ -156,6 +156,8 @@ class KernelStack:
             score_cap=sizes.score_cap or 0,
             gated_attention=sizes.gated_attention,
             gelu=sizes.gelu,
+            # Beside 8-bit activations its rounding is small, and a batch reads more of the cache than of the weights.
+            half_cache=bool(self.storages & {binding.Storage.GROUPED8, binding.Storage.GROUPED4}),
             state=sizes.state or binding.StateShape(),
         )
 

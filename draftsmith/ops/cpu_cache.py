@@ -17,7 +17,7 @@ ROPE_STEP = 1024
 
 
 class CpuCache(Cache):
-    """Keys and values in float32, and the RoPE tables for their positions.
+    """Keys and values, and the RoPE tables for their positions.
 
     A block's keys lie side by side and transposed, so that scoring them is the same product as any other. So here a
     commit does move the few accepted keys that lie behind a rejected node.
@@ -28,8 +28,9 @@ class CpuCache(Cache):
         self.rotary = rotary
         sizes = stack.sizes
         leading = (stack.attention_layers, size.blocks, sizes.kv_heads)
-        self.keys = lazy_zeros((*leading, sizes.head_dim, BLOCK_SIZE), torch.float32, CPU).numpy()
-        self.values = lazy_zeros((*leading, BLOCK_SIZE, sizes.head_dim), torch.float32, CPU).numpy()
+        dtype = torch.float16 if stack.model.half_cache else torch.float32
+        self.keys = lazy_zeros((*leading, sizes.head_dim, BLOCK_SIZE), dtype, CPU).numpy()
+        self.values = lazy_zeros((*leading, BLOCK_SIZE, sizes.head_dim), dtype, CPU).numpy()
         self._empty_pass = binding.Pass(
             keys=self.keys.ctypes.data, values=self.values.ctypes.data, block_count=size.blocks
         )

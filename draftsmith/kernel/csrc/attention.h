@@ -21,16 +21,16 @@ static inline Floats capped(Floats scores, float cap) {
 
 // ROWS rows of `weights` times one panel of the values, from `column` on, summed over the rows `begin` to `end`.
 // `begin` starts a block.
-template <int ROWS, class Finish>
-static inline void value_tile(const float* weights, Int stride, Int first_query, const CachedHead& cached, Int column,
-                              Int begin, Int end, Finish& finish) {
+template <int ROWS, class Value, class Finish>
+static inline void value_tile(const float* weights, Int stride, Int first_query, const CachedHead<Value>& cached,
+                              Int column, Int begin, Int end, Finish& finish) {
     Floats low_sums[ROWS] = {};
     Floats high_sums[ROWS] = {};
     weights += first_query * stride;
     for (Int block_start = begin; block_start < end; block_start += BLOCK_SIZE) {
         const Int block_end = std::min(block_start + BLOCK_SIZE, end);
-        const float* value = cached.value(block_start) + column;
-        const float* ahead = cached.value(block_end < end ? block_end : block_start) + column;
+        const Value* value = cached.value(block_start) + column;
+        const Value* ahead = cached.value(block_end < end ? block_end : block_start) + column;
         for (Int row = block_start; row < block_end; row++) {
             prefetch(ahead);
             prefetch(ahead + LANES);
@@ -95,6 +95,7 @@ static float scores_to_weights(float* scores, Int begin, Int end, const Pass& pa
 
 // A chunk of rows, with the query heads that share one KV head. Those are folded into the rows of one product, as
 // [rows][group], so that each key is read once for them all.
+template <class Value>
 struct AttentionTask {
     const Model& model;
     const Pass& pass;
@@ -104,7 +105,7 @@ struct AttentionTask {
     const Int kv_head;
     const Int group;
     const Int queries;
-    const CachedHead cached;
+    const CachedHead<Value> cached;
     Int begin = 0;  // no row of the chunk sees a column before this, which starts a block
     Int end;        // nor one from this on
 
@@ -142,7 +143,7 @@ struct AttentionTask {
         const Int part_end = begin + panels * (part + 1) / parts * PANEL;
         for (Int column = begin + panels * part / parts * PANEL; column < part_end; column += PANEL) {
             if (column + PANEL < part_end) {
-                const float* next_keys = cached.key(column + PANEL);
+                const Value* next_keys = cached.key(column + PANEL);
                 for (Int i = 0; i < head_dim; i++) {
                     prefetch(next_keys + i * BLOCK_SIZE);
                     prefetch(next_keys + i * BLOCK_SIZE + LANES);
@@ -152,8 +153,11 @@ struct AttentionTask {
                 store(scores + query * stride + column, capped(low * scale, cap));
                 store(scores + query * stride + column + LANES, capped(high * scale, cap));
             };
-            float_panel<false>(gathered, head_dim, queries, cached.key(column), BLOCK_SIZE, /* length */ head_dim,
-                               /* ahead */ cached.value(column), PANEL * sizeof(float), store_scores);
+            constexpr Storage STORAGE = sizeof(Value) == sizeof(float) ? FLOAT32 : FLOAT16;
+            const float* keys = reinterpret_cast<const float*>(cached.key(column));
+            const float* ahead = reinterpret_cast<const float*>(cached.value(column));
+            float_panel<STORAGE>(gathered, head_dim, queries, keys, BLOCK_SIZE * sizeof(Value) / sizeof(float),
+                                 /* length */ head_dim, ahead, PANEL * sizeof(Value), store_scores);
         }
     }
 
@@ -208,13 +212,14 @@ class Attention {
 
     // Reads the rotated queries in `qkv` [rows][qkv.outputs], and the cache, which has the new rows already.
     // Writes `output` [rows][heads][head_dim].
+    template <class Value>
     void run(Int layer_index, const float* qkv, float* shared_scores, float* output) const {
         static thread_local std::vector<float> scratch;
         float* scores = reserve(scratch, task_size);
         if (parts == 1) {
 #pragma omp for schedule(dynamic)
             for (Int index = 0; index < tasks; index++) {
-                const AttentionTask task(model, pass, batch, layer_index, index);
+                const AttentionTask<Value> task(model, pass, batch, layer_index, index);
                 task.score(qkv, 0, 1, scores, stride);
                 task.mix(scores, stride, 0, model.head_dim, output);
             }
@@ -223,7 +228,7 @@ class Attention {
 
 #pragma omp for schedule(static)
         for (Int share = 0; share < tasks * parts; share++) {
-            const AttentionTask task(model, pass, batch, layer_index, share / parts);
+            const AttentionTask<Value> task(model, pass, batch, layer_index, share / parts);
             task.score(qkv, share % parts, parts, shared_scores + share / parts * task_size, stride);
         }
         const Int panels = model.head_dim / PANEL;
@@ -232,7 +237,7 @@ class Attention {
         for (Int share = 0; share < tasks * column_parts; share++) {
             const Int index = share / column_parts;
             const Int part = share % column_parts;
-            const AttentionTask task(model, pass, batch, layer_index, index);
+            const AttentionTask<Value> task(model, pass, batch, layer_index, index);
             // Each share works out the weights for itself, which is cheaper than waiting once more.
             std::copy_n(shared_scores + index * task_size, task.queries * stride, scores);
             const Int first_column = panels * part / column_parts * PANEL;

@@ -56,29 +56,30 @@ struct Batch {
     }
 };
 
-// One sequence's keys and values, for one head of one layer.
+// One sequence's keys and values, for one head of one layer. `Value` is float, or uint16_t for float16.
+template <class Value>
 struct CachedHead {
     const Int* blocks;
     Int head_dim;
     Int block_stride;
-    float* keys;
-    float* values;
+    Value* keys;
+    Value* values;
 
     CachedHead(const Model& model, const Pass& pass, const Segment& segment, Int layer_index, Int kv_head)
         : blocks(pass.block_tables + (&segment - pass.segments) * pass.table_blocks),
           head_dim(model.head_dim),
           block_stride(model.kv_heads * BLOCK_SIZE * head_dim) {
         const Int earlier_layers = model.layers[layer_index].place * pass.block_count * block_stride;
-        keys = pass.keys + earlier_layers + kv_head * BLOCK_SIZE * head_dim;
-        values = pass.values + earlier_layers + kv_head * BLOCK_SIZE * head_dim;
+        keys = static_cast<Value*>(pass.keys) + earlier_layers + kv_head * BLOCK_SIZE * head_dim;
+        values = static_cast<Value*>(pass.values) + earlier_layers + kv_head * BLOCK_SIZE * head_dim;
     }
 
     // The key's channels are BLOCK_SIZE apart, and the block's next keys lie beside them.
-    float* key(Int column) const {
+    Value* key(Int column) const {
         return keys + blocks[column / BLOCK_SIZE] * block_stride + column % BLOCK_SIZE;
     }
 
-    float* value(Int column) const {
+    Value* value(Int column) const {
         return values + blocks[column / BLOCK_SIZE] * block_stride + column % BLOCK_SIZE * head_dim;
     }
 };

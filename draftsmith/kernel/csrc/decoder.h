@@ -1,5 +1,5 @@
 // A forward pass through decoder layers like those of Llama, Gemma or Qwen3.5.
-// States, attention and the cache are always float32.
+// States and attention are always float32. So is the cache, unless the weights are quantised.
 //
 // The whole pass is one parallel region. Each stage shares its work among the threads, and ends when all are done.
 #pragma once
@@ -34,6 +34,7 @@ static void norm_and_rotate(float* head, const float* norm, const Model& model, 
 }
 
 // Rotates the queries and keys in `qkv` [rows][qkv.outputs], and writes keys and values to the cache.
+template <class Value>
 static void rotate_and_cache(const Model& model, const Pass& pass, const Batch& batch, Int layer_index, float* qkv) {
     const Layer& layer = model.layers[layer_index];
     const Int head_dim = model.head_dim;
@@ -52,12 +53,16 @@ static void rotate_and_cache(const Model& model, const Pass& pass, const Batch& 
             const float* value = key + model.kv_heads * head_dim;
             norm_and_rotate(key, layer.key_norm, model, pass, angles);
 
-            const CachedHead cached(model, pass, *row.segment, layer_index, kv_head);
-            float* cached_key = cached.key(row.column);
-            for (Int i = 0; i < head_dim; i++) {
-                cached_key[i * BLOCK_SIZE] = key[i];
+            const CachedHead<Value> cached(model, pass, *row.segment, layer_index, kv_head);
+            Value* cached_key = cached.key(row.column);
+            for (Int i = 0; i < head_dim; i += LANES) {
+                store(cached.value(row.column) + i, at(value + i));
+                alignas(float) Value channels[LANES];
+                store(channels, at(key + i));
+                for (Int lane = 0; lane < LANES; lane++) {
+                    cached_key[(i + lane) * BLOCK_SIZE] = channels[lane];
+                }
             }
-            std::memcpy(cached.value(row.column), value, head_dim * sizeof(float));
         }
     }
 }
@@ -127,6 +132,8 @@ static void forward(const Model& model, const Pass& pass, Int threads, bool cach
     const Int rows = pass.rows;
     const Batch batch(pass);
     const Attention attention(model, pass, batch, threads);
+    const auto cache = model.half_cache ? rotate_and_cache<uint16_t> : rotate_and_cache<float>;
+    const auto attend = model.half_cache ? &Attention::run<uint16_t> : &Attention::run<float>;
 
     // Three buffers, each with room for the widest rows of any stage.
     Int widest = 0;
@@ -149,11 +156,11 @@ static void forward(const Model& model, const Pass& pass, Int threads, bool cach
             if (layer.delta_net.convolution) {
                 DeltaNetLayer(model, pass, layer).run(batch, projected, attended);
             } else {
-                rotate_and_cache(model, pass, batch, index, projected);
+                cache(model, pass, batch, index, projected);
                 if (cache_only && index + 1 == model.layer_count) {
                     break;
                 }
-                attention.run(index, projected, shared_scores, attended);
+                (attention.*attend)(index, projected, shared_scores, attended);
                 if (model.gated_attention) {
                     gate_attention(model, layer, projected, rows, attended);
                 }

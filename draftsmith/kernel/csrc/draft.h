@@ -25,7 +25,7 @@ static float* embed(const Draft& draft, const Int* tokens, Int rows) {
             std::copy_n(static_cast<const float*>(table.values) + offset, width, embedding);
         }
         for (Int i = 0; i < width; i += LANES) {
-            const Floats values = table.storage == FLOAT16 ? widen_halves(halves + i) : at(embedding + i);
+            const Floats values = table.storage == FLOAT16 ? at(halves + i) : at(embedding + i);
             store(embedding + i, values * float(table.scale));
         }
     }

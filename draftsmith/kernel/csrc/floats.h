@@ -23,8 +23,8 @@ static inline void float_tile(const float* left, Int left_stride, const float* p
             low = (Floats)(words << 16);
             high = (Floats)(words & 0xffff0000u);
         } else if constexpr (STORAGE == FLOAT16) {
-            low = widen_halves(reinterpret_cast<const uint16_t*>(panel));
-            high = widen_halves(reinterpret_cast<const uint16_t*>(panel) + LANES);
+            low = at(reinterpret_cast<const uint16_t*>(panel));
+            high = at(reinterpret_cast<const uint16_t*>(panel) + LANES);
         } else {
             low = at(panel);
             high = at(panel + LANES);

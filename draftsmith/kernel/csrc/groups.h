@@ -169,8 +169,8 @@ static __attribute__((noinline)) void grouped_panel(const InputGroup<BITS>* inpu
     std::fill_n(sums, 2 * rows, Floats{});
     for (Int group = 0; group < groups; group++) {
         const uint16_t* scales = reinterpret_cast<const uint16_t*>(panel);
-        const Floats low_scales = widen_halves(scales);
-        const Floats high_scales = widen_halves(scales + LANES);
+        const Floats low_scales = at(scales);
+        const Floats high_scales = at(scales + LANES);
         const PackedGroup<BITS> packed = {reinterpret_cast<const Bits*>(scales + PANEL)};
         Prefetcher<BITS> prefetcher = {panel + GROUP_LOOKAHEAD, prefetch_stride};
         if constexpr (HOLD) {

@@ -84,6 +84,7 @@ struct Model {
     double score_cap;      // a tanh keeps them below this, unless it is 0
     Int gated_attention;   // whether a sigmoid gate scales each channel of attention's result
     Int gelu;              // whether the MLP's gate is GELU, and not SiLU
+    Int half_cache;        // whether the KV cache is in float16, and not in float32
     StateShape state;
 };
 
@@ -134,8 +135,8 @@ struct Pass {
     const float* cos;   // [tables][rope_positions][rotary_dim], of which RoPE reads the first half
     const float* sin;   // the same
     Int rope_positions;
-    float* keys;        // [attention layers][block_count][kv_heads][head_dim][BLOCK_SIZE]: transposed
-    float* values;      // [attention layers][block_count][kv_heads][BLOCK_SIZE][head_dim]
+    void* keys;         // [attention layers][block_count][kv_heads][head_dim][BLOCK_SIZE]: transposed
+    void* values;       // [attention layers][block_count][kv_heads][BLOCK_SIZE][head_dim]
     Int block_count;
     // [tap_count]: the states to copy out. Tap i is the input of layer i. Tap `layer_count` is the state after the
     // final norm, as in transformers, and `layer_count + 1` is the state before that norm.

@@ -63,7 +63,7 @@ static inline Floats to_floats(Ints integers) {
 }
 
 // The LANES float16 values from `halves` on.
-static inline Floats widen_halves(const uint16_t* halves) {
+static inline Floats at(const uint16_t* halves) {
 #if defined(__AVX512F__)
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(halves)));
 #elif defined(__F16C__)
@@ -76,6 +76,15 @@ static inline Floats widen_halves(const uint16_t* halves) {
     const Floats magnitudes = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
     return (Floats)((Bits)magnitudes | (bits & 0x80000000u));
 #endif
+}
+
+// Rounds to float16. What is too large for it becomes its largest value.
+static inline void store(uint16_t* halves, Floats values) {
+    constexpr float LARGEST = 65504;
+    Floats magnitudes = (Floats)((Bits)values & 0x7fffffff);
+    magnitudes = (magnitudes > LARGEST ? Floats{} + LARGEST : magnitudes) * 0x1p-112f;
+    const Bits bits = ((Bits)magnitudes + 0x1000) >> 13 | ((Bits)values >> 16 & 0x8000);
+    *reinterpret_cast<HalfShorts*>(halves) = __builtin_convertvector(bits, HalfShorts);
 }
 
 // a * b + c, rounded once where the processor can. Left to itself, a compiler may fuse one copy of a loop and not
