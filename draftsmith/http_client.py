@@ -46,7 +46,7 @@ class HttpClient:
         #: For messages: without any password or query.
         self.address = str(self._root.copy_with(userinfo=b"", query=None))
         self.timeout = timeout
-        self._secrets = [secret for secret in (key, given.password) if secret]
+        self._secrets = [secret for secret in (key, given.password, given.query.decode()) if secret]
         self._http = httpx.AsyncClient(
             # A compressed reply could grow without bounds in one step.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),

@@ -1,7 +1,7 @@
 """Moving tensors between the host and an accelerator without leaving either idle."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
 import numpy as np
@@ -52,11 +52,11 @@ def start_download(tensor: Tensor) -> Callable[[], Tensor]:
     on_host = tensor.to(CPU, non_blocking=True)
     arrived = torch.cuda.current_stream(tensor.device).record_event()
 
-    def wait() -> Tensor:
+    def on_arrival() -> Tensor:
         arrived.synchronize()
         return on_host
 
-    return wait
+    return on_arrival
 
 
 def pinned_for(tensor: Tensor, device: torch.device) -> Tensor:
@@ -87,28 +87,32 @@ class Background:
     once: no accelerator would idle, and what they write need not be copied first.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._at_once = device.type == "cpu"
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._at_once = device is not None and device.type == "cpu"
         self._running: Future[object] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
-            self.wait()
-        finally:
-            self._thread.shutdown()
+        self.wait()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running is not None and not self._running.done()
 
     def run(self, write: Callable[[], object]) -> None:
         self.wait()
         if self._at_once:
             write()
-        else:
-            self._running = self._thread.submit(write)
+            return
+        # A thread that lived on would keep OpenMP workers, which slows the engine's own.
+        thread = ThreadPoolExecutor(1, "writes")
+        self._running = thread.submit(write)
+        thread.shutdown(wait=False)
 
     def wait(self) -> None:
-        running, self._running = self._running, None
-        if running:
+        if running := self._running:
+            wait([running])  # After Ctrl-C here, the next call still waits for it.
+            self._running = None
             running.result()

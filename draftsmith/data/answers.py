@@ -3,10 +3,10 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from draftsmith.data.config import ResolvedDataConfig
 from draftsmith.data.document import Document
+from draftsmith.data.sizes import row_tokens
 from draftsmith.data.synthesis import MIN_CANDIDATES, PROMPT_TEMPERATURE, Synthesizer, row_rng
 from draftsmith.engine.capture import Capture
 from draftsmith.engine.engine import Engine
@@ -34,48 +34,41 @@ class _Example(Sequence):
         self.row = row
         self.answerer = answerer
         rng = row_rng(answerer.seed, row)
-        self.spans = deque([] if prompt else answerer.synthesizer.spans(rng))
+        #: Those still to come. With none, the answer is under way.
+        self.spans = deque(answerer.synthesizer.spans(prompt, rng))
         self.seed = rng.getrandbits(64)
-        #: For each token before the span or the answer that is under way, whether it is supervised.
+        #: For each token before those that are being sampled, whether it is supervised.
         self.loss_mask: list[bool] = []
-        self.is_answering = False
         super().__init__([], Sampling(), Stop(0))
-        self._go_on(closing=prompt or answerer.synthesizer.closing)
+        self._begin_span()
         self.prompt_length = len(self.tokens)
 
     @property
     def answer_tokens(self) -> int:
-        return len(self.tokens) - len(self.loss_mask) if self.is_answering else 0
+        return 0 if self.spans else len(self.tokens) - len(self.loss_mask)
 
     def finish(self, reason: str) -> None:
-        if self.is_answering:
+        if not self.spans:
             super().finish(reason)
             return
         if reason == "stop":
             self.tokens.pop()  # The token that ends a span is not kept.
-        self.loss_mask += [True] * (len(self.tokens) - len(self.loss_mask))
-        self._go_on(self.answerer.synthesizer.closing)
+        self._begin_span()
 
-    def _go_on(self, closing: list[int]) -> None:
-        """Force the next given tokens, and set how those after them are sampled. `closing` ends the prompt."""
-        config = self.answerer.config
-        while True:
-            span = self.spans.popleft() if self.spans else None
-            given = span.given if span else closing
-            self.tokens += given
-            self.loss_mask += [False] * len(given)
-            if span is None or span.most:
-                break
-        self.is_answering = span is None
+    def _begin_span(self) -> None:
+        """Force its given tokens, and set how those after them are sampled."""
+        answerer, config = self.answerer, self.answerer.config
+        given, most, least = self.spans.popleft()
+        self.loss_mask += [True] * (len(self.tokens) - len(self.loss_mask)) + [False] * len(given)
+        self.tokens += given
         start = len(self.tokens)
-        if span:
-            self.stop = Stop(start + span.most, self.answerer.synthesizer.end_tokens, min_length=start + span.least)
-        else:
-            self.stop = Stop(min(config.max_length, start + config.max_new_tokens), self.answerer.stops)
-        temperature = PROMPT_TEMPERATURE if span else config.temperature
-        grammar = None if span else self.answerer.grammar_of(self.row, self.tokens)
+        ends = answerer.synthesizer.end_tokens if self.spans else answerer.stops
+        self.stop = Stop(min(config.max_length, start + most), ends, min_length=start + least)
         self.sampling = Sampling(
-            grammar, temperature=temperature, top_k=max(config.top_k, MIN_CANDIDATES), seed=self.seed
+            grammar=None if self.spans else answerer.grammar_of(self.row, self.tokens),
+            temperature=PROMPT_TEMPERATURE if self.spans else config.temperature,
+            top_k=max(config.top_k, MIN_CANDIDATES),
+            seed=self.seed,
         )
 
     def document(self) -> Document:
@@ -100,16 +93,8 @@ class Answerer:
         self.config = config
         self.layers = layers
         self.seed = seed
-        self.max_length = config.max_length
-        self.max_new_tokens = config.max_new_tokens
         self.stops = target.stop_tokens
         self.synthesizer = Synthesizer(target.chat, self.stops, config)
-
-        synthetic = [source.path is None for source in config.sources]
-        # The tokens of KV cache that a sequence is expected to hold. Most synthetic prompts are short.
-        self.typical = min(self.max_length, self.max_new_tokens) if all(synthetic) else self.max_length
-        if target.device.type != "cpu":
-            self.typical = min(self.typical, self.max_new_tokens)
 
     def answer(self, prompts: Iterator[NumberedPrompt], out_of_time: Callable[[], bool]) -> Iterator[Document]:
         """Yield documents as they finish. When time is out, answers that are under way are kept as far as they got.
@@ -137,15 +122,11 @@ class Answerer:
             engine.abort(sequence)
         while engine.busy:
             yield from _step(engine, under_way)
-        for example in under_way.values():
-            document = example.document()
-            # Given tokens at its end have not been prefilled yet.
-            while document.loss_mask and not document.loss_mask[-1]:
-                document.loss_mask.pop()
-            document.tokens = document.tokens[: len(document.loss_mask)]
+        for document in map(_Example.document, under_way.values()):
             if document.supervised_tokens:
-                signals = document.signals and document.signals.rows(0, len(document.tokens) - 1)
-                yield replace(document, signals=signals, cut=True)
+                end = document.last_answer.stop  # Given tokens after that have not been prefilled yet.
+                signals = document.signals and document.signals.rows(0, end - 1)
+                yield Document(document.row, document.tokens[:end], document.loss_mask[:end], signals, cut=True)
 
     def _new_engine(self) -> Engine:
         """It has no drafters: a full batch leaves no arithmetic to spare for drafts."""
@@ -161,9 +142,12 @@ class Answerer:
         most = config.batch_size or (MAX_CPU_BATCH if device in SLOW_DEVICES else MAX_GPU_BATCH)
         max_bytes = CPU_KV_CACHE_BYTES if device == "cpu" and not config.batch_size else float("inf")
         most = min(most, config.rows or most)
-        fitted = fit_limits([self.target], most, self.max_length, layers=len(self.layers), max_bytes=max_bytes)
-        sequences = fitted.sequences if config.batch_size else min(fitted.sequences, fitted.tokens // self.typical)
-        return Limits(max(1, sequences), max(fitted.tokens, self.max_length))
+        fitted = fit_limits([self.target], most, config.max_length, layers=len(self.layers), max_bytes=max_bytes)
+        # The tokens of KV cache that a sequence is expected to hold. Most synthetic prompts are short.
+        is_short = device != "cpu" or not any(source.path for source in config.sources)
+        typical = row_tokens(config) if is_short else config.max_length
+        sequences = fitted.sequences if config.batch_size else min(fitted.sequences, fitted.tokens // typical)
+        return Limits(max(1, sequences), max(fitted.tokens, config.max_length))
 
 
 def _step(engine: Engine, under_way: dict[Sequence, _Example]) -> Iterator[Document]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from draftsmith.data.document import Document
 from draftsmith.data.extraction import Extractor
@@ -97,25 +97,17 @@ class ReplayBuffer(FeatureSource):
 
     def token_stats(self, entries: list[Entry]) -> Iterator[TokenStats]:
         """With the teacher of those that are held."""
-        for entry in entries:
-            document = self.store.read(entry)
+        for document in map(self.store.read, entries):
             span = self._spans.get(_key(document), slice(0))
-            parts = (
-                torch.tensor(document.tokens),
-                torch.tensor(document.loss_mask),
-                self._ids[span],
-                self._logprobs[span],
-            )
-            yield TokenStats.of(*(part.numpy() for part in parts))
+            teacher = (self._ids[span].numpy(), self._logprobs[span].numpy())
+            yield TokenStats.of(np.array(document.tokens), np.array(document.loss_mask), *teacher)
 
     def _held(self, document: Document) -> Document:
         span = self._spans[_key(document)]
-
-        def on_device(part: Tensor) -> Tensor:
-            return to_device(pinned_for(part[span], self.device), self.device)
-
-        features = (on_device(self._values) * on_device(self._scales)).flatten(2)  # [positions, layers, width]
-        return replace(document, signals=TargetSignals(features, on_device(self._ids), on_device(self._logprobs)))
+        parts = (part[span] for part in (self._values, self._scales, self._ids, self._logprobs))
+        values, scales, ids, logprobs = (to_device(pinned_for(part, self.device), self.device) for part in parts)
+        features = (values * scales).flatten(2)  # [positions, layers, width]
+        return replace(document, signals=TargetSignals(features, ids, logprobs))
 
 
 def _key(document: Document) -> int:

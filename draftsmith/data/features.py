@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from draftsmith.data.document import Document
 from draftsmith.data.extraction import Extractor
-from draftsmith.data.shards import Entry
+from draftsmith.data.shards import Entry, read_spans
 from draftsmith.data.store import Store, TokenStats
 from draftsmith.data.vllm_features import VllmExtractor
 from draftsmith.errors import UserError
@@ -35,7 +37,10 @@ class FeatureSource:
         return self.extractor.extract(documents) if self.extractor else documents
 
     def token_stats(self, entries: list[Entry]) -> Iterator[TokenStats]:
-        return self.store.token_stats(entries)
+        """In the entries' order. Neighbours in one shard are read together."""
+        for tokens, loss_mask, *teacher in read_spans(self.store.folder, entries, self.store.signal_names[1:]):
+            ids, logprobs = teacher or np.zeros((2, 1, 0))  # [length, top_k]
+            yield TokenStats.of(tokens, loss_mask, ids[:-1], logprobs[:-1])  # The last repeats the one before it.
 
 
 def open_features(store: Store, taps: tuple[int, ...], load_target: Callable[[], Target]) -> FeatureSource:

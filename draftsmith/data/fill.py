@@ -33,13 +33,7 @@ class StoreWriter:
     """Adds one process's rows to a store, until they run out, or the goal's time or the disk's room does."""
 
     def __init__(
-        self,
-        store: Store,
-        builder: Builder,
-        goal: Goal,
-        rank: int = 0,
-        processes: int = 1,
-        shard_seconds: float | None = None,
+        self, store: Store, builder: Builder, goal: Goal, rank: int, processes: int, shard_seconds: float | None = None
     ) -> None:
         self.store = store
         self.builder = builder
@@ -82,7 +76,7 @@ class StoreWriter:
                     show(max(self._share_of_time(), share_of_rows), f"{self.rows_done:,} rows, {speed:,.0f} tokens/s")
                     if self.writer.is_due:
                         self._write_shard()
-                    self._watch_disk()
+                    self.disk_is_low = self.disk_is_low or self._lacks_room()
             finally:
                 self._write_shard()
                 self.writer.wait()
@@ -105,31 +99,24 @@ class StoreWriter:
             return 0.0
         return (self.store.seconds + time.monotonic() - self.started) / self.goal_seconds
 
-    def _watch_disk(self) -> None:
+    def _lacks_room(self) -> bool:
         """Stop while there is still room for all that every process has begun."""
-        if self.disk_is_low:
-            return
         begun_bytes = self.writer.unwritten_bytes + self.builder.rows_under_way * self.longest_row * self.token_bytes
         # A shard may be on its way to the disk too.
         needed = (begun_bytes + SHARD_BYTES) * self.processes + self.goal.spare_disk
         free = free_disk(self.store.folder)
         if free < needed:
-            self.disk_is_low = True
             log.warning(
-                "The disk has only %s free, so the data ends here, at %d rows. For more, make room and run "
-                "`draftsmith data`, or start anew with data.features=stream.",
-                size_in_words(free),
-                self.rows_done,
+                f"The disk has only {size_in_words(free)} free, so the data ends here, at {self.rows_done} rows. "
+                "For more, make room and run `draftsmith data`, or start anew with data.features=stream."
             )
+        return free < needed
 
     def _write_shard(self) -> None:
-        builder = self.builder
-        if not self.writer.unwritten and not builder.dropped:
+        if not self.writer.unwritten and not self.builder.dropped:
             return
-        now = time.monotonic()
-        folder = self.store.folder
-        seconds = now - self.written_at
-        dropped, builder.dropped = builder.dropped, {}
-        report, builder.report = builder.report, DataReport()
-        self.writer.write(lambda documents: write_shard(folder, documents, dropped, self.rank, seconds, report))
-        self.written_at = now
+        seconds = time.monotonic() - self.written_at
+        self.written_at += seconds
+        dropped, self.builder.dropped = self.builder.dropped, {}
+        report, self.builder.report = self.builder.report, DataReport()
+        self.writer.write(lambda shard: write_shard(self.store.folder, shard, dropped, self.rank, seconds, report))

@@ -12,13 +12,14 @@ from draftsmith.data.config import DataConfig
 from draftsmith.data.readers.formats import Conversation, to_conversation
 from draftsmith.data.readers.images import with_image_files
 from draftsmith.data.readers.messages import is_message
-from draftsmith.data.readers.rows import Record, from_arrow, within_limits
+from draftsmith.data.readers.rows import Record, from_python
 from draftsmith.errors import UserError
 from draftsmith.files import write_text
 from draftsmith.layout import GIVEN_PROMPTS
 from draftsmith.target.messages import images_of
 
-ACCEPTED = 'strings, lists of messages such as [{"role": "user", "content": "Hi"}], or rows such as {"prompt": "Hi"}'
+MESSAGE = '{"role": "user", "content": "Hi"}'
+ACCEPTED = f'strings, lists of messages such as [{MESSAGE}], or rows such as {{"prompt": "Hi"}}'
 
 
 def given_prompts_folder(store_folder: Path) -> Path:
@@ -60,7 +61,7 @@ def records_of(prompts: Iterable[Any]) -> Iterator[Record]:
     index = None
     for index, item in enumerate(prompts):
         where = f"prompts[{index}]"
-        row = (from_arrow if is_arrow else within_limits)(_as_row(where, item))
+        row = from_python(_as_row(where, item), is_arrow)
         if isinstance(row, UserError):
             raise UserError(f"{where}: {row}.")
         yield where, row
@@ -75,50 +76,30 @@ def _check_container(prompts: object) -> None:
     if isinstance(prompts, os.PathLike):
         raise UserError(f"prompts is a path. To read a file, set data.path={os.fspath(prompts)} or eval.path.")
     if isinstance(prompts, str | bytes):
-        raise UserError(
-            "prompts is one string. Put it in a list, as in [text]. "
-            "To read a file or a hub data set, set data.path or eval.path."
-        )
+        raise UserError("prompts is one string. Put it in a list. To read a path, set data.path or eval.path.")
     if isinstance(prompts, Mapping) and class_names & {"DatasetDict", "IterableDatasetDict"}:
         splits = ", ".join(map(str, prompts))
         raise UserError(f'prompts holds whole splits ({splits}). Choose one, as in prompts["train"].')
     if isinstance(prompts, Mapping):
-        raise UserError(
-            "prompts is one dict. If it is a row, put it in a list, as in [row]. "
-            "If it holds columns, pass datasets.Dataset.from_dict(columns)."
-        )
+        raise UserError("prompts is one dict. Put a row in a list, or columns in datasets.Dataset.from_dict(columns).")
     if "DataFrame" in class_names:
-        raise UserError(
-            'prompts is a DataFrame. Pass its rows, as in frame.to_dict("records"), '
-            'or one column, as in frame["prompt"].'
-        )
+        raise UserError('prompts is a DataFrame. Pass frame.to_dict("records"), or one column, as in frame["prompt"].')
     if not isinstance(prompts, Iterable) and not hasattr(prompts, "__getitem__"):
         raise UserError(f"prompts is of type {type(prompts).__name__}. Pass a list of {ACCEPTED}.")
 
 
-def _as_row(where: str, item: object) -> dict[str, Any]:
-    if isinstance(item, str):
-        return {"prompt": item}
-    if isinstance(item, Mapping):
-        row = dict(item)
-        if is_message(row) and "prompt" not in row and "messages" not in row:
+def _as_row(where: str, item: Any) -> Mapping[str, Any]:
+    match item.tolist() if hasattr(item, "tolist") else item:
+        case str(text):
+            return {"prompt": text}
+        case Mapping() if is_message(dict(item)) and "prompt" not in item and "messages" not in item:
             raise UserError(f"{where} is one message. To pass one conversation, put it in a list, as in [messages].")
-        return row
-    if isinstance(item, list | tuple) and all(isinstance(message, Mapping) for message in item):
-        return {"messages": [dict(message) for message in item]}
-    if _is_token_ids(item):
-        raise UserError(f"{where} holds token ids. Pass text, as in tokenizer.decode(ids).")
-    if isinstance(item, list | tuple):
-        raise UserError(
-            f'{where} is a list, but not of messages. Write each message as {{"role": "user", "content": "Hi"}}.'
-        )
+        case Mapping():
+            return item
+        case [] | [Mapping(), *_]:
+            return {"messages": item}
+        case int() | [int(), *_]:
+            raise UserError(f"{where} holds token ids. Pass text, as in tokenizer.decode(ids).")
+        case [*_]:
+            raise UserError(f"{where} is a list, but not of messages. Write each message as {MESSAGE}.")
     raise UserError(f"{where} is of type {type(item).__name__}. Pass {ACCEPTED}.")
-
-
-def _is_token_ids(item: object) -> bool:
-    """Whether it is an integer or a list, array or tensor of them."""
-    if hasattr(item, "tolist"):
-        item = item.tolist()
-    if isinstance(item, list | tuple):
-        return bool(item) and all(isinstance(token, int) for token in item)
-    return isinstance(item, int)

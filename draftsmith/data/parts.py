@@ -22,6 +22,8 @@ from draftsmith.files import DIGEST_LENGTH, digest, file_digest
 from draftsmith.paths import anchored
 from draftsmith.target.vision.image import read_image
 
+OTHER_STORE = "another output_dir or data.store. To train on the store as it is, add data.path=null."
+
 
 class LocalFile(NamedTuple):
     """A file that a source names. It counts by its content, so a store outlives moving it."""
@@ -74,19 +76,17 @@ class Inputs:
     def new_part(self, store: Store, parts: list[Part]) -> Part | None:
         """A part for the files that the store has not seen, if there are any."""
         new_files = []
+        old_folders: set[Path] = set()
         sizes = {content: size for part in parts for content, size in part.sizes.items()}
         for index, files in enumerate(self.files):
             known = self._known_files(parts, index)
-            unseen = None if files is None else [file for file in files if file.digest not in known]
-            _refuse_changed_files(unseen or [], known, sizes, files or [], store)
-            _refuse_changed_images(store, {file.path.parent for file in files or [] if file.digest in known})
-            new_files.append(unseen)
+            new_files.append(files and _unseen(files, known, sizes, store))
+            old_folders |= {file.path.parent for file in files or [] if file.digest in known}
+        _refuse_changed_images(store, old_folders)
         if not any(new_files):
             return None
-        first_row = max((part.first_row for part in parts), default=0) + PART_ROWS
-        return replace(
-            self._part_of(new_files, first_row), rows_before=len(store.rows_done), seconds_before=store.seconds
-        )
+        part = self._part_of(new_files, first_row=max((part.first_row for part in parts), default=0) + PART_ROWS)
+        return replace(part, rows_before=len(store.rows_done), seconds_before=store.seconds)
 
     def sources_of(self, part: Part) -> list[Source]:
         """Those that a part draws from. A hub data set belongs to the first part, and synthetic prompts to each.
@@ -149,22 +149,19 @@ def _digests_by_name(files: list[LocalFile] | None) -> dict[str, str] | None:
     return None if files is None else {file.name: file.digest for file in files}
 
 
-def _refuse_changed_files(
-    unseen: list[LocalFile], known: dict[str, str], sizes: dict[str, int], present: list[LocalFile], store: Store
-) -> None:
+def _unseen(files: list[LocalFile], known: dict[str, str], sizes: dict[str, int], store: Store) -> list[LocalFile]:
     """Reading an edited file as a new one would store most of its rows twice. A rotated log has only a new name."""
-    gone = known.keys() - {file.digest for file in present}
+    unseen = [file for file in files if file.digest not in known]
+    gone = known.keys() - {file.digest for file in files}
     # Of the files that have had a name, the latest counts.
     latest = {name: content for content, name in known.items()}
     gone_sizes = sorted({sizes[content] for content in gone if sizes.get(content)})
     for file in unseen:
         # A log is often appended to, and then renamed.
         if latest.get(file.name) in gone or gone & _prefix_digests(file.path, gone_sizes):
-            raise UserError(
-                f"{file.path} has changed since {store.folder} read it. Put new rows in a file of their own, "
-                "which is then added, or choose another output_dir or data.store. To train on the store as it is, "
-                "add data.path=null."
-            )
+            advice = f"Put new rows in a file of their own, which is then added, or choose {OTHER_STORE}"
+            raise UserError(f"{file.path} has changed since {store.folder} read it. {advice}")
+    return unseen
 
 
 def _refuse_changed_images(store: Store, folders: set[Path]) -> None:
@@ -175,10 +172,7 @@ def _refuse_changed_images(store: Store, folders: set[Path]) -> None:
     for path, stored in digests.items():
         found = {image.digest for folder in folders if not (image := read_image(path, folder)).fault}
         if found - stored and stored - found:
-            raise UserError(
-                f"The image {path!a} has changed since {store.folder} read it. Choose another output_dir or "
-                "data.store. To train on the store as it is, add data.path=null."
-            )
+            raise UserError(f"The image {path!a} has changed since {store.folder} read it. Choose {OTHER_STORE}")
 
 
 def _prefix_digests(path: Path, sizes: list[int]) -> set[str]:

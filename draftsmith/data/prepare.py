@@ -1,36 +1,36 @@
-"""From a conversation to what the target gets: a prompt to answer, or documents that are answered already."""
+"""From a conversation to tokens: the prompts to answer, or documents that are answered already."""
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from draftsmith.data.config import ResolvedDataConfig
-from draftsmith.data.document import Document
-from draftsmith.data.exchange import answer_text, render
+from draftsmith.data.document import MIN_ANSWER_TOKENS, Document, add_turn, starts_with
 from draftsmith.data.readers.columns import GRAMMAR_FIELDS
 from draftsmith.data.readers.formats import Conversation, Dropped, check_images
-from draftsmith.data.render import (
-    MIN_ANSWER_TOKENS,
-    NO_ANSWER,
-    TOO_LONG,
-    answer_turns,
-    asked_turns,
-    prompts_to_answer,
-    refuse_token_masks,
-    written_documents,
-)
+from draftsmith.data.render import exchange_at, render, unused_by_template
 from draftsmith.data.rendered import RenderedText
 from draftsmith.data.report import DataReport
+from draftsmith.data.sources import broken_row
+from draftsmith.data.turns import answer_turns, asked_turns
 from draftsmith.errors import UserError
-from draftsmith.target.chat import Chat, Message
 from draftsmith.target.info import TargetInfo
-from draftsmith.target.messages import BROKEN_ARGUMENTS, SYSTEM_ROLES, has_broken_arguments, images_of
+from draftsmith.target.messages import BROKEN_ARGUMENTS, has_broken_arguments, images_of
 from draftsmith.target.reasoning import Reasoning
-from draftsmith.target.template import PROBE
 from draftsmith.target.vision.image import BadImage
 
-#: Enough of a conversation for each kind of message to occur, as a rule.
-MESSAGES_TRIED = 8
+# The reasons under which dropped rows are counted.
+TOO_LONG = "prompt fills data.max_length"
+NO_ANSWER = "no answer of two tokens or more"
 LATER_LEFT_OUT = "later answers were left out, as the conversation is too long"
+#: Masks over another trainer's tokens, or over characters, cannot be followed.
+MASK_KEYS = {"loss_mask", "assistant_masks", "completion_mask", "train_detail"}
+#: Where each answer needs a document of its own, a row's cost grows with the square of their number.
+MOST_SEPARATE_ANSWERS = 32
+# For a first guess at how many turns fit.
+MOST_CHARACTERS_PER_TOKEN = 8
+CHARACTERS_AROUND_A_MESSAGE = 16
 
 
 class Preparer:
@@ -40,6 +40,8 @@ class Preparer:
         self.chat = target.chat
         self.stops = target.stop_tokens
         self.config = config
+        #: The longest prompt that leaves room for an answer.
+        self.room = config.max_length - MIN_ANSWER_TOKENS
         self.rendered = RenderedText(target.chat)
         self.reasoning = Reasoning(target.chat)
 
@@ -50,13 +52,11 @@ class Preparer:
 
         A row's follow-ups have no history but the target's, whose answers the caller adds to `answered`.
         """
-        max_length = self.config.max_length
         self._check_images(conversation)
         if text := self.rendered.find(conversation):
-            prompts = self.rendered.prompts(text, self.stops, max_length - MIN_ANSWER_TOKENS)
-            if not prompts:
+            if not (prompts := self.rendered.prompts(text, self.stops, self.room)):
                 raise Dropped(TOO_LONG)
-            self._report_rendered(conversation, report)
+            self._report(conversation, report, is_rendered=True)
             yield from prompts
             return
         if conversation.text is not None and (self.chat.templated or self.config.system):
@@ -64,49 +64,75 @@ class Preparer:
         conversation = self._with_system(conversation)
         turns = asked_turns(conversation)
         if conversation.text is None:
-            prompts = prompts_to_answer(self.chat, conversation, turns, max_length)
+            prompts = self._fitting_prompts(conversation, turns[:MOST_SEPARATE_ANSWERS])
         else:  # a base model's opening
-            prompts = [self.chat.prompt_tokens(conversation.text)[: max_length // 2]]
-        if not prompts:
-            raise Dropped(TOO_LONG)
+            prompts = [self.chat.prompt_tokens(conversation.text)[: self.config.max_length // 2]]
         self._report(conversation, report)
         yield from prompts
         if len(prompts) < len(turns):
             report.note(LATER_LEFT_OUT)
         elif answered:
-            yield from self._follow_ups(conversation, report, answered)
-
-    def _follow_ups(
-        self, conversation: Conversation, report: DataReport, answered: list[Document]
-    ) -> Iterator[list[int]]:
-        for follow_up in conversation.follow_ups:
-            tokens, start = answered[-1].tokens, answered[-1].last_answer.start
-            turn = [self.reasoning.as_message(tokens[:start], tokens[start:]), {"role": "user", "content": follow_up}]
-            conversation = replace(conversation, messages=conversation.messages + turn)
             try:
-                prompts = prompts_to_answer(
-                    self.chat, conversation, [len(conversation.messages)], self.config.max_length
-                )
-            except Dropped as refusal:
-                report.note(f"a later turn was {refusal}")
-                return
-            if not prompts:
-                report.note(LATER_LEFT_OUT)
-                return
-            yield from prompts
+                yield from self._follow_ups(conversation, answered)
+            except Dropped as dropped:
+                report.note(LATER_LEFT_OUT if str(dropped) == TOO_LONG else f"a later turn was {dropped}")
+
+    def _follow_ups(self, conversation: Conversation, answered: list[Document]) -> Iterator[list[int]]:
+        for follow_up in conversation.follow_ups:
+            turn = [self.reasoning.as_message(*answered[-1].last_turn), {"role": "user", "content": follow_up}]
+            conversation = replace(conversation, messages=conversation.messages + turn)
+            yield from self._fitting_prompts(conversation, [len(conversation.messages)])
+
+    def _fitting_prompts(self, conversation: Conversation, turns: list[int]) -> list[list[int]]:
+        turns, last = self._fitting_turns(conversation, turns)
+        earlier = [self._prompt_at(conversation, turn) for turn in turns[:-1]]
+        # A template that drops earlier reasoning can make a later prompt the shorter one.
+        return [prompt for prompt in [*earlier, last] if len(prompt) <= self.room]
+
+    def _fitting_turns(self, conversation: Conversation, turns: list[int]) -> tuple[list[int], list[int]]:
+        """The first of the turns, as far as their prompts fit, and the prompt of the last that does.
+
+        An interpolation search on the messages' sizes, so that a row of any length takes a few renderings.
+        """
+        message_sizes = (len(message["content"]) + CHARACTERS_AROUND_A_MESSAGE for message in conversation.messages)
+        size_before = list(itertools.accumulate(message_sizes, initial=len(str(conversation.tools))))
+        sizes = [size_before[turn] for turn in turns]
+
+        fitting = 0  # so many turns are known to fit
+        most = len(turns)  # and no more than so many can
+        prompt: list[int] = []
+        size_that_fits = float(self.room * MOST_CHARACTERS_PER_TOKEN)
+        while fitting < most:
+            count = min(most, max(fitting + 1, bisect.bisect_right(sizes, size_that_fits)))
+            tokens = self._prompt_at(conversation, turns[count - 1])
+            if len(tokens) <= self.room:
+                fitting, prompt = count, tokens
+            else:
+                most = count - 1
+            size_that_fits = sizes[count - 1] * self.room / max(1, len(tokens))
+        if not fitting:
+            raise Dropped(TOO_LONG if turns else NO_ANSWER)
+        return turns[:fitting], prompt
+
+    def _prompt_at(self, conversation: Conversation, turn: int) -> list[int]:
+        return self.chat.encode(render(self.chat, conversation, turn, reply=True))
 
     def documents(self, conversation: Conversation, row: int, report: DataReport) -> list[Document]:
-        refuse_token_masks(conversation)
+        """With the file's own answers, each after the exact tokens of its generation prompt."""
+        _refuse_token_masks(conversation)
         self._check_images(conversation)
-        max_length = self.config.max_length
         if text := self.rendered.find(conversation):
-            document = self.rendered.document(text, row, self.stops, max_length)
+            document = self.rendered.document(text, row, self.stops, self.config.max_length)
             if not document.supervised_tokens:
-                raise Dropped(TOO_LONG if len(document.tokens) == max_length else NO_ANSWER)
-            self._report_rendered(conversation, report)
+                raise Dropped(TOO_LONG if len(document.tokens) == self.config.max_length else NO_ANSWER)
+            self._report(conversation, report, is_rendered=True)
             return [document]
         conversation = self._with_system(conversation)
-        documents = written_documents(self.chat, conversation, row, max_length, self.stops)
+        text = conversation.text
+        documents = self._chat_documents(conversation, row) if text is None else self._text_documents(text, row)
+        documents = [document for document in documents if document.supervised_tokens]
+        if not documents:
+            raise Dropped(NO_ANSWER)
         self._report(conversation, report)
         if sum(len(document.answers) for document in documents) < len(answer_turns(conversation)):
             report.note(LATER_LEFT_OUT)
@@ -114,14 +140,53 @@ class Preparer:
             report.note("only the first of the user's turns is used")
         return documents
 
+    def _text_documents(self, text: str, row: int) -> list[Document]:
+        """Plain text in pieces, supervised but for the first token of each, which nothing predicts."""
+        tokens = self.chat.tokenizer(text, verbose=False).input_ids
+        length = self.config.max_length
+        pieces = (tokens[start : start + length] for start in range(0, len(tokens), length))
+        return [Document.of(row, piece[:1], piece[1:]) for piece in pieces]
+
+    def _chat_documents(self, conversation: Conversation, row: int) -> list[Document]:
+        """Where a template rewrites earlier turns, the later answer starts a document of its own."""
+        turns, last_prompt = self._fitting_turns(conversation, answer_turns(conversation))
+        documents = []
+        earlier = self._joined_answers(conversation, turns[:-1], row) if len(turns) > 2 else None
+        if earlier and starts_with(last_prompt, earlier.tokens):
+            documents.append(earlier)
+            turns = turns[-1:]
+        for turn in turns[:MOST_SEPARATE_ANSWERS]:
+            prompt, answer = exchange_at(self.chat, conversation, turn, self.stops)
+            add_turn(documents, Document.of(row, prompt, answer[: max(0, self.config.max_length - len(prompt))]))
+        return documents
+
+    def _joined_answers(self, conversation: Conversation, turns: list[int], row: int) -> Document | None:
+        """One document for these answers in linear time, if the template only ever appends. The caller checks that.
+
+        Each answer is rendered after a short stand-in for its history: the opening, and the answer before it.
+        """
+        messages = conversation.messages
+        first_prompt, answer = exchange_at(self.chat, conversation, turns[0], self.stops)
+        document = Document.of(row, first_prompt, answer)
+        for previous, turn in itertools.pairwise(turns):
+            short = replace(conversation, messages=messages[: turns[0]] + messages[previous : turn + 1])
+            known = first_prompt + answer
+            try:
+                prompt, answer = exchange_at(self.chat, short, len(short.messages) - 1, self.stops)
+            except Dropped:
+                return None
+            if not starts_with(prompt, known):
+                return None
+            document.add(prompt[len(known) :], supervised=False)
+            document.add(answer, supervised=True)
+        return document
+
     def _check_images(self, conversation: Conversation) -> None:
         config = self.config
         try:
             check_images(conversation, self.chat)
         except BadImage as error:
-            if not config.skips_broken_rows:
-                raise UserError(f"{error} To count such rows and go on, add data.on_error=skip.") from None
-            raise Dropped("broken", detail=str(error)) from None
+            raise broken_row(error, config.skips_broken_rows) from None
         if images_of(conversation.messages) and ((config.server.url and config.generates) or config.features == "vllm"):
             raise UserError(
                 f"{conversation.where} has an image, and a server is sent only tokens. Leave out data.server."
@@ -130,81 +195,39 @@ class Preparer:
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self.config.system or conversation.has_system or not conversation.messages:
             return conversation
-        system = {"role": "system", "content": self.config.system}
-        return replace(conversation, messages=[system, *conversation.messages])
+        messages = [{"role": "system", "content": self.config.system}, *conversation.messages]
+        return replace(conversation, messages=messages, repeated_turns={1 + one for one in conversation.repeated_turns})
 
-    def _report_rendered(self, conversation: Conversation, report: DataReport) -> None:
-        without = ", without data.system" if self.config.system else ""
-        report.note(f"the text has been through the chat template already, and is taken as it is{without}")
-        self._report_columns(conversation, report, ["tools", "documents", "template_args"])
+    def follows_constraint(self, conversation: Conversation) -> bool:
+        """The settings' own comes first. A request with tools may get a call, which its format does not allow for."""
+        return self.config.may_constrain and not (self.config.json_schema or self.config.regex or conversation.tools)
 
-    def _report(self, conversation: Conversation, report: DataReport) -> None:
-        unused = _unused_by_template(self.chat, conversation, with_answers=not self.config.regenerate)
-        for name in unused:
-            report.note(f"the chat template leaves out the row's {name}")
+    def _report(self, conversation: Conversation, report: DataReport, is_rendered: bool = False) -> None:
+        if is_rendered:
+            without = ", without data.system" if self.config.system else ""
+            report.note(f"the text has been through the chat template already, and is taken as it is{without}")
+            unused = ["tools", "documents", "template_args"]
+        else:
+            unused = unused_by_template(self.chat, conversation, with_answers=not self.config.regenerate)
+            for name in unused:
+                report.note(f"the chat template leaves out the row's {name}")
         if has_broken_arguments(conversation.messages):
             report.note(BROKEN_ARGUMENTS)
-        self._report_columns(conversation, report, unused)
+        for name in conversation.missing:
+            report.note(f"the mapped column {name} is missing")
 
-    def _report_columns(self, conversation: Conversation, report: DataReport, unused_parts: list[str]) -> None:
-        unused = {*unused_parts, "category", *(["answer"] if self.config.regenerate else [])}
-        if not self.config.may_constrain or self.config.json_schema or self.config.regex or conversation.tools:
-            unused |= set(GRAMMAR_FIELDS)
+        unused += ["category"] if self.follows_constraint(conversation) else ["category", *GRAMMAR_FIELDS]
         columns = conversation.columns
-        if columns.keys() <= unused:  # a preference's one column holds the prompt too
-            unused.discard("answer")
+        if self.config.regenerate and columns.keys() - {*unused, "answer"}:  # A preference's has the prompt too.
+            unused.append("answer")
         report.add_columns(
             used=[name for part, name in columns.items() if part not in unused],
             left_out=[name for part, name in columns.items() if part in unused] + conversation.left_out,
         )
-        for name in conversation.missing:
-            report.note(f"the mapped column {name} is missing")
 
 
-def _unused_by_template(chat: Chat, conversation: Conversation, with_answers: bool) -> list[str]:
-    """The names of the row's parts that do not change the rendered text. The last answer counts only `with_answers`."""
-    messages = conversation.messages[:MESSAGES_TRIED]
-    turn = len(messages)
-    while turn and messages[turn - 1]["role"] == "assistant":
-        turn -= 1
-    answered = with_answers and turn < len(messages)
-    opening = replace(conversation, messages=messages[: turn + answered])
-    if not chat.templated:
-        return [name for name, _ in _variations(opening) if name in ("tools", "tool calls", *opening.arguments)]
-
-    def text_of(variation: Conversation) -> str | None:
-        try:
-            prompt = render(chat, variation, turn, reply=True)
-            return prompt + answer_text(chat, variation, turn, prompt) if answered else prompt
-        except Dropped:
-            return None
-
-    variations = list(_variations(opening))
-    whole = text_of(opening) if variations else None
-    return [name for name, variation in variations if whole and text_of(variation) == whole]
-
-
-def _variations(conversation: Conversation) -> Iterator[tuple[str, Conversation]]:
-    """For each thing that a template may not know, the conversation with that thing changed."""
-    messages = conversation.messages
-    if conversation.tools:
-        yield "tools", replace(conversation, tools=None)
-    for name, value in conversation.arguments.items():
-        # Leaving a switch out may mean just what it says, so it is turned over.
-        other = not value if isinstance(value, bool) else PROBE if isinstance(value, str) else None
-        yield name, replace(conversation, arguments=conversation.arguments | {name: other})
-
-    for name, roles in (("system prompt", SYSTEM_ROLES), ("tool results", ("tool",))):
-        if any(message["role"] in roles for message in messages):
-            changed = [message | {"content": PROBE} if message["role"] in roles else message for message in messages]
-            yield name, replace(conversation, messages=changed)
-    if any("tool_calls" in message for message in messages):
-        yield "tool calls", replace(conversation, messages=[_without(message, "tool_calls") for message in messages])
-    # Templates drop the reasoning of earlier turns on purpose.
-    if messages and "reasoning_content" in messages[-1]:
-        changed = [*messages[:-1], _without(messages[-1], "reasoning_content")]
-        yield "reasoning", replace(conversation, messages=changed)
-
-
-def _without(message: Message, left_out: str) -> Message:
-    return {key: value for key, value in message.items() if key != left_out}
+def _refuse_token_masks(conversation: Conversation) -> None:
+    names = {name.rpartition(".")[2].lower() for name in conversation.left_out}
+    names |= {key for message in conversation.messages for key, value in message.items() if isinstance(value, list)}
+    if masks := sorted(names & ({*MASK_KEYS, "labels"} if "input_ids" in names else MASK_KEYS)):
+        raise Dropped(f"{masks[0]}, which is not supported")

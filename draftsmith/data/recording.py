@@ -21,7 +21,7 @@ from draftsmith.data.readers.recorded import EARLIER, prompts_beside, stores_in
 from draftsmith.data.shards import write_shard
 from draftsmith.data.sizes import bytes_per_token, size_in_words
 from draftsmith.data.store import FROZEN, SHARDS, Store
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, explained
 from draftsmith.files import differences, exclusive, write_text
 from draftsmith.ownership import can_hold_store
 from draftsmith.target.info import TargetInfo
@@ -85,20 +85,13 @@ class RecordingPlan:
         elif not can_hold_store(self.folder, *leftovers):
             raise UserError(f"{self.folder} holds files of yours. Give serve.record a new or empty folder.")
         self.folder.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
+        problem = f"{self.folder} would hold users' text, and cannot be made private"
         with exclusive(self.folder):
-            self._make_private()
+            with explained(problem, "Give serve.record a folder of your own, such as a new one inside it.", OSError):
+                self.folder.chmod(FOLDER_MODE)
+                for shard in self.folder.glob("shard-*"):
+                    shard.chmod(SHARD_MODE)
             yield
-
-    def _make_private(self) -> None:
-        try:
-            self.folder.chmod(FOLDER_MODE)
-            for shard in self.folder.glob("shard-*"):
-                shard.chmod(SHARD_MODE)
-        except OSError as error:
-            raise UserError(
-                f"{self.folder} would hold users' text, and cannot be made private ({error.strerror}). "
-                "Give serve.record a folder of your own, such as a new one inside it."
-            ) from error
 
     def _check_store(self, store: Store, spec: TargetSpec) -> None:
         if not is_recording(store):
@@ -147,12 +140,13 @@ class Recording:
         #: The bytes that shards may take.
         self.room = plan.limit - _size(self.folder / FROZEN, self.folder / MANIFEST)
         #: What may be removed, oldest first, with its bytes: shards, and after an earlier store's last the store.
-        self._removable: deque[tuple[Path, int]] = deque()
+        self._removable: deque[tuple[list[Path], int]] = deque()
+        self._used = 0
         for one in stores:
-            self._removable += ((path, _size(path, prompts_beside(path))) for path in sorted(one.folder.glob(SHARDS)))
+            for shard in sorted(one.folder.glob(SHARDS)):
+                self._count([prompts_beside(shard), shard])
             if one in earlier:
-                self._removable.append((one.folder, _size(one.folder / FROZEN, one.folder / MANIFEST)))
-        self._used = sum(size for _, size in self._removable)
+                self._count([one.folder / MANIFEST, one.folder / FROZEN])
         self._check_room(plan.limit)
 
     def document_bytes(self, tokens: list[int]) -> int:
@@ -165,13 +159,17 @@ class Recording:
         if self._used + needed > self.room and not self._remove_oldest(needed):
             return False
         path = write_shard(self.folder, documents, dropped={}, rank=0, seconds=0.0)
-        self._removable.append((path, _size(path) + len(prompts)))
-        self._used += self._removable[-1][1]
         self.supervised_tokens += sum(document.supervised_tokens for document in documents)
+        self._count([prompts_beside(path), path], unwritten=len(prompts))
         path.chmod(SHARD_MODE)
         write_text(prompts_beside(path), prompts)
         prompts_beside(path).chmod(SHARD_MODE)
         return True
+
+    def _count(self, files: list[Path], unwritten: int = 0) -> None:
+        size = _size(*files) + unwritten
+        self._removable.append((files, size))
+        self._used += size
 
     def _set_aside(self, store: Store, changes: list[str]) -> None:
         """Its features are of no use for the new target, but its prompts are. A kill leaves two valid stores."""
@@ -199,7 +197,7 @@ class Recording:
                 f"serve.record_gb={limit / 1e9:g} leaves no room for conversations beside the model's embedding, "
                 f"which takes {size_in_words(limit - self.room)}. Raise it."
             )
-        if sum(size for path, size in self._removable if path.is_file()) > self.room:
+        if sum(size for files, size in self._removable if files[-1].match(SHARDS)) > self.room:
             # A forgotten setting must not cost most of a recording.
             raise UserError(
                 f"{self.folder} holds {size_in_words(limit - self.room + self._used)}, which is more than "
@@ -210,13 +208,11 @@ class Recording:
         try:
             with _readers_lock(self.folder) as lock, lock.write_lock(timeout=0):
                 while self._removable and self._used + needed > self.room:
-                    path, size = self._removable[0]
-                    is_store = path.parent == self.folder / EARLIER
-                    for file in (path / MANIFEST, path / FROZEN) if is_store else (prompts_beside(path), path):
+                    files, size = self._removable[0]
+                    for file in files:
                         file.unlink(missing_ok=True)
-                    if is_store:
-                        with suppress(OSError):  # A user may have put files there.
-                            path.rmdir()
+                    with suppress(OSError):  # Only an earlier store's folder is ever left empty.
+                        file.parent.rmdir()
                     self._removable.popleft()
                     self._used -= size
         except Timeout:

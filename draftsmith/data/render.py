@@ -1,186 +1,156 @@
-"""Turn conversations into tokens and loss masks, for any chat template."""
+"""A turn through any chat template: its prompt, the answer that continues those exact tokens, and what is left out."""
 
-import bisect
-import itertools
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
-from draftsmith.data.document import Document
-from draftsmith.data.exchange import exchange_at, render
-from draftsmith.data.readers.formats import Conversation, Dropped
-from draftsmith.target.chat import Chat
-from draftsmith.target.messages import Message, has_broken_arguments
+from draftsmith.data.document import stop_length
+from draftsmith.data.readers.formats import Conversation, Dropped, without_last_answers
+from draftsmith.target.chat import ANSWERED, Chat, Message, shared_length
+from draftsmith.target.messages import SYSTEM_ROLES
+from draftsmith.target.reasoning import CLOSING, OPENING, closing_of
+from draftsmith.target.template import PROBE, Refusal
 
-MIN_ANSWER_TOKENS = 2  # a root and a label
-# The reasons under which dropped rows are counted.
-TOO_LONG = "prompt fills data.max_length"
-NO_ANSWER = "no answer of two tokens or more"
-
-#: The keys with which OpenAI's files, and those of other trainers, take an answer out of the loss.
-SUPERVISION_KEYS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
-MASK_KEYS = {"loss_mask", "assistant_masks", "completion_mask", "train_detail"}
-
-#: Where each answer needs a document of its own, a row's cost grows with the square of their number.
-MOST_SEPARATE_ANSWERS = 32
-# For a first guess at how many turns fit.
-MOST_CHARACTERS_PER_TOKEN = 8
-CHARACTERS_AROUND_A_MESSAGE = 16
+LONGEST_REASON = 120
+# A tag, or else a word, of a template's own text.
+FIRST_MARK = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\S+")
+UNFINISHED_TAG = re.compile(r"<[^<>\s]{0,40}$|\[[^\[\]\s]{0,40}$")
+LONGEST_TAG = 41
+#: The tag with which a prompt ends lies within this many characters of its end.
+TAIL = 64
+#: Enough of a conversation for each kind of message to occur, as a rule.
+MESSAGES_TRIED = 8
 
 
-def asked_turns(conversation: Conversation) -> list[int]:
-    """Where the target is to write: in place of each answer, and after a last message that is none."""
-    messages = conversation.messages
-    roles = [message["role"] for message in messages] + ["assistant"]
-    turns = [turn for turn in _assistant_turns(roles) if roles[turn - 1] != "assistant"]
-    # An answer that is switched off, such as a few-shot example, is only history.
-    turns = [turn for turn in turns[:-1] if _is_supervised(messages[turn])] + turns[-1:]
-    return [turn for turn in turns if turn not in conversation.repeated_turns]
+def render(chat: Chat, conversation: Conversation, turns: int, reply: bool) -> str:
+    """The first `turns` messages as text; with `reply`, up to where the assistant starts to write."""
+    try:
+        return chat.render(conversation.messages[:turns], reply, conversation.tools, conversation.arguments)
+    except Refusal as refusal:
+        raise Dropped(f"refused by the chat template: {refusal.reason[:LONGEST_REASON]}") from refusal
 
 
-def prompts_to_answer(chat: Chat, conversation: Conversation, turns: list[int], max_length: int) -> list[list[int]]:
-    """The generation prompts of the first of `turns`, as far as they fit."""
-    count, last = _fitting_turns(chat, conversation, turns[:MOST_SEPARATE_ANSWERS], max_length)
-    if not count:
-        return []
-    earlier = [chat.encode(render(chat, conversation, turn, reply=True)) for turn in turns[: count - 1]]
-    # A template that drops earlier reasoning can make a later prompt the shorter one.
-    return [prompt for prompt in [*earlier, last] if len(prompt) <= max_length - MIN_ANSWER_TOKENS]
+def exchange_at(chat: Chat, conversation: Conversation, turn: int, stops: set[int]) -> tuple[list[int], list[int]]:
+    """The tokens of the prompt and of the answer at the index `turn`. The answer ends with its stop token."""
+    prompt = render(chat, conversation, turn, reply=True)
+    answer = chat.encode_after(prompt, _answer_text(chat, conversation, turn, prompt))
+    # What follows the stop token, such as a newline or the next turn's header, is the template's.
+    if length := stop_length(answer, stops):
+        answer = answer[:length]
+    # Some templates close an answer only with the start of the next turn. A call may end with another token.
+    elif chat.end_of_turn in stops and "tool_calls" not in conversation.messages[turn]:
+        answer.append(chat.end_of_turn)
+    return chat.encode(prompt), answer
 
 
-def answer_turns(conversation: Conversation) -> list[int]:
-    """The indices of the answers to learn from."""
-    messages = conversation.messages
-    turns = _assistant_turns([message["role"] for message in messages])
-    return [turn for turn in turns if _is_supervised(messages[turn])]
-
-
-def _is_supervised(answer: Message) -> bool:
-    """A file may switch an answer off. A call with broken arguments is not rendered as the model wrote it."""
-    is_off = any(answer.get(key) in (0, "0", "false") for key in SUPERVISION_KEYS) or answer.get("masked") is True
-    return not is_off and not has_broken_arguments([answer])
-
-
-def refuse_token_masks(conversation: Conversation) -> None:
-    """Masks over another trainer's tokens, or over characters, cannot be followed."""
-    names = {name.rpartition(".")[2].lower() for name in conversation.left_out}
-    names |= {key for message in conversation.messages for key, value in message.items() if isinstance(value, list)}
-    if masks := sorted(names & ({*MASK_KEYS, "labels"} if "input_ids" in names else MASK_KEYS)):
-        raise Dropped(f"{masks[0]}, which is not supported")
-
-
-def written_documents(
-    chat: Chat, conversation: Conversation, row: int, max_length: int, stops: set[int]
-) -> list[Document]:
-    """Documents with the file's own answers.
-
-    Each answer follows the exact tokens of its generation prompt. Where a template rewrites earlier turns,
-    the later answer starts a document of its own.
-    """
-    if conversation.text is not None:
-        documents = _text_documents(chat, conversation.text, row, max_length)
+def _answer_text(chat: Chat, conversation: Conversation, turn: int, prompt: str) -> str:
+    """What the model would have written after `prompt`, and then whatever the template closes a turn with."""
+    answered = render(chat, conversation, turn + 1, reply=False)
+    if answered.startswith(prompt):
+        answer = answered[len(prompt) :]
     else:
-        documents = _chat_documents(chat, conversation, row, max_length, stops)
-    supervised = [document for document in documents if document.supervised_tokens]
-    if not supervised:
-        raise Dropped(NO_ANSWER)
-    return supervised
+        answer = answered[_answer_start(chat, conversation, turn, prompt, answered) :]
+        # Where the prompt has closed the thought, the answer begins after any that the template wrote.
+        if _ending(CLOSING, prompt):
+            answer = CLOSING.split(answer, maxsplit=1)[-1]
+    return _with_thought(prompt, answer, conversation.messages[turn]) if chat.templated else answer
 
 
-def _text_documents(chat: Chat, text: str, row: int, max_length: int) -> list[Document]:
-    """Plain text in pieces of `max_length` tokens, supervised throughout."""
-    tokens = chat.tokenizer(text, verbose=False).input_ids
-    documents = []
-    for start in range(0, len(tokens), max_length):
-        piece = tokens[start : start + max_length]
-        loss_mask = [False] + [True] * (len(piece) - 1)  # nothing predicts a first token
-        documents.append(Document(row, piece, loss_mask))
-    return documents
+def _answer_start(chat: Chat, conversation: Conversation, turn: int, prompt: str, answered: str) -> int:
+    """Where the answer begins, for a template that renders a conversation differently once it is answered."""
+    # What stays the same under another answer is not the answer, however the earlier turns are rewritten.
+    other = replace(conversation, messages=[*conversation.messages[:turn], ANSWERED])
+    own_words = _common_prefix(answered, render(chat, other, turn + 1, reply=False))
+
+    # Before its own words, the model writes all that comes after the generation prompt, such as an empty thought.
+    header = prompt[_common_prefix(prompt, render(chat, conversation, turn, reply=False)) :].lstrip()
+    first_mark = FIRST_MARK.match(header)
+    header_start = answered.rfind(first_mark.group(), 0, own_words) if first_mark else -1
+    if header_start < 0 or own_words - header_start > len(header) + 2 * LONGEST_TAG:
+        return own_words
+    return header_start + _common_prefix(header, answered[header_start:])
 
 
-def _chat_documents(
-    chat: Chat, conversation: Conversation, row: int, max_length: int, stops: set[int]
-) -> list[Document]:
-    turns = answer_turns(conversation)
-    count, last_prompt = _fitting_turns(chat, conversation, turns, max_length)
-    if turns and not count:
-        raise Dropped(TOO_LONG)
-    turns = turns[:count]
-
-    documents = []
-    earlier = _joined_answers(chat, conversation, turns[:-1], row, stops) if count > 2 else None
-    if earlier and _starts_with(last_prompt, earlier.tokens):
-        documents.append(earlier)
-        turns = turns[-1:]
-    for turn in turns[:MOST_SEPARATE_ANSWERS]:
-        prompt, answer = exchange_at(chat, conversation, turn, stops)
-        if not documents or not _starts_with(prompt, documents[-1].tokens):
-            documents.append(Document(row, [], []))
-        # A turn that extends the document so far leaves its answers supervised.
-        document = documents[-1]
-        _extend(document, prompt[len(document.tokens) :], answer[: max(0, max_length - len(prompt))])
-    return documents
+def _common_prefix(first: str, second: str) -> int:
+    """The length of the common prefix, without the start of a tag in which the two differ."""
+    length = shared_length(first, second)
+    unfinished = UNFINISHED_TAG.search(first, max(0, length - LONGEST_TAG), length)
+    return unfinished.start() if unfinished else length
 
 
-def _joined_answers(
-    chat: Chat, conversation: Conversation, turns: list[int], row: int, stops: set[int]
-) -> Document | None:
-    """One document for these answers in linear time, if the template only ever appends. The caller checks that.
+def _with_thought(prompt: str, answer: str, message: Message) -> str:
+    """The answer with its reasoning, which many templates cut out of a finished turn although the model wrote it."""
+    opened = _ending(OPENING, prompt)
+    closing = CLOSING.search(answer)
+    if _ending(CLOSING, prompt):  # thinking is off
+        return answer
 
-    Each answer is rendered after a short stand-in for its history: the opening, and the answer before it.
-    """
-    messages = conversation.messages
-    opening = messages[: turns[0]]
-    document = Document(row, [], [])
-    first_prompt, answer = exchange_at(chat, conversation, turns[0], stops)
-    _extend(document, first_prompt, answer)
-    for previous, turn in itertools.pairwise(turns):
-        short = replace(conversation, messages=opening + messages[previous : turn + 1])
-        known = first_prompt + answer
+    inline = CLOSING.search(message["content"])
+    if inline:
+        thought = message["content"][: inline.end()].lstrip()
+        words = OPENING.sub("", message["content"][: inline.start()], count=1).strip()
+    elif opened:
+        words = message.get("reasoning_content", "").strip()
+        thought = words + (closing.group() if closing else closing_of(opened.group()))
+    else:
+        return answer
+
+    is_whole = closing is not None and words in answer[: closing.start()]
+    if not is_whole:
+        # Any thought that the template wrote is an empty one, in place of the message's or before it.
+        rest = answer[closing.end() :] if closing else answer
+        answer = rest if rest.lstrip().startswith(thought.strip()) else thought + rest
+    again = OPENING.match(answer.lstrip()) if opened else None
+    return answer.lstrip()[again.end() :] if again else answer
+
+
+def _ending(tag: re.Pattern[str], prompt: str) -> re.Match[str] | None:
+    tail = prompt[-TAIL:]
+    return next((match for match in tag.finditer(tail) if match.end() == len(tail)), None)
+
+
+def unused_by_template(chat: Chat, conversation: Conversation, with_answers: bool) -> list[str]:
+    """The names of the row's parts that do not change the rendered text. The last answer counts only `with_answers`."""
+    messages = conversation.messages[:MESSAGES_TRIED]
+    turn = len(without_last_answers(messages))
+    answered = with_answers and turn < len(messages)
+    opening = replace(conversation, messages=messages[: turn + answered])
+    if not chat.templated:
+        return [name for name, _ in _variations(opening) if name in ("tools", "tool calls", *opening.arguments)]
+
+    def text_of(variation: Conversation) -> str | None:
         try:
-            prompt, answer = exchange_at(chat, short, len(short.messages) - 1, stops)
+            prompt = render(chat, variation, turn, reply=True)
+            return prompt + _answer_text(chat, variation, turn, prompt) if answered else prompt
         except Dropped:
             return None
-        if not _starts_with(prompt, known):
-            return None
-        _extend(document, prompt[len(known) :], answer)
-    return document
+
+    variations = list(_variations(opening))
+    whole = text_of(opening) if variations else None
+    return [name for name, variation in variations if whole and text_of(variation) == whole]
 
 
-def _extend(document: Document, prompt: list[int], answer: list[int]) -> None:
-    document.tokens += prompt + answer
-    document.loss_mask += [False] * len(prompt) + [True] * len(answer)
+def _variations(conversation: Conversation) -> Iterator[tuple[str, Conversation]]:
+    """For each thing that a template may not know, the conversation with that thing changed."""
+    messages = conversation.messages
+    if conversation.tools:
+        yield "tools", replace(conversation, tools=None)
+    for name, value in conversation.arguments.items():
+        # Leaving a switch out may mean just what it says, so it is turned over.
+        other = not value if isinstance(value, bool) else PROBE if isinstance(value, str) else None
+        yield name, replace(conversation, arguments=conversation.arguments | {name: other})
+
+    for name, roles in (("system prompt", SYSTEM_ROLES), ("tool results", ("tool",))):
+        if any(message["role"] in roles for message in messages):
+            changed = [message | {"content": PROBE} if message["role"] in roles else message for message in messages]
+            yield name, replace(conversation, messages=changed)
+    if any("tool_calls" in message for message in messages):
+        yield "tool calls", replace(conversation, messages=[_without(message, "tool_calls") for message in messages])
+    # Templates drop the reasoning of earlier turns on purpose.
+    if messages and "reasoning_content" in messages[-1]:
+        changed = [*messages[:-1], _without(messages[-1], "reasoning_content")]
+        yield "reasoning", replace(conversation, messages=changed)
 
 
-def _assistant_turns(roles: list[str]) -> list[int]:
-    """A greeting before the user's first words answers nothing."""
-    first_question = roles.index("user") if "user" in roles else len(roles)
-    return [turn for turn in range(first_question, len(roles)) if roles[turn] == "assistant"]
-
-
-def _fitting_turns(chat: Chat, conversation: Conversation, turns: list[int], max_length: int) -> tuple[int, list[int]]:
-    """How many of the turns have a prompt that leaves room for an answer, and the prompt of the last that does.
-
-    An interpolation search on the messages' sizes, so that a row of any length takes a few renderings.
-    """
-    room = max_length - MIN_ANSWER_TOKENS
-    message_sizes = (len(message["content"]) + CHARACTERS_AROUND_A_MESSAGE for message in conversation.messages)
-    size_before = list(itertools.accumulate(message_sizes, initial=len(str(conversation.tools))))
-    sizes = [size_before[turn] for turn in turns]
-
-    fitting = 0  # so many turns are known to fit
-    most = len(turns)  # and no more than so many can
-    prompt: list[int] = []
-    size_that_fits = float(room * MOST_CHARACTERS_PER_TOKEN)
-    while fitting < most:
-        count = min(most, max(fitting + 1, bisect.bisect_right(sizes, size_that_fits)))
-        tokens = chat.encode(render(chat, conversation, turns[count - 1], reply=True))
-        if len(tokens) <= room:
-            fitting = count
-            prompt = tokens
-        else:
-            most = count - 1
-        size_that_fits = sizes[count - 1] * room / max(1, len(tokens))
-    return fitting, prompt
-
-
-def _starts_with(tokens: list[int], prefix: list[int]) -> bool:
-    return tokens[: len(prefix)] == prefix
+def _without(message: Message, left_out: str) -> Message:
+    return {key: value for key, value in message.items() if key != left_out}

@@ -2,14 +2,13 @@
 
 import re
 
-from draftsmith.data.document import Document
-from draftsmith.data.exchange import FIRST_MARK
+from draftsmith.data.document import Document, stop_length
 from draftsmith.data.readers.formats import Conversation, Dropped
+from draftsmith.data.render import FIRST_MARK
 from draftsmith.target.chat import ASKED, Chat
 from draftsmith.target.messages import images_of
 from draftsmith.target.template import QUESTION
 
-FOREIGN = "text that another chat template has rendered"
 # How the well-known templates start a conversation.
 FOREIGN_START = re.compile(
     r"(<s>|<bos>|<\|begin_of_text\|>)?\s*"
@@ -44,24 +43,22 @@ class RenderedText:
             opening = "" if text.startswith(self.start_token) else self.start_token
             return opening + text + "".join(answer).removesuffix(closing) + closing
         if FOREIGN_START.match(text) and not text.startswith(self.openings[-1:]):
-            raise Dropped(FOREIGN)
+            raise Dropped("text that another chat template has rendered")
         return None
 
     def document(self, text: str, row: int, stops: set[int], max_length: int) -> Document:
         """The start of the text, with each answer supervised up to its stop token."""
         first, *pieces = text.split(self.header)
-        tokens = self.chat.encode(first + self.header)
-        loss_mask = [False] * len(tokens)
+        document = Document.of(row, self.chat.encode(first + self.header), [])
         for number, piece in enumerate(pieces, 1):
-            if len(tokens) >= max_length:
+            if len(document.tokens) >= max_length:
                 break
             is_last = number == len(pieces)
             more = self.chat.encode_after(self.header, piece if is_last else piece + self.header)
-            stop = next((position for position, token in enumerate(more) if token in stops), None)
-            written = (len(more) if is_last else 0) if stop is None else stop + 1
-            tokens += more
-            loss_mask += [True] * written + [False] * (len(more) - written)
-        return Document(row, tokens[:max_length], loss_mask[:max_length])
+            written = stop_length(more, stops) or (len(more) if is_last else 0)
+            document.add(more[:written], supervised=True)
+            document.add(more[written:], supervised=False)
+        return Document(row, document.tokens[:max_length], document.loss_mask[:max_length])
 
     def prompts(self, text: str, stops: set[int], room: int) -> list[list[int]]:
         """The text up to each answer, and all of it if it ends in an open one, as far as they fit in `room` tokens."""

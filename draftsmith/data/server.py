@@ -10,8 +10,8 @@ from typing import Any
 
 from draftsmith.data.answers import NumberedPrompt
 from draftsmith.data.config import ResolvedDataConfig
-from draftsmith.data.connection import Completion, Connection
-from draftsmith.data.document import Document
+from draftsmith.data.connection import Connection
+from draftsmith.data.document import Document, stop_length
 from draftsmith.data.readers.formats import Dropped
 from draftsmith.data.synthesis import MIN_CANDIDATES, PROMPT_TEMPERATURE, Synthesizer, row_rng
 from draftsmith.errors import UserError
@@ -41,11 +41,10 @@ class ServerAnswerer:
         """`drop` is told of each row that the server fails on while it answers others."""
         self.chat = target.chat
         self.stops = target.stop_tokens
-        self.vocab_size = target.spec.vocab_size
+        self.spec = target.spec
         self.config = config
         self.seed = seed
         self.drop = drop
-        self.model = config.server.model or target.spec.model
         self.synthesizer = Synthesizer(self.chat, self.stops, config)
         self.connection = Connection(config.server)
 
@@ -79,25 +78,30 @@ class ServerAnswerer:
 
     async def _document(self, row: int, prompt: list[int] | None) -> Document:
         rng = row_rng(self.seed, row)
-        loss_mask = [False] * len(prompt or [])
+        *spans, answer = self.synthesizer.spans(prompt, rng)
+        document = Document(row, [], [])
         try:
-            if prompt is None:
-                prompt, loss_mask = await self._synthesize_prompt(rng)
-            room = min(self.config.max_new_tokens, self.config.max_length - len(prompt))
-            answer = await self._complete(prompt, room, self.config.temperature, rng)
+            for given, most, least in spans:
+                document.add(given, supervised=False)
+                words = await self._sample_words(document.tokens, least, rng, may_end=False) if least else []
+                if len(words) < most:
+                    words += await self._sample_words(document.tokens + words, most - len(words), rng, may_end=True)
+                document.add(words, supervised=True)
+            document.add(answer.given, supervised=False)
+            room = min(answer.most, self.config.max_length - len(document.tokens))
+            document.add(await self._complete(document.tokens, room, self.config.temperature, rng), supervised=True)
         except RequestFailure as failure:
-            if failure.status in FATAL_STATUSES or not await self._answers_others():
+            if failure.status in FATAL_STATUSES or not await self._answers_others(rng):
                 raise self._no_answer(str(failure)) from None
-            words = self.chat.decode((prompt or [])[-PROMPT_END_TOKENS:]).strip()
-            detail = f"the server failed on a prompt of {len(prompt or []):,} tokens that ends {words!r} ({failure})."
+            end = self.chat.decode(document.tokens[-PROMPT_END_TOKENS:]).strip()
+            detail = f"the server failed on a prompt of {len(document.tokens):,} tokens that ends {end!r} ({failure})."
             raise Dropped(f"failed at the server: {failure.kind}", detail) from failure
-        return Document(row, prompt + answer, loss_mask + [True] * len(answer))
+        return document
 
-    async def _answers_others(self) -> bool:
+    async def _answers_others(self, rng: random.Random) -> bool:
         """Tells a row's fault from the server's, by the smallest request there is."""
-        request = self._request(self.synthesizer.opening[:1], room=1, temperature=0.0, seed=0)
         try:
-            self._answer_in(await self.connection.complete(request, retry=False), room=1)
+            await self._complete(self.synthesizer.opening[:1], room=1, temperature=0.0, rng=rng, retry=False)
         except RequestFailure:
             return False
         return True
@@ -108,41 +112,22 @@ class ServerAnswerer:
             ".api_key_env and .timeout. Finished rows are kept, and the same command goes on from them."
         )
 
-    async def _synthesize_prompt(self, rng: random.Random) -> tuple[list[int], list[bool]]:
-        """Its tokens, and whether each is supervised."""
-        synthesizer = self.synthesizer
-        prompt: list[int] = []
-        loss_mask: list[bool] = []
-        for given, most, least in synthesizer.spans(rng):
-            prompt += given
-            words = await self._sample_words(prompt, least, rng, may_end=False) if least else []
-            if len(words) < most:
-                words += await self._sample_words(prompt + words, most - len(words), rng, may_end=True)
-            prompt += words
-            loss_mask += [False] * len(given) + [True] * len(words)
-        return prompt + synthesizer.closing, loss_mask + [False] * len(synthesizer.closing)
-
     async def _sample_words(self, prompt: list[int], room: int, rng: random.Random, may_end: bool) -> list[int]:
         ends = [*sorted(self.stops), *sorted(self.synthesizer.end_tokens - self.stops)]
-        banned = [] if may_end else [token for token in ends if token < self.vocab_size][:MOST_BANNED_TOKENS]
-        sampled = await self._complete(prompt, room, PROMPT_TEMPERATURE, rng, banned=banned)
+        banned = [token for token in ends if token < self.spec.vocab_size][:MOST_BANNED_TOKENS]
+        bias = {} if may_end else {"logit_bias": {str(token): BANNED for token in banned}}
+        sampled = await self._complete(prompt, room, PROMPT_TEMPERATURE, rng, retry=True, **bias)
         return list(itertools.takewhile(lambda token: token not in self.synthesizer.end_tokens, sampled))
 
     async def _complete(
-        self, prompt: list[int], room: int, temperature: float, rng: random.Random, banned: list[int] | None = None
+        self, prompt: list[int], room: int, temperature: float, rng: random.Random, retry: bool = True, **fields: Any
     ) -> list[int]:
         """Up to `room` tokens after the prompt, with the stop token if the model wrote one."""
-        request = self._request(prompt, room, temperature, rng.getrandbits(SEED_BITS))
-        if banned:
-            request["logit_bias"] = {str(token): BANNED for token in banned}
-        return self._answer_in(await self.connection.complete(request), room)
-
-    def _request(self, prompt: list[int], room: int, temperature: float, seed: int) -> dict[str, Any]:
-        return {
-            "model": self.model,
+        request = {
+            "model": self.config.server.model or self.spec.model,
             "prompt": prompt,
             "max_tokens": room,
-            "seed": seed,
+            "seed": rng.getrandbits(SEED_BITS),
             "stop_token_ids": sorted(self.stops),
             # As the local target samples. Left out, these would be the server's own defaults or the model's.
             "temperature": temperature,
@@ -155,18 +140,15 @@ class ServerAnswerer:
             "logprobs": 1,
             "skip_special_tokens": False,
         }
-
-    def _answer_in(self, completion: Completion, room: int) -> list[int]:
-        reply, _ = completion
+        reply, _ = await self.connection.complete(request | fields, retry=retry)
         try:
             choice = reply["choices"][0]
             tokens = self._tokens_of(choice)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RequestFailure("a reply that is not an OpenAI completion") from None
         # Some servers do not know the template's end of turn. Some leave out the stop token, which a head must learn.
-        stop = next((position for position, token in enumerate(tokens) if token in self.stops), None)
-        if stop is not None:
-            tokens = tokens[: stop + 1]
+        if length := stop_length(tokens, self.stops):
+            tokens = tokens[:length]
         elif choice.get("finish_reason") == "stop" and self.stops:
             known = (self.chat.end_of_turn, self.chat.tokenizer.eos_token_id, *sorted(self.stops))
             tokens.append(next(token for token in known if token in self.stops))
@@ -178,7 +160,7 @@ class ServerAnswerer:
         logprobs = choice.get("logprobs") or {}
         entries = logprobs.get("content") or []
         reported = choice.get("token_ids") or [entry["id"] for entry in entries if "id" in entry]
-        if not all(type(token) is int and 0 <= token < self.vocab_size for token in reported):
+        if not all(type(token) is int and 0 <= token < self.spec.vocab_size for token in reported):
             raise RequestFailure("token ids outside the vocabulary", "it may serve another model")
         spelled = self.chat.decode(reported, special=True).strip()
         if reported and spelled.startswith(text.strip()):

@@ -1,10 +1,10 @@
 """A shard: one safetensors file, in which documents lie end to end."""
 
+import functools
 import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,18 +19,19 @@ from torch import Tensor
 
 from draftsmith.data.document import Document
 from draftsmith.data.report import DataReport
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import explained
 from draftsmith.files import atomic
 from draftsmith.target.signals import TargetSignals
 from draftsmith.target.vision.image import Image
 from draftsmith.target.vision.spans import ImageSpan, Spans, images_in, spans_in
+from draftsmith.transfers import Background
 
 #: The names in a shard of the three tensors of `TargetSignals`, and of the loss mask.
 SIGNAL_TENSORS = ("features", "teacher_ids", "teacher_logprobs")
 LOSS_MASK_TENSOR = "written"
 #: Each document has a checksum of its span in each of these, so that reading it need not read the whole shard.
 CHECKED_TENSORS = ("tokens", LOSS_MASK_TENSOR, *SIGNAL_TENSORS)
-SHARD_FIX = "Delete it and run `draftsmith data` again"
+DAMAGE = (SafetensorError, OSError, ValueError, LookupError, TypeError)
 
 
 class StoredSpan(NamedTuple):
@@ -86,13 +87,10 @@ def _as_array(tensor: Tensor) -> np.ndarray:
 
 
 @contextmanager
-def opened(path: Path, fix: str = SHARD_FIX) -> Iterator[Any]:
+def opened(path: Path, fix: str = "Delete it and run `draftsmith data` again.") -> Iterator[Any]:
     # Files are opened for each read, so that mapped pages do not pile up in the process.
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(f"{path} is cut off or damaged ({first_line(error)}). {fix}.") from error
+    with explained(f"{path} is cut off or damaged", fix, *DAMAGE), safe_open(path, "pt") as file:
+        yield file
 
 
 def read_index(path: Path) -> tuple[list[Entry], ShardNotes]:
@@ -142,16 +140,13 @@ def write_shard(
     report: DataReport | None = None,
 ) -> Path:
     """`index` has a row for each document: the first four fields of its `Entry`."""
-    starts = itertools.accumulate((len(document.tokens) for document in documents), initial=0)
-    index = [
-        [document.row, start, len(document.tokens), document.supervised_tokens]
-        for document, start in zip(documents, starts, strict=False)
-    ]
     tensors = _end_to_end(documents)
-    checksums = [
-        [checksum(tensors[name][start : start + length]) for name in CHECKED_TENSORS if name in tensors]
-        for _, start, length, _ in index
-    ]
+    index, checksums, start = [], [], 0
+    for document in documents:
+        length = len(document.tokens)
+        index.append([document.row, start, length, document.supervised_tokens])
+        checksums.append([checksum(tensor[start : start + length]) for tensor in tensors.values()])
+        start += length
     tensors["checksums"] = torch.tensor(checksums, dtype=torch.long)
     tensors["index"] = torch.tensor(index, dtype=torch.long).reshape(-1, 4)
     images = {image.digest: image.data for document in documents for image in images_in(document.tokens)}
@@ -178,16 +173,13 @@ def _stored_spans(document: Document) -> tuple[StoredSpan, ...]:
 
 
 def _end_to_end(documents: list[Document]) -> dict[str, Tensor]:
+    """In the order of `CHECKED_TENSORS`."""
     tensors = {
         "tokens": torch.tensor([token for document in documents for token in document.tokens], dtype=torch.int32),
         LOSS_MASK_TENSOR: torch.tensor([bit for document in documents for bit in document.loss_mask], dtype=torch.bool),
     }
-    signals = []
-    for document in documents:
-        if document.signals:
-            # The last token has no signals. A row is repeated in their place, so that all tensors share offsets.
-            signals += [document.signals, document.signals.rows(-1)]
-    if signals:
+    # The last token has no signals. A row is repeated in their place, so that all tensors share offsets.
+    if signals := [piece for one in documents if one.signals for piece in (one.signals, one.signals.rows(-1))]:
         features, ids, logprobs = TargetSignals.join(signals)
         tensors |= dict(zip(SIGNAL_TENSORS, (features.bfloat16(), ids, logprobs), strict=True))
     return tensors
@@ -204,17 +196,17 @@ def _free_path(folder: Path, first_row: int) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-class ShardWriter:
+class ShardWriter(Background):
     """Collects documents until a shard is due, and saves them on a thread, one shard at a time."""
 
     def __init__(self, shard_bytes: float, shard_seconds: float) -> None:
         """A shard is due at this size or age, so a kill loses no more than that."""
+        super().__init__()
         self.shard_bytes = shard_bytes
         self.shard_seconds = shard_seconds
         self.unwritten: list[Document] = []
         self.unwritten_bytes = 0
         self._oldest_at = 0.0
-        self._saving: Future[object] | None = None
 
     def add(self, documents: list[Document], size: int) -> None:
         if not self.unwritten:
@@ -227,22 +219,8 @@ class ShardWriter:
         is_old = bool(self.unwritten) and time.monotonic() - self._oldest_at >= self.shard_seconds
         return is_old or self.unwritten_bytes >= self.shard_bytes
 
-    @property
-    def is_busy(self) -> bool:
-        return self._saving is not None and not self._saving.done()
-
     def write(self, save: Callable[[list[Document]], object]) -> None:
         """Start to `save` the unwritten documents, once the shard before them is on disk."""
-        self.wait()
-        # A thread that lived on would keep OpenMP workers, which slows the engine's own.
-        thread = ThreadPoolExecutor(1, "shards")
-        self._saving = thread.submit(save, self.unwritten)
-        thread.shutdown(wait=False)
+        self.run(functools.partial(save, self.unwritten))
         self.unwritten = []
         self.unwritten_bytes = 0
-
-    def wait(self) -> None:
-        """Return when the last shard is on disk, or raise what saving it raised."""
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()

@@ -29,10 +29,14 @@ def read_conversations(
         except UserError as error:
             if skip_broken is None:
                 raise
-            if not skip_broken:
-                raise UserError(f"{error} To count such rows and go on, add data.on_error=skip.") from None
-            row = Dropped("broken", detail=str(error))
+            row = broken_row(error, skip_broken)
         yield row
+
+
+def broken_row(error: UserError, skip: bool) -> Dropped:
+    if not skip:
+        raise UserError(f"{error} To count such rows and go on, add data.on_error=skip.") from None
+    return Dropped("broken", detail=str(error))
 
 
 def mix(sources: list[Source], seed: int, skip_broken: bool = False, whole: bool = True) -> Iterator[Row]:

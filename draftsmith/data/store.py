@@ -5,7 +5,6 @@ import copy
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +58,7 @@ class Store:
         self.spec = recorded_target(dict(self.manifest), folder)
         self.key = migrations.store_key(self.manifest.key)
         self.layers = self.manifest.layers
+        self.signal_names = SIGNAL_TENSORS if self.layers else ()
         #: For each row that gave no document, the reason.
         self.dropped: dict[int, str] = {}
         #: For each row from a file, its hash, for finding duplicates.
@@ -170,19 +170,17 @@ class Store:
         for entry in self.entries:
             tokens[entry.row] += entry.supervised_tokens
         cut_rows = {entry.row for entry in self.cut_entries}
+        every = self.manifest.held_out_every
         held_out_rows: set[int] = set()
         for _, part in itertools.groupby(sorted(tokens), key=lambda row: row // PART_ROWS):
             part_rows = list(part)
             last_rows = [row for row in reversed(part_rows) if row not in cut_rows]
             if self.is_streamed:
-                every = self.manifest.held_out_every
-                held_out_rows.update(
-                    row for row in last_rows if row % PART_ROWS in range(0, every * HELD_OUT_ROWS, every)
-                )
+                held_out_rows |= {row for row in last_rows if row % PART_ROWS in range(0, every * HELD_OUT_ROWS, every)}
                 continue
             totals = [0, *itertools.accumulate(tokens[row] for row in last_rows)]
             count = max(HELD_OUT_ROWS, bisect.bisect_left(totals, self.manifest.held_out_tokens))
-            count = min(count, len(part_rows) // self.manifest.held_out_every)
+            count = min(count, len(part_rows) // every)
             held_out_rows.update(last_rows[: count if held_out_rows else max(1, count)])
         training = [entry for entry in self.entries if entry.row not in held_out_rows]
         held_out = [entry for entry in self.entries if entry.row in held_out_rows]
@@ -191,7 +189,7 @@ class Store:
         return training or held_out, held_out or training
 
     def frozen(self) -> SharedEmbeddings:
-        with opened(self.folder / FROZEN, fix="Make the store again elsewhere") as file:
+        with opened(self.folder / FROZEN, fix="Make the store again elsewhere.") as file:
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
             checksums = file.metadata() or {}
             if any(checksums[name] != str(checksum(tensors[name])) for name in tensors.keys() & checksums.keys()):
@@ -200,7 +198,7 @@ class Store:
 
     def read(self, entry: Entry, annotated: bool = True) -> Document:
         """The document, with its signals if they are stored and `annotated` asks for them."""
-        ((tokens, loss_mask, *signals),) = read_spans(self.folder, [entry], self._signal_names if annotated else ())
+        ((tokens, loss_mask, *signals),) = read_spans(self.folder, [entry], self.signal_names if annotated else ())
         document = Document(entry.row, tokens.tolist(), loss_mask.tolist(), cut=entry.cut)
         if entry.images:
             document.tokens = with_spans(document.tokens, read_images(self.folder, entry))
@@ -209,22 +207,12 @@ class Store:
             document.signals = TargetSignals(features.view(torch.bfloat16), ids, logprobs)
         return document
 
-    def token_stats(self, entries: Iterable[Entry]) -> Iterator[TokenStats]:
-        """In the entries' order. Neighbours in one shard are read together."""
-        for tokens, loss_mask, *teacher in read_spans(self.folder, entries, self._signal_names[1:]):
-            ids, logprobs = teacher or np.zeros((2, 1, 0))  # [length, top_k]
-            yield TokenStats.of(tokens, loss_mask, ids[:-1], logprobs[:-1])  # The last repeats the one before it.
-
     def check_ahead(self) -> None:
         """Find damage before any long work, in as much of the store as can be read in a moment."""
         deadline = time.monotonic() + CHECK_SECONDS
-        spans = read_spans(self.folder, sorted(self.entries, key=lambda entry: entry.shard), self._signal_names)
+        spans = read_spans(self.folder, sorted(self.entries, key=lambda entry: entry.shard), self.signal_names)
         while time.monotonic() < deadline and next(spans, None):
             pass
-
-    @property
-    def _signal_names(self) -> tuple[str, ...]:
-        return SIGNAL_TENSORS if self.layers else ()
 
 
 def as_ranges(rows: set[int]) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """The rule for synthetic prompts, which the local target and a server both follow.
 
 Given a chat template up to where the user's text begins, a chat model writes a user's turn (Magpie, Xu et al., 2024).
-A prompt is a list of `Span`s, each a few given tokens and then sampled ones. It ends with the template's `closing`.
+A row is a list of `Span`s, each a few given tokens and then sampled ones. The last is the answer.
 
 Most prompts are a short request. Some are a document with a task after it, whose answer teaches a head to copy from far
 back. The target computes as much for a sampled word as for a word of the answer, so both are supervised.
@@ -11,7 +11,7 @@ import random
 from typing import NamedTuple
 
 from draftsmith.data.config import ResolvedDataConfig
-from draftsmith.data.render import MIN_ANSWER_TOKENS
+from draftsmith.data.document import MIN_ANSWER_TOKENS
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
 
@@ -53,7 +53,7 @@ def row_rng(seed: int, row: int) -> random.Random:
 
 
 class Span(NamedTuple):
-    """A part of a synthetic prompt. After the `given` tokens, the target samples until an end token comes."""
+    """A part of a row. After the `given` tokens, the target samples until an end token comes."""
 
     given: list[int]
     most: int
@@ -66,35 +66,39 @@ class Synthesizer:
 
     def __init__(self, chat: Chat, stops: set[int], config: ResolvedDataConfig) -> None:
         self.chat = chat
-        before, after = chat.around_user_turn(config.system)
+        self.config = config
+        self.before, after = chat.around_user_turn(config.system)
         special = {token for token, added in chat.tokenizer.added_tokens_decoder.items() if added.special}
-        #: Any of these ends a span, and is not kept.
+        #: Any of these ends a span of a prompt, and is not kept.
         self.end_tokens = stops | special
         self.closing = chat.encode(after, opening=False)
         # Answers are what a head drafts, so a request may cost at most a third of what an answer may.
         third = min(config.max_length, config.max_new_tokens) // 3
         if chat.templated:
-            self.opening = chat.encode(before) or [_start_token(chat)]
+            self.opening = chat.encode(self.before) or [_start_token(chat)]
             self.max_tokens = min(third, MAX_PROMPT_TOKENS)
-            openers = [chat.encode_after(before, opener) for opener in OPENERS]
+            openers = [chat.encode_after(self.before, opener) for opener in OPENERS]
         else:
-            self.opening = chat.encode(before) if config.system else [_start_token(chat)]
+            self.opening = chat.encode(self.before) if config.system else [_start_token(chat)]
             self.max_tokens = min(third, MAX_BASE_PROMPT_TOKENS)
             openers = []
         self.openers = [opener for opener in openers if len(opener) < self.max_tokens]
+        #: The most tokens of a prompt with a document.
+        self.document_room = config.max_length - config.max_new_tokens
         needed = len(self.opening) + self.max_tokens + len(self.closing) + MIN_ANSWER_TOKENS
         if config.has_synthetic_prompts and needed > config.max_length:
             raise UserError(f"Synthetic prompts need {needed} tokens with this chat template. Raise data.max_length.")
 
-        self._before = before
-        #: The most tokens of a prompt with a document. It is 0 where there are none.
-        self.document_room = 0
-        if chat.templated and self.max_tokens >= MAX_QUESTION_TOKENS:
-            self.document_room = config.max_length - config.max_new_tokens
+    def spans(self, prompt: list[int] | None, rng: random.Random) -> list[Span]:
+        """Those of one row. With a `prompt`, that is only its answer."""
+        spans = [] if prompt else self._user_turn(rng)
+        # With nothing to sample, the last words of a user's turn come with those that close it.
+        last_words = spans.pop().given if spans and not spans[-1].most else []
+        return [*spans, Span(prompt or last_words + self.closing, self.config.max_new_tokens)]
 
-    def spans(self, rng: random.Random) -> list[Span]:
-        """One row's prompt, up to `closing`."""
-        if self.document_room > 0 and rng.random() < DOCUMENT_SHARE and (document := self._document(rng)):
+    def _user_turn(self, rng: random.Random) -> list[Span]:
+        has_documents = self.chat.templated and self.max_tokens >= MAX_QUESTION_TOKENS and self.document_room > 0
+        if has_documents and rng.random() < DOCUMENT_SHARE and (document := self._document(rng)):
             return document
         opener = rng.choice(self.openers) if self.openers and rng.random() < OPENER_SHARE else []
         most = self.max_tokens - len(opener)
@@ -102,7 +106,7 @@ class Synthesizer:
 
     def _document(self, rng: random.Random) -> list[Span]:
         """Empty if a row has no room for one."""
-        start = self.opening + self.chat.encode_after(self._before, rng.choice(DOCUMENT_OPENERS) + self._topic(rng))
+        start = self.opening + self.chat.encode_after(self.before, rng.choice(DOCUMENT_OPENERS) + self._topic(rng))
         words = rng.choice(DOCUMENT_TASKS)
         task = Span(self.chat.encode_after(".", f"\n\n{words}"), 0 if words[-1] in ".?" else MAX_QUESTION_TOKENS)
         room = self.document_room - len(start) - len(task.given) - task.most - len(self.closing)
@@ -120,7 +124,4 @@ class Synthesizer:
 
 def _start_token(chat: Chat) -> int:
     """What a text starts from. Models with no start token saw the end token between documents."""
-    for token in (chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id):
-        if token is not None:
-            return token
-    return 0
+    return next((token for token in (chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id) if token is not None), 0)

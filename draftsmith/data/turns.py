@@ -1,16 +1,43 @@
-"""Every turn of a conversation is answered: which turns those are, and the documents that their answers make."""
+"""Which turns of a conversation the target answers, and which of a file's own answers are learnt from."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import xxhash
 
-from draftsmith.data.document import Document
 from draftsmith.data.readers.formats import Conversation, Dropped
-from draftsmith.data.render import asked_turns
-from draftsmith.data.report import DataReport
-from draftsmith.engine.params import SamplingParams
-from draftsmith.target.signals import TargetSignals
+from draftsmith.target.messages import Message, has_broken_arguments
+
+#: The keys with which OpenAI's files, and those of other trainers, take an answer out of the loss.
+SUPERVISION_KEYS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
+
+
+def asked_turns(conversation: Conversation) -> list[int]:
+    """Where the target is to write: in place of each answer, and after a last message that is none."""
+    messages = conversation.messages
+    roles = [message["role"] for message in messages] + ["assistant"]
+    turns = [turn for turn in _assistant_turns(roles) if roles[turn - 1] != "assistant"]
+    # An answer that is switched off, such as a few-shot example, is only history.
+    turns = [turn for turn in turns[:-1] if _is_supervised(messages[turn])] + turns[-1:]
+    return [turn for turn in turns if turn not in conversation.repeated_turns]
+
+
+def answer_turns(conversation: Conversation) -> list[int]:
+    """The indices of the answers to learn from."""
+    messages = conversation.messages
+    turns = _assistant_turns([message["role"] for message in messages])
+    return [turn for turn in turns if _is_supervised(messages[turn])]
+
+
+def _assistant_turns(roles: list[str]) -> list[int]:
+    """A greeting before the user's first words answers nothing."""
+    first_question = roles.index("user") if "user" in roles else len(roles)
+    return [turn for turn in range(first_question, len(roles)) if roles[turn] == "assistant"]
+
+
+def _is_supervised(answer: Message) -> bool:
+    """A file may switch an answer off. A call with broken arguments is not rendered as the model wrote it."""
+    is_off = any(answer.get(key) in (0, "0", "false") for key in SUPERVISION_KEYS) or answer.get("masked") is True
+    return not is_off and not has_broken_arguments([answer])
 
 
 def without_repeats(conversation: Conversation, seen: set[int]) -> Conversation | Dropped:
@@ -26,27 +53,3 @@ def without_repeats(conversation: Conversation, seen: set[int]) -> Conversation 
     repeated = {turn for turn in turns if prompts[turn] in seen}
     seen.update(prompts[turn] for turn in turns)
     return Dropped("duplicate") if len(repeated) == len(turns) else replace(conversation, repeated_turns=repeated)
-
-
-@dataclass
-class RowUnderWay:
-    """Its turns are answered one after another, so that each finds the one before in the prefix cache."""
-
-    digest: int | None
-    report: DataReport = field(default_factory=DataReport)
-    prompts: Iterator[list[int]] = field(default_factory=lambda: iter(()))
-    constraint: SamplingParams | None = None
-    documents: list[Document] = field(default_factory=list)
-
-    def add(self, document: Document) -> None:
-        """A turn that goes on from the very tokens of the last answer shares its document."""
-        if self.documents and document.tokens[: len(self.documents[-1].tokens)] == self.documents[-1].tokens:
-            document = _joined(self.documents.pop(), document)
-        self.documents.append(document)
-
-
-def _joined(earlier: Document, later: Document) -> Document:
-    signals = later.signals
-    if earlier.signals and signals:
-        signals = TargetSignals.join([earlier.signals, signals.rows(len(earlier.tokens) - 1)])
-    return replace(later, loss_mask=earlier.loss_mask + later.loss_mask[len(earlier.tokens) :], signals=signals)

@@ -12,11 +12,10 @@ from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.given import records_of
 from draftsmith.data.readers.finding import source_files
 from draftsmith.data.readers.formats import Conversation, Dropped, check_images, to_conversation
-from draftsmith.data.render import asked_turns
 from draftsmith.data.shards import read_spans
 from draftsmith.data.sources import read_conversations
 from draftsmith.data.store import Store
-from draftsmith.data.turns import without_repeats
+from draftsmith.data.turns import asked_turns, without_repeats
 from draftsmith.engine.prompt import check_prompt
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from draftsmith.data.readers.formats import Conversation
-from draftsmith.data.render import answer_turns
+from draftsmith.data.turns import answer_turns
 from draftsmith.eval.differences import find_difference
 from draftsmith.eval.questions import Question, prompt_tokens
 from draftsmith.eval.results import PLAIN, label_of

@@ -221,8 +221,8 @@ def test_a_null_along_a_mapped_path_is_an_empty_row_and_no_error(ticket, path):
 
 
 def test_a_column_that_only_has_a_parts_name_is_left_out_unless_it_is_mapped():
-    row = {"prompt": "Last ferry?", "history": "Opened in 1907"}
-    assert to_conversation("here", row, {}).left_out == ["history"]
+    row = {"prompt": "Last ferry?", "history": "Opened in 1907", "response_format": "markdown"}
+    assert to_conversation("here", row, {}).left_out == ["history", "response_format"]
     with pytest.raises(UserError, match="should be JSON"):
         to_conversation("here", row, {"history": "history"})
 
@@ -252,7 +252,9 @@ def test_arrows_filler_does_not_reach_the_template(tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
     expected = [to_conversation("here", row, {}) for row in rows]
     assert list(read_conversations(Source(str(tmp_path / "a.parquet")))) == expected
-    assert [to_conversation(*record, {}) for record in records_of(table)] == expected
+    frame = table.to_pandas()
+    for prompts in (table, frame.to_dict("records"), frame["messages"]):
+        assert [to_conversation(*record, {}) for record in records_of(prompts)] == expected
 
 
 @pytest.mark.parametrize(

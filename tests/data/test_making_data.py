@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,8 +8,10 @@ from conftest import SMALL_DATA
 from tiny import STOP, TEMPLATE, annotate, make_tokenizer, reference, save_model, write_rows
 
 from draftsmith.data import build
+from draftsmith.data.config import DataConfig
+from draftsmith.data.prepare import Preparer
 from draftsmith.data.readers.formats import Conversation
-from draftsmith.data.render import written_documents
+from draftsmith.data.report import DataReport
 from draftsmith.data.store import Store
 from draftsmith.ops.sampling import topk_logprobs
 from draftsmith.target.chat import Chat
@@ -31,8 +34,13 @@ def documents_of(folder):
     return [store.read(entry) for entry in store.entries]
 
 
+def written_documents(chat):
+    preparer = Preparer(SimpleNamespace(chat=chat, stop_tokens={STOP}), DataConfig().sized_for("cpu", 200))
+    return preparer.documents(Conversation(TURNS), 0, DataReport())
+
+
 def test_exactly_the_pairs_inside_answers_are_supervised(target):
-    (document,) = written_documents(target.chat, Conversation(TURNS), 0, 200, {STOP})
+    (document,) = written_documents(target.chat)
     batch = Collator([0], 3, torch.device("cpu")).pack([annotate(target, document, (4,), 4)])
     found = [
         [target.chat.decode(batch.roots[row : row + depth + 2].tolist(), special=True) for row in level.rows]
@@ -45,7 +53,7 @@ def test_exactly_the_pairs_inside_answers_are_supervised(target):
 @pytest.mark.parametrize("think", [False, True])
 def test_each_answer_follows_its_own_generation_prompt(think):
     chat = Chat(make_tokenizer(THINKING), {"think": think})
-    documents = written_documents(chat, Conversation(TURNS), 0, 200, {STOP})
+    documents = written_documents(chat)
     assert len(documents) == 2
     for document, turn in zip(documents, (1, 3), strict=True):
         start = document.loss_mask.index(True)

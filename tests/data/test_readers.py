@@ -74,6 +74,7 @@ def test_parquet_saved_data_sets_folders_and_globs(tmp_path):
     write_rows(tmp_path / "both/b.jsonl", ROWS)
     assert messages(tmp_path / "saved") == messages(tmp_path / "both/*.parquet") == CLEAN
     assert messages(tmp_path / "both") == CLEAN * 2
+    assert messages(tmp_path) == CLEAN * 3  # A saved data set does not hide the files beside it.
 
 
 def test_hub_names_go_to_datasets(monkeypatch):
@@ -127,6 +128,7 @@ def test_unusable_rows_are_reported_not_lost(tmp_path):
         ("a.jsonl", b'{"prompt": "caf\xe9"}', "line 1: the text is not UTF-8"),
         ("a.jsonl", json.dumps({"prompt": "a" * 3 * MAX_ROW_CHARACTERS}), "line 1: the row is over the limit"),
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells under 2 columns"),
+        ("a.csv", "prompt,image\na,iVBORw0K" + "A" * MAX_ROW_CHARACTERS, "line 2: the row is over the limit"),
         ("a.csv", "x,y\n1,2\n", "line 1: no header"),
         ("a.csv", "id,ticket\n1,Hi\n2,question\n3,Bye\n", "line 1: no header"),
         ("a.csv", 'id,ticket\n1,"Fill in:\nquestion;answer;score\nWhy;So;1"\n', "line 1: no header"),
@@ -139,7 +141,7 @@ def test_unusable_rows_are_reported_not_lost(tmp_path):
         ("a.jsonl", '{"prompt": ' + "[" * 99_000 + "]" * 99_000 + "}", "line 1: .* nested too deeply"),
         ("a.csv", "prompt,tools\na," + "[" * 99_000 + "]" * 99_000, "line 2: .* nested too deeply"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_is_ambiguous_names_file_and_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

@@ -167,6 +167,12 @@ def test_a_server_that_refuses_everything_stops_the_run_and_keeps_the_key(
     assert not any(b"made-up" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+def test_a_key_in_the_address_is_not_repeated_from_a_reply(scripted, model_dir, tmp_path, cli):
+    *words, url = words_for(model_dir, tmp_path, scripted.server_port)
+    scripted.for_text = {"": (404, "Cannot POST /v1/completions?key=made-up", {})}
+    assert "Cannot POST /v1/completions?HIDDEN" in cli(*words, f"{url}?key=made-up", status=2).err
+
+
 def test_an_answer_ends_at_its_first_stop_token(scripted, model_dir, tmp_path, cli):
     scripted.for_text = {"": (200, reply("Fine.</s>\n<s>user\nAnd", finish_reason="length"), {})}
     cli(*words_for(model_dir, tmp_path, scripted.server_port), "data.rows=1")

@@ -11,12 +11,11 @@ from tiny import reference, write_rows
 
 from draftsmith.data.build import Builder
 from draftsmith.data.config import DataConfig
-from draftsmith.data.document import Document
+from draftsmith.data.document import Document, add_turn
 from draftsmith.data.extraction import Extractor
 from draftsmith.data.readers.formats import to_conversation
 from draftsmith.data.shards import write_shard
 from draftsmith.data.store import Store
-from draftsmith.data.turns import RowUnderWay
 from draftsmith.engine.engine import Engine
 from draftsmith.intervals import interval
 from draftsmith.train import best_head
@@ -27,7 +26,7 @@ def chat_of(*texts):
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
 
 
-def stored(cli, model_dir, tmp_path, rows):
+def stored(cli, model_dir, tmp_path, rows, *words):
     path = write_rows(tmp_path / "rows.jsonl", rows)
     cli(
         "data",
@@ -36,6 +35,7 @@ def stored(cli, model_dir, tmp_path, rows):
         f"output_dir={tmp_path}",
         "data.max_new_tokens=6",
         *PINNED,
+        *words,
     )
     store = Store(tmp_path / "data")
     return store, [store.read(entry) for entry in store.entries]
@@ -49,12 +49,14 @@ def answered(documents):
     )
 
 
-def test_each_turn_of_a_log_is_answered_once_on_its_own_history(cli, model_dir, target, tmp_path):
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Hm"}]], ids=["plain", "data.system"])
+def test_each_turn_of_a_log_is_answered_once_on_its_own_history(system, cli, model_dir, target, tmp_path):
     chat = chat_of("one", "1", "two", "2", "three", "3")
     few_shot = chat_of("example", "yes", "real")
     few_shot[1]["weight"] = 0
-    _, documents = stored(cli, model_dir, tmp_path, [chat[:1], chat[:3], chat, few_shot])
-    prompts = [target.chat.prompt_tokens(messages) for messages in (chat[:1], chat[:3], chat[:5], few_shot)]
+    words = [f"data.system={message['content']}" for message in system]
+    _, documents = stored(cli, model_dir, tmp_path, [chat[:1], chat[:3], chat, few_shot], *words)
+    prompts = [target.chat.prompt_tokens(system + messages) for messages in (chat[:1], chat[:3], chat[:5], few_shot)]
     assert answered(documents) == sorted((prompt, reference(target.model, prompt, 6)) for prompt in prompts)
 
 
@@ -70,10 +72,10 @@ def test_turns_that_extend_each_other_share_a_document(target):
     second = Document(0, [5, 6, 7, 8, 9, 10, 11], [False] * 5 + [True] * 2)
     whole = Document(0, second.tokens, [False, False, True, True, False, True, True])
     *turns, whole = Extractor(target, (4,), top_k=4).extract([first, second, whole])
-    row = RowUnderWay(None)
+    documents = []
     for turn in [*turns, Document(0, [5, 6, 9, 9], [False, False, True, True])]:
-        row.add(turn)
-    joined, _ = row.documents
+        add_turn(documents, turn)
+    joined, _ = documents
     assert joined.loss_mask == whole.loss_mask and joined.answers == [range(2, 4), range(5, 7)]
     taught = torch.tensor(whole.loss_mask[1:])
     assert torch.equal(joined.signals.teacher_ids[taught], whole.signals.teacher_ids[taught])

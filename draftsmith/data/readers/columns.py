@@ -1,13 +1,13 @@
 """Find the parts of a row among its columns, which a request log may nest."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from draftsmith.data.readers.messages import holds_messages
-from draftsmith.data.readers.values import as_object, decoded, fields_of, is_null, normal_key
+from draftsmith.data.readers.values import as_object, fields_of, is_null, list_or_value, normal_key
 from draftsmith.errors import UserError
-from draftsmith.target.messages import IMAGE_KEYS
+from draftsmith.target.messages import IMAGE_KEYS, NotText
 
 # For each part of a row, the keys that may hold it.
 KEYS = {
@@ -37,13 +37,11 @@ TEMPLATE_FIELDS = ("reasoning_effort", "enable_thinking")
 # Those that constrain its answer. A data set's own `regex` may well be an answer, so it counts only beside messages.
 GRAMMAR_FIELDS = ("response_format", "regex")
 
-KeyPath = tuple[str, ...]
-
 
 class RowColumn(NamedTuple):
     """A value, and the keys that lead to it."""
 
-    path: KeyPath
+    path: tuple[str, ...]
     value: Any
 
     @property
@@ -62,9 +60,8 @@ class Columns:
     """A row's parts. Those that `take` hands out count as used, and all other columns as left out."""
 
     def __init__(self, record: dict[Any, Any], mapping: dict[str, str]) -> None:
-        self.record = record
         self.mapping = mapping
-        root = RowColumn((), record)
+        self.root = root = RowColumn((), record)
         found = {part: _follow(root, _dotted(normal_key(name))) for part, name in mapping.items()}
         mapped = {part: column for part, column in found.items() if column and column.value is not None}
         #: The mapped columns that this row lacks. One that is null is only empty.
@@ -75,11 +72,14 @@ class Columns:
             request = next((column.path[:-1] for part, column in mapped.items() if part in LAYOUT_PARTS), ())
         else:
             request = (_request_in(root) or root).path
-        #: By key, the row's columns and those of its request, which hide any of the same name.
-        self.fields = _opened(root, request)
+        columns = _opened(root, request)
+        #: By key, the values of the row's columns and of its request's, which hide any of the same name.
+        self.fields = {key: column.value for key, column in columns.items()}
+        self.listing = ", ".join(column.name for column in columns.values())[:300]
+        self.is_request = "model" in columns
         if mapping and len(self.missing) == len(mapping):
             raise UserError(f"none of the mapped columns is among {self.listing}. Check the mapping")
-        self.parts = self._with_usual_parts(mapped)
+        self.parts = self._with_usual_parts(mapped, columns)
         self.used: dict[str, RowColumn] = {}
 
     def __contains__(self, part: str) -> bool:
@@ -93,19 +93,23 @@ class Columns:
             self.used[part] = self.parts[part]
         return self.peek(part)
 
-    @property
-    def is_request(self) -> bool:
-        return "model" in self.fields
-
-    @property
-    def listing(self) -> str:
-        return ", ".join(column.name for column in self.fields.values())[:300]
+    def take_optional(self, part: str, read: Callable[[Any], list[Any]]) -> list[Any]:
+        """A column may have a part's usual name and hold something else. Unless it is mapped, it is then left out."""
+        try:
+            items = read(self.peek(part))
+        except UserError as error:
+            if part in self.mapping or isinstance(error, NotText):
+                raise
+            return []
+        if items:
+            self.take(part)
+        return items
 
     def left_out(self) -> list[str]:
         """The names of the columns that hold something and were not taken."""
-        return list(_beside(RowColumn((), self.record), {column.path for column in self.used.values()}))
+        return list(_beside(self.root, {column.path for column in self.used.values()}))
 
-    def _with_usual_parts(self, mapped: dict[str, RowColumn]) -> dict[str, RowColumn]:
+    def _with_usual_parts(self, mapped: dict[str, RowColumn], columns: dict[str, RowColumn]) -> dict[str, RowColumn]:
         parts = dict(mapped)
         settled = set(self.mapping)
         if settled & LAYOUT_PARTS:
@@ -114,7 +118,7 @@ class Columns:
         if "prompt" in settled:
             settled.add("images")  # Nor does another add an image to it, unless that is mapped too.
         taken = {column.path for column in mapped.values()}
-        free = {key: column for key, column in self.fields.items() if column.path not in taken and _fits(key, column)}
+        free = {key: column for key, column in columns.items() if column.path not in taken and _fits(key, column)}
         second_keys = SECOND_KEYS | ({"system": "instructions"} if self.is_request else {})
 
         for part, keys in KEYS.items():
@@ -163,7 +167,7 @@ def _request_in(column: RowColumn) -> RowColumn | None:
     return requests[0] if requests else column if has_input else None
 
 
-def _opened(root: RowColumn, path: KeyPath) -> dict[str, RowColumn]:
+def _opened(root: RowColumn, path: tuple[str, ...]) -> dict[str, RowColumn]:
     """The columns of a row, with each object along `path` giving way to its own columns."""
     fields = inner = _children(root)
     for key in map(normal_key, path):
@@ -187,9 +191,7 @@ def _follow(column: RowColumn, path: str) -> RowColumn | None:
     """The column at a dotted path. A key may have dots of its own, as in a flattened table, so the longest wins."""
     if not path or column.value is None:
         return column
-    value = column.value
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = decoded(value)
+    value = list_or_value(column.value)
     if isinstance(value, list | tuple):
         value = {str(index): value[index] for index in range(-len(value), len(value))}
     nulls = {normal_key(key): RowColumn(column.path, None) for key in as_object(value) or {}}
@@ -198,7 +200,7 @@ def _follow(column: RowColumn, path: str) -> RowColumn | None:
     return None if key is None else _follow(children[key], path[len(key) + 1 :])
 
 
-def _beside(column: RowColumn, used: set[KeyPath]) -> Iterator[str]:
+def _beside(column: RowColumn, used: set[tuple[str, ...]]) -> Iterator[str]:
     for child in _children(column).values():
         if child.path in used or _is_empty(child.value):
             continue

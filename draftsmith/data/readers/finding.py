@@ -14,6 +14,8 @@ from draftsmith.ownership import is_ours, without_own_files
 from draftsmith.paths import absolute
 
 KINDS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt", "parquet", "arrow")
+#: What datasets' `save_to_disk` puts beside the rows, which are in Arrow files.
+DATASETS_FILES = ("state.json", "dataset_info.json", "dataset_dict.json")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # name, or owner/name
 
 
@@ -58,17 +60,9 @@ def source_files(source: Source) -> list[Path] | None:
 
 def _folder_files(folder: Path, split: str | None) -> list[Path]:
     """The data files at any depth that are not hidden. With `split`, those that have it in their path."""
-    files = _data_files(folder, (path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder))))
-    # datasets' save_to_disk puts a state.json and other JSON of its own beside the rows, which are in Arrow files.
-    if any(file.name == "state.json" for file in files):
-        files = [file for file in files if file.suffix == ".arrow"]
-    if split:
-        files = [file for file in files if split in str(file.relative_to(folder))]
-    return files
-
-
-def _is_hidden(relative_path: Path) -> bool:
-    return any(part.startswith(".") for part in relative_path.parts)
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.name not in DATASETS_FILES)
+    visible = (folder / name for name in names if not any(part.startswith(".") for part in name.parts))
+    return [file for file in _data_files(folder, visible) if (split or "") in str(file.relative_to(folder))]
 
 
 def _data_files(named: Path, paths: Iterable[Path]) -> list[Path]:

@@ -4,19 +4,18 @@ The UserErrors raised inside are clauses. `to_conversation` makes sentences of t
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from draftsmith.data.readers.columns import TEMPLATE_FIELDS, Columns, prompt_columns
 from draftsmith.data.readers.images import read_images
 from draftsmith.data.readers.messages import holds_messages, read_answer, read_messages, read_tools
 from draftsmith.data.readers.rows import TOO_DEEP, Dropped
-from draftsmith.data.readers.values import as_list, as_object, as_text, decoded, is_null, normal_key
+from draftsmith.data.readers.values import as_list, as_object, as_text, decoded, is_null, list_or_value, normal_key
 from draftsmith.errors import UserError
 from draftsmith.target.chat import Chat
-from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, images_of, refuse_media
+from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, images_of, listed, refuse_media
 from draftsmith.target.vision.image import BadImage
 
 NO_PROMPT = "no prompt"
@@ -33,8 +32,6 @@ UNSUPPORTED_FIELDS = {
 UNSUPPORTED_IN_REQUESTS = dict.fromkeys(("chat_template", "suffix", "truncate_prompt_tokens", "prompt_embeds"), UNSET)
 #: With these, DeepSeek's, Mistral's and Moonshot's APIs have the last message continued.
 UNSUPPORTED_IN_MESSAGES = ("prefix", "partial")
-
-Part = TypeVar("Part")
 
 
 @dataclass
@@ -71,11 +68,14 @@ class Conversation:
 
     def as_bytes(self, answered: bool = True) -> bytes:
         """All that reaches the model. Unless `answered`, that is without the answers at its end."""
-        end = len(self.messages)
-        while not answered and end and self.messages[end - 1]["role"] == "assistant":
-            end -= 1
-        content = [self.messages[:end], self.follow_ups, self.text, self.tools, self.arguments]
+        messages = self.messages if answered else without_last_answers(self.messages)
+        content = [messages, self.follow_ups, self.text, self.tools, self.arguments]
         return json.dumps(content, ensure_ascii=False, default=str, skipkeys=True).encode()
+
+
+def without_last_answers(messages: list[Message]) -> list[Message]:
+    ends = [end for end, message in enumerate(messages, 1) if message["role"] != "assistant"]
+    return messages[: max(ends, default=0)]
 
 
 def check_images(conversation: Conversation, chat: Chat) -> None:
@@ -128,25 +128,16 @@ def _convert(record: Any, mapping: dict[str, str], folder: Path | None) -> Conve
     if all(is_null(value) for value in record.values()):
         raise Dropped(NO_PROMPT)
     row = Columns(record, mapping)
-
     conversation = _read_layout(row)
-    if conversation is None:
-        null_keys = {normal_key(key) for key, value in record.items() if is_null(value)}
-        if row.has_null_prompt or null_keys & prompt_columns(mapping):
-            raise Dropped(NO_PROMPT)  # as in {"prompt": null}, which is empty and not of an unknown layout
-        raise UserError(
-            f"no prompt was found among {row.listing}. "
-            "Name it with data.columns.prompt=<column>, or with data.columns.messages=<column>.<key>"
-        )
-    if not _has_prompt(conversation):
+    asked = (message["content"] for message in conversation.messages if message["role"] == "user")
+    if not any(text.strip() for text in (conversation.text or "", *asked)):
         raise Dropped(NO_PROMPT)
-
     if conversation.messages:
         _add_context(conversation, row)
         _refuse_unsupported(conversation, row)
         read_images(conversation.messages, row.take("images"), folder)
     conversation.category = as_text(row.take("category")).strip() or None
-    conversation.label = row.fields["question_id"].value if "question_id" in row.fields else None
+    conversation.label = row.fields.get("question_id")
     conversation.columns = {part: column.name for part, column in row.used.items()}
     conversation.left_out = row.left_out()
     conversation.missing = row.missing
@@ -155,10 +146,9 @@ def _convert(record: Any, mapping: dict[str, str], folder: Path | None) -> Conve
 
 def _refuse_unsupported(conversation: Conversation, row: Columns) -> None:
     """Without such a field, the target would be given another prompt than the row's."""
-    fields = {key: column.value for key, column in row.fields.items()}
     if "prompt" not in row.mapping:  # or else the user has said what the prompt is
-        refuse_media(fields)
-    fields |= conversation.arguments
+        refuse_media(row.fields)
+    fields = row.fields | conversation.arguments
     harmless = UNSUPPORTED_FIELDS | (UNSUPPORTED_IN_REQUESTS if row.is_request else {})
     names = [key for key in harmless if fields.get(key) is not None and normal_key(fields[key]) not in harmless[key]]
     names += [key for key in UNSUPPORTED_IN_MESSAGES if conversation.messages[-1].get(key) is True]
@@ -166,34 +156,30 @@ def _refuse_unsupported(conversation: Conversation, row: Columns) -> None:
         raise Dropped(f"{names[0]}, which is not supported")
 
 
-def _has_prompt(conversation: Conversation) -> bool:
-    if conversation.text is not None:
-        return bool(conversation.text.strip())
-    return any(message["role"] == "user" and message["content"].strip() for message in conversation.messages)
-
-
 # Layouts
 
 
-def _read_layout(row: Columns) -> Conversation | None:
-    """The messages or the text of the first layout that the row fits, or None if it fits none."""
-    if "messages" in row:
-        return _answered(read_messages(row.take("messages")), row)
-    for part in ("prompt", "input") if "prompt" not in row else ("prompt",):
-        if holds_messages(row.peek(part)):
-            return _answered(read_messages(row.take(part)), row)
-    if "turns" in row:
-        return _from_user_turns(row.take("turns"))
+def _read_layout(row: Columns) -> Conversation:
+    """The messages or the text of the first layout that the row fits."""
+    main_part = next((part for part in ("messages", "prompt") if part in row), "input")
+    if main_part == "messages" or holds_messages(row.peek(main_part)):
+        return _answered(read_messages(row.take(main_part)), row)
     prompt = row.peek("prompt")
-    if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
-        return _from_user_turns(row.take("prompt"))
+    if "turns" in row or (isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)):
+        return _from_user_turns(row.take("turns" if "turns" in row else "prompt"))
     if "prompt" in row or ("input" in row and ("answer" in row or row.is_request)):
         return _from_pair(row)
     if holds_messages(row.peek("answer")):  # a preference, whose prompt opens the chosen conversation
         return Conversation(read_messages(row.take("answer")))
     if "text" in row:
         return Conversation(text=as_text(row.take("text")))
-    return None
+    null_keys = {normal_key(key) for key, value in row.root.value.items() if is_null(value)}
+    if row.has_null_prompt or null_keys & prompt_columns(row.mapping):
+        raise Dropped(NO_PROMPT)  # as in {"prompt": null}, which is empty and not of an unknown layout
+    raise UserError(
+        f"no prompt was found among {row.listing}. "
+        "Name it with data.columns.prompt=<column>, or with data.columns.messages=<column>.<key>"
+    )
 
 
 def _from_user_turns(turns: Any) -> Conversation:
@@ -202,9 +188,8 @@ def _from_user_turns(turns: Any) -> Conversation:
     if holds_messages(turns):
         return Conversation(read_messages(turns))
     as_text(turns)  # which refuses token ids
-    texts = [as_text(turn) for turn in turns]
-    first = texts[0] if texts else ""
-    return Conversation([{"role": "user", "content": first}], follow_ups=texts[1:])
+    first, *follow_ups = map(as_text, turns or [""])
+    return Conversation([{"role": "user", "content": first}], follow_ups)
 
 
 def _from_pair(row: Columns) -> Conversation:
@@ -212,7 +197,7 @@ def _from_pair(row: Columns) -> Conversation:
     paragraphs = [text for text in (as_text(row.take("prompt")), as_text(row.take("input"))) if text.strip()]
     if not paragraphs:
         raise Dropped(NO_PROMPT)
-    history = _optional(row, "history", _read_history) or []
+    history = row.take_optional("history", _read_history)
     return _answered([*history, {"role": "user", "content": "\n\n".join(paragraphs)}], row)
 
 
@@ -220,11 +205,10 @@ def _answered(messages: list[Message], row: Columns) -> Conversation:
     """The messages and, if they end without one, the answer in the row's own column."""
     if messages and messages[-1]["role"] == "assistant":
         return Conversation(messages)
-    answer = _optional(row, "answer", read_answer) or []
-    repeats_the_prompt = bool(answer) and answer[0]["role"] not in ("assistant", "tool")
-    if repeats_the_prompt and len(answer) > len(messages):
-        return Conversation(answer)
-    return Conversation(messages + (answer[-1:] if repeats_the_prompt else answer))
+    answer = row.take_optional("answer", read_answer)
+    if answer and answer[0]["role"] not in ("assistant", "tool"):  # It repeats the prompt.
+        return Conversation(answer if len(answer) > len(messages) else messages + answer[-1:])
+    return Conversation(messages + answer)
 
 
 def _read_history(history: Any) -> list[Message]:
@@ -232,13 +216,10 @@ def _read_history(history: Any) -> list[Message]:
     items = as_list(history, "history")
     if holds_messages(items):
         return read_messages(items)
-    messages = []
-    for pair in items:
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise UserError("the history should be a list of messages, or of pairs of a question and an answer")
-        question, answer = pair
-        messages += [{"role": "user", "content": as_text(question)}, {"role": "assistant", "content": as_text(answer)}]
-    return messages
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in items):
+        raise UserError("the history should be a list of messages, or of pairs of a question and an answer")
+    turns = (turn for pair in items for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": as_text(text)} for role, text in turns]
 
 
 # What goes with the messages
@@ -248,24 +229,23 @@ def _add_context(conversation: Conversation, row: Columns) -> None:
     if not conversation.has_system and (system := _read_system(row.take("system"))):
         conversation.messages.insert(0, {"role": "system", "content": system})
     # With a tool_choice of none, a server shows the model no tools.
-    if "tools" in row and not ("tool_choice" in row.fields and row.fields["tool_choice"].value == "none"):
-        are_functions = normal_key(row.parts["tools"].path[-1]) == "functions"
-        if are_functions:
-            conversation.tools = _optional(row, "tools", lambda functions: read_tools(functions, wrap=True))
+    if "tools" in row and row.fields.get("tool_choice") != "none":
+        if normal_key(row.parts["tools"].path[-1]) == "functions":
+            conversation.tools = row.take_optional("tools", lambda functions: read_tools(functions, wrap=True)) or None
         else:
             conversation.tools = read_tools(row.take("tools"), wrap=False) or None
     for name in TEMPLATE_FIELDS:
         if isinstance(row.peek(name), str | bool) and row.peek(name) != "":
             value = row.take(name)
             conversation.arguments[name] = {"true": True, "false": False}.get(normal_key(value), value)
-    form = decoded(row.peek("response_format"))
-    if isinstance(form, dict) and form.get("type") in ("json_object", "json_schema"):
-        named = decoded(row.take("response_format")).get("json_schema")
-        schema = (named if isinstance(named, dict) else form).get("schema")
-        conversation.constraint = {"json_schema": schema if isinstance(schema, dict) else {"type": "object"}}
+    form = as_object(row.peek("response_format")) or {}
+    if form.get("type") in ("json_object", "json_schema"):
+        row.take("response_format")
+        schema = as_object((as_object(form.get("json_schema")) or form).get("schema"))
+        conversation.constraint = {"json_schema": {"type": "object"} if schema is None else schema}
     elif "messages" in row.used and isinstance(row.peek("regex"), str) and row.peek("regex"):
         conversation.constraint = {"regex": row.take("regex")}
-    if documents := _optional(row, "documents", _read_documents):
+    if documents := row.take_optional("documents", _read_documents):
         conversation.arguments["documents"] = documents
     if template_args := row.take("template_args"):
         arguments = decoded(template_args)
@@ -282,19 +262,5 @@ def _read_system(system: Any) -> str:
 
 def _read_documents(documents: Any) -> list[dict[str, Any]]:
     """Templates take each passage as an object."""
-    if isinstance(documents, str) and not documents.lstrip().startswith("["):
-        documents = [documents] if documents else []
-    return [as_object(passage) or {"text": as_text(passage)} for passage in as_list(documents, "documents")]
-
-
-def _optional(row: Columns, part: str, read: Callable[[Any], Part]) -> Part | None:
-    """A column may have a part's usual name and hold something else. Unless the user mapped it, it is then left out."""
-    try:
-        value = read(row.peek(part))
-    except UserError as error:
-        if part in row.mapping or isinstance(error, NotText):
-            raise
-        return None
-    if value:
-        row.take(part)
-    return value or None
+    passages = listed(list_or_value(documents)) if isinstance(documents, str) else as_list(documents, "documents")
+    return [as_object(passage) or {"text": as_text(passage)} for passage in passages]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.data.readers.rows import Dropped
-from draftsmith.data.readers.values import decoded
+from draftsmith.data.readers.values import list_or_value
 from draftsmith.files import atomic
 from draftsmith.target.messages import IMAGE_MARK, Message, listed
 from draftsmith.target.vision.image import Image, is_picture, read_image, source_in
@@ -15,8 +15,7 @@ IMAGE_TAG = "<image>"
 
 def read_images(messages: list[Message], column: Any, folder: Path | None) -> None:
     """Turn each message's `images` into `Image`s. The column's go to the empty parts or the tags, or else first."""
-    is_json = isinstance(column, str) and column.lstrip().startswith("[")
-    beside = listed(decoded(column) if is_json else column)
+    beside = listed(list_or_value(column))
     questions = [message for message in messages if message["role"] == "user"]
     if beside and not any("images" in question for question in questions):
         if not any(IMAGE_TAG in question["content"] for question in questions):

@@ -72,14 +72,18 @@ def read_messages(turns: Any) -> list[Message]:
         fields = fields_of(turn)
         if fields.keys() == {"parts"}:
             fields["role"] = "user"  # Gemini's default
-        has_speaker = first_of(fields, SPEAKER_KEYS) is not None
-        if not has_speaker and fields.get("type") in CALL_TYPES + REASONING_TYPES:
-            if _is_call(fields) and not loose_parts and messages and messages[-1]["role"] == "assistant":
+        elif first_of(fields, SPEAKER_KEYS) is None:
+            if fields.get("type") in RESULT_TYPES:
+                fields = {"role": "tool", "content": [turn]}
+            elif _is_call(fields) and not loose_parts and messages and messages[-1]["role"] == "assistant":
                 messages[-1].setdefault("tool_calls", []).append(_tool_call(fields))
-            else:
+                continue
+            elif fields.get("type") in CALL_TYPES + REASONING_TYPES:
                 loose_parts.append(turn)
-            continue
-        read = _read_turn(fields) if has_speaker else [_loose_result(fields)]
+                continue
+            else:
+                raise UserError("a message has no role. Give each a role and content")
+        read = _read_turn(fields)
         if loose_parts:
             (earlier,) = _read_turn({"role": "assistant", "content": loose_parts})
             read = [earlier | read[0], *read[1:]] if read[0]["role"] == "assistant" else [earlier, *read]
@@ -88,24 +92,20 @@ def read_messages(turns: Any) -> list[Message]:
     return messages + (_read_turn({"role": "assistant", "content": loose_parts}) if loose_parts else [])
 
 
-def _loose_result(fields: dict[str, Any]) -> Message:
-    if fields.get("type") not in RESULT_TYPES:
-        raise UserError("a message has no role. Give each a role and content")
-    return _tool_result(fields)
-
-
 def _read_turn(fields: dict[str, Any]) -> list[Message]:
     """A turn is one message, after those of any tool results among its parts. Keys that we do not know go along."""
     refuse_media(fields)
     speaker = normal_key(first_of(fields, SPEAKER_KEYS))
-    role = _role(speaker)
+    role = next((role for role, names in ROLES.items() if speaker in names), None)
+    if role is None:
+        raise Dropped(f"unknown role {speaker[:LONGEST_ROLE]!a}")
     content = first_of(fields, CONTENT_KEYS)
     reasoning = [first_of(fields, REASONING_KEYS)]
-    calls = _calls(first_of(fields, CALL_KEYS))
+    calls = listed(decoded(first_of(fields, CALL_KEYS) or []))  # The older form is a single call.
     results = []
 
     if speaker in CALLERS and not calls:
-        calls = _calls(content)
+        calls = listed(decoded(content or []))
         content = None
     elif isinstance(content, list | tuple):
         words = []
@@ -157,19 +157,6 @@ def _typed(part: dict[str, Any]) -> dict[str, Any]:
     return {"type": "thinking", **part} if part.get("thought") is True else part
 
 
-def _role(speaker: str) -> str:
-    for role, names in ROLES.items():
-        if speaker in names:
-            return role
-    raise Dropped(f"unknown role {speaker[:LONGEST_ROLE]!a}")
-
-
-def _calls(value: Any) -> list[Any]:
-    """The newer form is a list of calls, and the older a single one."""
-    calls = decoded(value or [])
-    return list(calls) if isinstance(calls, list | tuple) else [calls]
-
-
 def _tool_call(call: Any) -> dict[str, Any]:
     call = as_object(call) or {}
     function = as_object(call.get("function")) or call
@@ -207,12 +194,11 @@ def read_tools(tools: Any, wrap: bool) -> list[Any]:
             raise UserError("a tool should be an object with a name and parameters")
         if declared := first_of(fields_of(tool), ("functiondeclarations", "function_declarations")):
             read += read_tools(declared, wrap=True)
-            continue
-        is_flat = "function" not in tool and (wrap or tool.get("type") == "function" or "input_schema" in tool)
-        if is_flat:
-            renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
-            tool = {"type": "function", "function": {key: value for key, value in renamed.items() if key != "type"}}
-        read.append(tool)
+        elif "function" not in tool and (wrap or tool.get("type") == "function" or "input_schema" in tool):
+            flat = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
+            read.append({"type": "function", "function": flat})
+        else:
+            read.append(tool)
     return read
 
 
@@ -221,9 +207,7 @@ def read_answer(value: Any) -> list[Message]:
     if holds_messages(value):
         return read_messages(value)
     response = as_object(value)
-    if isinstance(value, str) and not (response and _is_response(response)):
-        response = None  # an answer in JSON is text like any other
-    if response is None:
+    if response is None or (isinstance(value, str) and not _is_response(response)):  # An answer in JSON is text.
         text = as_text(value)
         return [{"role": "assistant", "content": text}] if text else []
     if is_message(response):

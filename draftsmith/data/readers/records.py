@@ -19,12 +19,15 @@ from draftsmith.data.readers.columns import prompt_columns
 from draftsmith.data.readers.finding import KINDS, kind_of, source_files
 from draftsmith.data.readers.json_rows import parse_line, read_json_values, spans_lines
 from draftsmith.data.readers.recorded import read_shard
-from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Record, bounded_lines, from_arrow, length_of
+from draftsmith.data.readers.rows import BASE64, MAX_ROW_CHARACTERS, TOO_LARGE, Record, from_python, length_of
 from draftsmith.data.readers.tables import read_table
 from draftsmith.data.store import SHARDS
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError, explained
 
+FILE_ERRORS = (OSError, EOFError, UnicodeError, zlib.error)
 MARKDOWN_FENCE = re.compile(r"\s*```\w*[ \t]*\n")
+#: Of a line that has images in base64 beside its text.
+MAX_LINE_CHARACTERS = MAX_ROW_CHARACTERS + 2**25
 #: The rows that shuffling holds in memory, in its first pass over the files and in each later one.
 FIRST_PASS_ROWS = 10_000
 PASS_ROWS = 100_000
@@ -84,20 +87,19 @@ def _read_file(path: Path, source: Source) -> Iterator[Record]:
     kind = kind_of(path)
     if path.match(SHARDS):
         yield from read_shard(path)
-        return
-    if kind not in KINDS:
-        raise UserError(f"{path} has an ending that draftsmith does not read. Use one of: {', '.join(KINDS)}.")
-    if kind in ("parquet", "arrow"):
+    elif kind in ("parquet", "arrow"):
         pattern = glob.escape(str(path))  # datasets takes every name for a glob
         yield from _read_with_datasets(str(path), kind, None, data_files=pattern, split="train", streaming=True)
-        return
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+    elif kind in KINDS:
+        with (
+            explained(f"Could not read {path}", "Check that the file is whole.", *FILE_ERRORS),
+            gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw,
+        ):
             # Bytes that are not in the encoding are let through, to be reported with their row.
             text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
             yield from _read_text(path, kind, text, source)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise UserError(f"Could not read {path}: {first_line(error)}. Check that the file is whole.") from error
+    else:
+        raise UserError(f"{path} has an ending that draftsmith does not read. Use one of: {', '.join(KINDS)}.")
 
 
 def _read_text(path: Path, kind: str, text: TextIO, source: Source) -> Iterator[Record]:
@@ -113,9 +115,14 @@ def _read_text(path: Path, kind: str, text: TextIO, source: Source) -> Iterator[
 
 
 def _read_lines(path: Path, text: TextIO, parse: Callable[[str], Any]) -> Iterator[Record]:
-    for number, line in enumerate(bounded_lines(text), 1):
-        if line is None:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        is_long = len(line) > MAX_ROW_CHARACTERS
+        if is_long and not line.endswith("\n") and BASE64.search(line):
+            line += text.readline(MAX_LINE_CHARACTERS + 1 - len(line))
+        if is_long and (len(line) > MAX_LINE_CHARACTERS or length_of(line, with_images=False) > MAX_ROW_CHARACTERS):
             yield f"{path}, line {number}", UserError(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_ROW_CHARACTERS)
         elif (line := line.lstrip("\ufeff")).strip():  # Files that were joined end to end have byte-order marks inside.
             yield f"{path}, line {number}", functools.partial(parse, line)
 
@@ -124,7 +131,7 @@ def _read_with_datasets(label: str, path: str, seed: int | None, **options: Any)
     """The rows of `datasets.load_dataset(path, **options)`. Messages call the source `label`."""
     import datasets  # It is slow to import, and most sources do not need it.
 
-    try:
+    with explained(f"Could not read {label}", "Check the path, or the data set's name, subset and split."):
         table = datasets.load_dataset(path, **options)
         table = table if seed is None else table.shuffle(seed=abs(seed))
         if "Image(" in str(table.features):  # datasets would open or fetch whatever path a row has
@@ -132,8 +139,5 @@ def _read_with_datasets(label: str, path: str, seed: int | None, **options: Any)
         batches = table.iter(BATCH_ROWS)
         rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
         for number, row in enumerate(rows, 1):
-            yield f"{label}, {'row' if seed is None else 'shuffled row'} {number}", functools.partial(from_arrow, row)
-    except Exception as error:  # datasets, Arrow and the hub client each raise their own kinds.
-        raise UserError(
-            f"Could not read {label}. Check the path, or the data set's name, subset and split. ({first_line(error)})"
-        ) from error
+            where = f"{label}, {'row' if seed is None else 'shuffled row'} {number}"
+            yield where, functools.partial(from_python, row, is_arrow=True)

@@ -2,8 +2,10 @@
 
 import functools
 import re
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from draftsmith.errors import UserError
 
@@ -16,8 +18,6 @@ is a UserError, which says why in a clause.
 
 # Bounds the memory that one row can take, so that a file without line ends is never read whole.
 MAX_ROW_CHARACTERS = 2**20
-#: Beside those, images in base64 may take this many.
-MAX_IMAGE_CHARACTERS = 2**25
 BASE64 = re.compile(r"(;base64,|iVBORw0K|/9j/)[\w+/\\]*")
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it"
 TOO_DEEP = "the row's lists or objects are nested too deeply. Flatten or remove the row"
@@ -32,12 +32,22 @@ class Dropped(Exception):
         self.detail = detail
 
 
-def within_limits(row: object) -> Any:
-    """A row that is already a Python object, or the error if it is too large."""
+def from_python(row: Mapping[str, Any], is_arrow: bool) -> Any:
+    """A row of Python objects as a JSON file would give it, or the error if it is too large."""
     try:
+        row = {key: _plain(value, is_arrow) for key, value in row.items()}
         return row if length_of(row, with_images=False) <= MAX_ROW_CHARACTERS else UserError(TOO_LARGE)
     except RecursionError:
         return UserError(TOO_DEEP)
+
+
+def _plain(value: Any, is_arrow: bool) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls. A template would write those out."""
+    if isinstance(value, np.ndarray) and value.dtype == object:  # as pandas has Arrow's lists
+        return _plain(value.tolist(), is_arrow=True)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, is_arrow) for key, item in value.items() if item is not None or not is_arrow}
+    return [_plain(item, is_arrow) for item in value] if isinstance(value, list | tuple) else value
 
 
 def length_of(value: object, with_images: bool = True) -> int:
@@ -49,32 +59,3 @@ def length_of(value: object, with_images: bool = True) -> int:
     if isinstance(value, bytes):
         return len(value) * with_images
     return len(str(value) if with_images else BASE64.sub("", str(value)))
-
-
-def from_arrow(row: dict[str, Any]) -> Any:
-    return within_limits({key: _without_filler(value) for key, value in row.items()})
-
-
-def _without_filler(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, as nulls. A template would write those out."""
-    if isinstance(value, dict):
-        return {key: _without_filler(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_filler(item) for item in value]
-    return value
-
-
-def bounded_lines(text: TextIO) -> Iterator[str | None]:
-    """The lines of a file, with their line ends. An overlong one is None, which comes before all of it is read."""
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        is_within = len(line) <= MAX_ROW_CHARACTERS
-        if not is_within and not line.endswith("\n") and BASE64.search(line):
-            line += text.readline(MAX_IMAGE_CHARACTERS)
-            is_whole = len(line) <= MAX_ROW_CHARACTERS + MAX_IMAGE_CHARACTERS
-            is_within = is_whole and length_of(line, with_images=False) <= MAX_ROW_CHARACTERS
-        if is_within:
-            yield line
-            continue
-        yield None
-        while line and not line.endswith("\n"):
-            line = text.readline(MAX_ROW_CHARACTERS)

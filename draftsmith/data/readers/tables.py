@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Dropped, Record, bounded_lines
+from draftsmith.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Dropped, Record
 from draftsmith.errors import UserError
 
 MOST_TITLE_LINES = 20
@@ -41,8 +41,8 @@ def read_table(path: Path, kind: str, text: TextIO, prompt_columns: set[str]) ->
 
 def _whole_lines(path: Path, text: TextIO) -> Iterator[str]:
     """A row may span lines, so nothing after an overlong one can be trusted."""
-    for number, line in enumerate(bounded_lines(text), 1):
-        if line is None:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}.")
         yield line
 

@@ -62,12 +62,18 @@ def as_list(value: Any, name: str) -> list[Any]:
     return list(items)
 
 
+def list_or_value(value: Any) -> Any:
+    """For a cell that may hold a list as JSON text, or one item as it is."""
+    return decoded(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+
+
 def as_text(content: Any) -> str:
     """A string, a number, null or a list of text parts, as one string."""
     if isinstance(content, list | tuple):
         if content and all(isinstance(item, int) for item in content):
             raise UserError("token ids stand where text should. Decode them, as in tokenizer.decode(ids)")
-        return PART_SEPARATOR.join(_part_text(part) for part in content)
+        texts = (part_text(fields_of(part)) if isinstance(part, dict) else as_text(part) for part in content)
+        return PART_SEPARATOR.join(texts)
     if isinstance(content, dict):
         raise UserError(
             "an object stands where text should. Map the text inside it, as in data.columns.prompt=<column>.<key>"
@@ -75,7 +81,3 @@ def as_text(content: Any) -> str:
     if isinstance(content, bytes):
         return content.decode(errors="surrogateescape")
     return "" if is_null(content) else str(content)
-
-
-def _part_text(part: Any) -> str:
-    return part_text(fields_of(part)) if isinstance(part, dict) else as_text(part)
