@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import psutil
 
 from draftsmith.eval.config import EvalConfig
-from draftsmith.eval.engines.measure import measure
-from draftsmith.eval.engines.plan import EnginePlan, HeadExports
+from draftsmith.eval.engines.measure import Measurement
+from draftsmith.eval.engines.plan import EnginePlan
 from draftsmith.integrations.base import ExportedHead
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -19,7 +19,15 @@ HEAD = ExportedHead(Path("/exports/my head"), "eagle3")
 
 
 def plan_for(engine, engine_command=None, **settings):
-    return EnginePlan(EvalConfig(engine=engine, engine_command=engine_command, **settings))
+    plan = EnginePlan(EvalConfig(engine=engine, engine_command=engine_command, **settings))
+    plan.exports["head"] = HEAD
+    return plan
+
+
+def measure(plan, prompts, tokenizer, logs):
+    measurement = Measurement(plan, prompts, tokenizer, logs)
+    measurement.run()
+    return measurement
 
 
 def wait_for(condition, seconds=60):
@@ -53,8 +61,9 @@ class Replay:
         small = {"engine_command": shlex.join(self.words(*flags)), "drafted": 3, "concurrency": 1, "levers": False}
         plan = plan_for(self.engine, **small | changes)
         tokenizer = SimpleNamespace(encode=lambda text, add_special_tokens: self.recording["probe"])
-        exports = HeadExports(HEAD, quantised=quantised_head)
-        return measure(plan, exports, self.recording["prompts"], tokenizer, self.folder / "logs")
+        if quantised_head:
+            plan.exports["quantised head"] = quantised_head
+        return measure(plan, self.recording["prompts"], tokenizer, self.folder / "logs")
 
     def measure_at(self, url, plain_url):
         return self.measure(engine_command=None, drafted=None, engine_url=url, plain_url=plain_url)

@@ -1,5 +1,6 @@
 """The `eval.*` settings."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,17 +12,11 @@ from draftsmith.spec.config import check_nodes
 BASELINES = ("generate", "prompt_lookup", "assistant")
 MAX_COUNT = 1024  # of requests at once, and of drafted tokens
 DRAFTERS = ("head", "model", "lookup")
-#: The settings of the measurement in a serving engine. All the others but `concurrency` need the first.
-ENGINE_SETTINGS = (
-    "engine",
-    "engine_command",
-    "engine_url",
-    "plain_url",
-    "drafted",
-    "concurrency",
-    "levers",
-    "side_by_side",
-)
+GATES = ("min_speedup", "min_acceptance", "min_gain")
+#: These mean nothing without `eval.engine`.
+ENGINE_OPTIONS = ("engine_command", "engine_url", "plain_url", "drafted", "levers", "side_by_side")
+#: The settings of the measurement in a serving engine.
+ENGINE_SETTINGS = ("engine", "concurrency", *ENGINE_OPTIONS)
 
 
 @dataclass
@@ -90,24 +85,27 @@ class EvalConfig:
 
     def __post_init__(self) -> None:
         require_at_least(1, {"eval.limit": self.limit, "eval.stride": self.stride, "eval.turns": self.turns})
-        self._check_sampling()
-        self._check_engine()
-        self._check_comparison()
         for nodes in self.nodes:
             check_nodes("eval.nodes", nodes)
         for baseline in self.baselines:
             require_choice("eval.baselines", baseline, BASELINES)
-        for mix in self.mixes:
-            for name in mix:
-                require_choice("eval.drafters", name, DRAFTERS)
+        for name in itertools.chain(*self.mixes):
+            require_choice("eval.drafters", name, DRAFTERS)
+        for name, value in {"drafted": self.drafted, "concurrency": self.concurrency}.items():
+            if not all(type(count) is int and 1 <= count <= MAX_COUNT for count in _as_list(value)):
+                raise UserError(f"eval.{name} must be whole numbers from 1 to {MAX_COUNT}, not {value}.")
         # No figure is below NaN, so such a gate would always pass.
-        for name in ("min_speedup", "min_acceptance", "min_gain"):
+        for name in GATES:
             if (least := getattr(self, name)) is not None and not math.isfinite(least):
                 raise UserError(f"eval.{name} must be a finite number, not {least}.")
+        if self.min_gain is not None and not self.compared:
+            raise UserError("eval.min_gain needs a head to beat. Add eval.compare=[<the deployed head>].")
+        self._check_sampling()
+        self._check_engine()
 
     @property
     def temperatures(self) -> list[float]:
-        return _as_list(self.temperature)
+        return list(dict.fromkeys(_as_list(self.temperature)))
 
     @property
     def mixes(self) -> list[list[str]]:
@@ -120,46 +118,34 @@ class EvalConfig:
 
     @property
     def draft_lengths(self) -> list[int]:
-        return _counts("eval.drafted", self.drafted)
+        return sorted(set(_as_list(self.drafted)))
 
     @property
     def concurrencies(self) -> list[int]:
-        return _counts("eval.concurrency", self.concurrency)
+        return sorted(set(_as_list(self.concurrency)))
 
     def sampling(self, temperature: float, seed: int | None = None) -> SamplingParams:
-        return SamplingParams(
-            self.max_new_tokens,
-            temperature,
-            self.top_k,
-            self.top_p,
-            seed,
-            json_schema=self.json_schema,
-            regex=self.regex,
-        )
+        grammar: dict[str, Any] = {"json_schema": self.json_schema, "regex": self.regex}
+        return SamplingParams(self.max_new_tokens, temperature, self.top_k, self.top_p, seed, **grammar)
 
     def _check_engine(self) -> None:
         """How the keys go together. The plan of the measurement checks the engine, its command and its addresses."""
-        _counts("eval.drafted", self.drafted)
-        _counts("eval.concurrency", self.concurrency)
         if self.engine is None:
-            for name in ENGINE_SETTINGS:
-                if name != "concurrency" and getattr(self, name) != getattr(EvalConfig, name):
+            for name in ENGINE_OPTIONS:
+                if getattr(self, name) != getattr(EvalConfig, name):
                     raise UserError(f"eval.{name} needs eval.engine. Set that to llama.cpp, vllm or sglang.")
+        elif self.compared:
+            raise UserError("eval.engine measures one head. Compare the heads first, and then measure the best.")
         elif 0 not in self.temperatures:
             raise UserError(
                 f"Engines are measured only in greedy decoding, and eval.temperature is {self.temperature}. "
                 "Add 0, as in eval.temperature=[0,0.7], or leave eval.engine out."
             )
 
-    def _check_comparison(self) -> None:
-        if self.compared and self.engine:
-            raise UserError("eval.engine measures one head. Compare the heads first, and then measure the best.")
-        if self.min_gain is not None and not self.compared:
-            raise UserError("eval.min_gain needs a head to beat. Add eval.compare=[<the deployed head>].")
-
     def _check_sampling(self) -> None:
         """Refuse now what decoding would refuse only after training."""
-        if not self.temperatures or not all(isinstance(one, int | float) for one in self.temperatures):
+        given = _as_list(self.temperature)
+        if not given or not all(isinstance(one, int | float) for one in given):
             raise UserError(f"eval.temperature must be a number, or a list of them, not {self.temperature}.")
         for temperature in self.temperatures:
             try:
@@ -176,11 +162,3 @@ class EvalConfig:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def _counts(key: str, value: Any) -> list[int]:
-    """A number, a list of them or nothing, as a rising list."""
-    counts = _as_list(value)
-    if not all(type(count) is int and 1 <= count <= MAX_COUNT for count in counts):
-        raise UserError(f"{key} must be whole numbers from 1 to {MAX_COUNT}, not {value}.")
-    return sorted(set(counts))

@@ -11,15 +11,15 @@ import transformers
 
 import draftsmith
 from draftsmith.engine.streaming import text_pieces
+from draftsmith.eval import variants
 from draftsmith.eval.chain import replay_chains
-from draftsmith.eval.config import ENGINE_SETTINGS, EvalConfig
+from draftsmith.eval.config import ENGINE_SETTINGS, GATES, EvalConfig
 from draftsmith.eval.load import load_entries
 from draftsmith.eval.metrics import grouped, paired, variant_entry
 from draftsmith.eval.outputs import check_outputs, write_outputs
 from draftsmith.eval.questions import Question, unseen_questions
 from draftsmith.eval.results import (
     FORMAT_VERSION,
-    PLAIN,
     Environment,
     Examples,
     ExampleTree,
@@ -27,12 +27,9 @@ from draftsmith.eval.results import (
     Results,
     SampleAnswer,
     TrainingPoint,
-    fastest,
-    label_of,
 )
 from draftsmith.eval.runner import run_questions
 from draftsmith.eval.turns import Turn
-from draftsmith.eval.variants import OwnVariant, baseline_variants, check_drafters, drafting_variants, picture_rank
 from draftsmith.files import digest, read_lines
 from draftsmith.heads.folder import weights_digest
 from draftsmith.layout import RunFolder
@@ -46,7 +43,7 @@ from draftsmith.target.reasoning import Reasoning
 from draftsmith.target.target import Target
 
 # Settings that change no recorded answer, so an interrupted evaluation resumes under other values of them.
-UNMEASURED_SETTINGS = {"answers", "min_speedup", "min_acceptance", "min_gain", *ENGINE_SETTINGS}
+UNMEASURED_SETTINGS = {"answers", *GATES, *ENGINE_SETTINGS}
 GREEDY_ENGINES = "The engine is measured only in greedy decoding. At the other temperatures it usually accepts less."
 CURVE_POINTS = 200  # a longer training log is thinned to about this
 VALIDATION_KEYS = ("acceptance_length", "chain_acceptance_length")
@@ -61,14 +58,11 @@ class Evaluation:
     tree: TreeConfig
     questions: list[Question]
     folder: RunFolder
-    head_folder: Path | None
     seed: int
     settings: dict[str, Any]
     """All settings of the run, to be recorded in the results."""
     own_layer: NamedDrafters | None = None
     """The same drafters with the target's own layer as their head, to be timed as a baseline."""
-    heads: dict[str, DrafterWeights] = field(default_factory=dict)
-    """With `eval.compare`, the drafters with each head by its name, the first being those under test."""
     journals: list[Path] = field(default_factory=list)
 
     def finish(self) -> None:
@@ -77,84 +71,67 @@ class Evaluation:
             journal.unlink(missing_ok=True)
 
 
-def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
-    """Decode the questions with every variant, and write the files. With `eval.engine`, the caller must `finish`."""
-    config = evaluation.config
-    folder = evaluation.folder
-    head_folder = evaluation.head_folder
-    target = weights.target
+def evaluate(heads: dict[str, DrafterWeights], evaluation: Evaluation) -> Results:
+    """Decode the questions with every variant, and write the files. With `eval.engine`, the caller must `finish`.
+
+    `heads` has the drafters with each head of `eval.compare`, those under test first. Without that, its one name is "".
+    """
+    config, tree, folder = evaluation.config, evaluation.tree, evaluation.folder
+    weights = next(iter(heads.values()))
+    target, head_folder = weights.target, weights.named.head_folder
 
     # Whatever can fail comes before the decoding.
     environment = describe_environment(target, head_folder)
-    heads = {name: Path(str(one.named.head_folder)) for name, one in evaluation.heads.items()}
-    trained = list(heads.values()) or list(filter(None, [head_folder]))
-    questions, warnings = unseen_questions(trained, evaluation.questions, target.chat)
+    folders = {name: one.named.head_folder for name, one in heads.items() if one.named.head_folder}
+    questions, warnings = unseen_questions(list(folders.values()), evaluation.questions, target.chat)
     if config.engine and any(config.temperatures):
         warnings.append(GREEDY_ENGINES)
     training = training_curve(head_folder) if head_folder else []
-    check_drafters(config, weights.named.names)  # A small model may have failed to load.
-    by_head = [drafting_variants(one, evaluation.tree, config, name) for name, one in evaluation.heads.items()]
-    tested, *others = by_head or [drafting_variants(weights, evaluation.tree, config)]
-    compared = list(itertools.chain(*others))
-    baselines = baseline_variants(weights, evaluation.tree, config, evaluation.own_layer)
-    if not tested:  # With no drafter, it is plain decoding that is tested.
-        tested = [one for one in baselines if isinstance(one, OwnVariant)]
-        baselines = baselines[len(tested) :]
-    variants = [*tested, *compared, *baselines]
-    labels = [variant.label for variant in variants]
+    variants.check_drafters(config, weights.named.names)  # A small model may have failed to load.
+    by_head = [variants.drafting_variants(one, tree, config, name) for name, one in heads.items()]
+    plain = [variants.plain_decoding(weights, config, temperature) for temperature in config.temperatures]
+    # With no drafter, it is plain decoding that is tested.
+    tested = list(itertools.chain(*by_head)) or plain
+    baselines: list[variants.Variant] = [] if tested is plain else [*plain]
+    if evaluation.own_layer:
+        baselines += variants.own_layer_variants(DrafterWeights(target, evaluation.own_layer), tree, config)
+    baselines += variants.transformers_variants(weights, config)
+    labels = [variant.label for variant in (*tested, *baselines)]
     answer_labels = labels if config.answers else []
     check_outputs(folder, answer_labels)
 
     draft_model = weights.named.model.name if weights.named.model else None
     # Only an evaluation that agrees in all that the answers depend on resumes from the journals.
-    key = digest(
-        {
-            "environment": environment.model_dump(),
-            "eval": {name: value for name, value in asdict(config).items() if name not in UNMEASURED_SETTINGS},
-            "tree": asdict(evaluation.tree),
-            "seed": evaluation.seed,
-            "questions": [asdict(question) for question in questions],
-            "template_arguments": target.chat.arguments,
-            "variants": labels,
-            "heads": list(map(weights_digest, heads.values())),
-            "draft_model": draft_model,
-        }
-    )
-    chain_journal, journal = folder.eval_journal(f"{key}-chain"), folder.eval_journal(key)
+    measured = {name: value for name, value in asdict(config).items() if name not in UNMEASURED_SETTINGS}
+    prompts = [list(map(asdict, questions)), target.chat.arguments, evaluation.seed]
+    decoders = [labels, asdict(tree), list(map(weights_digest, folders.values())), draft_model]
+    key = digest([environment.model_dump(), measured, prompts, decoders])
     # The replays are deleted first, as they hold only for these answers.
-    evaluation.journals = [chain_journal, journal]
-    turns = run_questions(target, questions, variants, journal, evaluation.seed)
-    entries = [variant_entry(turns, variant) for variant in tested]
-    warnings += _reasoning_warnings(turns, label_of(PLAIN, config.temperatures[0]), target.chat)
-    load = []
-    if config.concurrencies and not config.engine:
-        load = load_entries(variants, fastest(entries).name, turns, evaluation.seed)
-    # Replaying comes after all timings, and so cannot disturb them.
-    chain = replay_chains(weights, config, turns, chain_journal)
+    chain_journal, journal = evaluation.journals = [folder.eval_journal(f"{key}-chain"), folder.eval_journal(key)]
+    turns = run_questions(target, questions, [*tested, *baselines], journal, evaluation.seed)
 
-    most_accepted = max(entries, key=lambda entry: entry.acceptance_length)
+    entries = [variant_entry(turns, variant) for variant in tested]
+    most_accepted = max(entries[: len(by_head[0] or plain)], key=lambda entry: entry.acceptance_length)
     drafter = evaluation.settings.get("drafter", {}) | {"model": draft_model}
-    in_force = {"eval": asdict(config), "tree": asdict(evaluation.tree), "drafter": drafter}
-    settings = redact_settings(evaluation.settings | in_force)
+    settings = evaluation.settings | {"eval": asdict(config), "tree": asdict(tree), "drafter": drafter}
+    rivals = [pair for alike in zip(*by_head, strict=True) for pair in itertools.permutations(alike, 2)]
     results = Results(
         format_version=FORMAT_VERSION,
         environment=environment,
-        config=RecordedSettings.model_validate(settings),
+        config=RecordedSettings(**redact_settings(settings)),
         prompt_source=questions[0].origin,
-        results=entries + [variant_entry(turns, variant) for variant in compared],
+        results=entries,
         baselines=[variant_entry(turns, variant) for variant in baselines],
-        heads={name: str(folder) for name, folder in heads.items()},
-        comparison=[
-            paired(turns, one.label, other.label)
-            for alike in zip(*by_head, strict=True)
-            for one, other in itertools.permutations(alike, 2)
-        ],
-        chain=chain,
-        load=load,
-        warnings=warnings,
+        heads={name: str(path) for name, path in folders.items() if name},
+        comparison=[paired(turns, one.label, other.label) for one, other in rivals],
+        warnings=warnings + _reasoning_warnings(turns, plain[0].label, target.chat),
         examples=_examples(turns, most_accepted.name, target.chat),
         training=training,
     )
+    best = tested[labels.index(results.best.name)]
+    results.load = [] if config.engine else load_entries(best, turns, evaluation.seed)
+    # Replaying comes after all timings, and so cannot disturb them.
+    results.chain = replay_chains(weights, config, turns, chain_journal)
     write_outputs(folder, results, turns, answer_labels, target.chat)
     if not config.engine:
         evaluation.finish()
@@ -164,12 +141,8 @@ def evaluate(weights: DrafterWeights, evaluation: Evaluation) -> Results:
 def _reasoning_warnings(turns: list[Turn], label: str, chat: Chat) -> list[str]:
     reasoning = Reasoning(chat)
     cut = sum(reasoning.ends_inside(turn["prompt_ids"], turn["answers"][label]["tokens"]) for turn in turns)
-    if not cut:
-        return []
-    return [
-        f"{cut} of {len(turns)} answers end inside their reasoning, so the figures say little of what follows it. "
-        "Raise eval.max_new_tokens."
-    ]
+    warning = f"{cut} of {len(turns)} answers end inside their reasoning, so the figures say little of what follows it."
+    return [f"{warning} Raise eval.max_new_tokens."] if cut else []
 
 
 def describe_environment(target: Target, head_folder: Path | None) -> Environment:
@@ -212,6 +185,6 @@ def _examples(turns: list[Turn], label: str, chat: Chat) -> Examples:
         pieces = [list(piece) for piece in text_pieces(chat, zip(answer["tokens"], answer["sources"], strict=True))]
         samples.append(SampleAnswer(category=turn["category"], prompt=turn["prompt"], pieces=pieces))
     trees = [turn["answers"][label]["tree"] for turn in drafted]
-    tree = max(trees, key=lambda tree: picture_rank(tree["path"], tree["tokens"]))
+    tree = max(trees, key=lambda tree: variants.picture_rank(tree["path"], tree["tokens"]))
     words = [chat.decode([token], special=True) for token in tree["tokens"]]
     return Examples(drafter=label, samples=samples, tree=ExampleTree(**tree, words=words))

@@ -13,9 +13,9 @@ from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.sequence import Sequence
 from draftsmith.eval.differences import find_difference
-from draftsmith.eval.results import PLAIN, Difference, Latency, LoadEntry, label_of
+from draftsmith.eval.results import Difference, Latency, LoadEntry
 from draftsmith.eval.turns import Turn
-from draftsmith.eval.variants import OwnVariant, Variant
+from draftsmith.eval.variants import OwnVariant, plain_decoding
 from draftsmith.intervals import interval
 from draftsmith.ops.graphs import steady_clock
 from draftsmith.terminal import log
@@ -30,16 +30,10 @@ BLOCKS = 12
 class TimedRequest:
     """One request, with times by the clock of its loop."""
 
-    sequence: Sequence
     sent_at: float
-    first_token_at: float = 0.0
-    last_token_at: float = 0.0
-    #: The new tokens of each round. The first token comes from the prefill, and not from a round.
-    round_lengths: list[int] = field(default_factory=list)
-
-    @property
-    def output(self) -> list[int]:
-        return self.sequence.tokens[self.sequence.prompt_length :]
+    output: list[int] = field(default_factory=list)
+    #: When each pass ended. The first is the prefill, and the others are rounds.
+    times: list[float] = field(default_factory=list)
 
 
 class ClosedLoop:
@@ -62,7 +56,7 @@ class ClosedLoop:
             sequence = self.llm.new_sequence(prompt, params)
             # Prompts are sent more than once, and each time must pay for its prefill.
             sequence.cache_salt = str(len(self.requests))
-            self.requests[sequence] = TimedRequest(sequence, sent_at=self.times[-1])
+            self.requests[sequence] = TimedRequest(sent_at=self.times[-1])
             self.engine.add(sequence)
         updates = self.engine.step()
         now = self.times[-1] + steady_clock() - start
@@ -72,30 +66,22 @@ class ClosedLoop:
         for sequence, round_ in updates:
             if sequence.error:
                 raise sequence.error
-            request = self.requests[sequence]
-            if request.first_token_at:
-                request.round_lengths.append(len(round_.tokens))
-            request.first_token_at = request.first_token_at or now
-            request.last_token_at = now
+            self.requests[sequence].output += round_.tokens
+            self.requests[sequence].times.append(now)
 
     def has_answered(self, count: int) -> bool:
         """Whether the first `count` requests have all finished."""
         return sum(sequence.finished for sequence in itertools.islice(self.requests, count)) == count
 
 
-def load_entries(variants: list[Variant], label: str, turns: list[Turn], seed: int) -> list[LoadEntry]:
-    """The variant with that label, at each of `eval.concurrency`."""
-    own = {variant.label: variant for variant in variants if isinstance(variant, OwnVariant)}
-    variant = own[label]
-    entries = []
-    for concurrency in variant.config.concurrencies:
-        log.info("Measuring at concurrency %d.", concurrency)
-        entries.append(_measure(variant, own[label_of(PLAIN, variant.temperature)], turns, seed, concurrency))
-    return entries
+def load_entries(variant: OwnVariant, turns: list[Turn], seed: int) -> list[LoadEntry]:
+    return [_measure(variant, turns, seed, concurrency) for concurrency in variant.config.concurrencies]
 
 
-def _measure(variant: OwnVariant, plain: OwnVariant, turns: list[Turn], seed: int, concurrency: int) -> LoadEntry:
+def _measure(variant: OwnVariant, turns: list[Turn], seed: int, concurrency: int) -> LoadEntry:
     """The turns' prompts are sent in order, again and again."""
+    log.info("Measuring at concurrency %d.", concurrency)
+    plain = plain_decoding(variant.llm.weights, variant.config, variant.temperature)
     requests = [
         (turn["prompt_ids"], variant.config.sampling(variant.temperature, seed + index))
         for index, turn in enumerate(turns)
@@ -116,12 +102,13 @@ def _measure(variant: OwnVariant, plain: OwnVariant, turns: list[Turn], seed: in
         if variant.repeats_plain and ours.output != theirs.output:
             found = find_difference(plain.llm.target, prompt, ours.output, theirs.output, params)
             differences.append(Difference(question=turn["question"], turn=turn["turn"], **found))
-    round_lengths = [length for request in loops[0].requests.values() for length in request.round_lengths]
+    begun = [request for request in loops[0].requests.values() if request.times]
+    rounds = sum(len(request.times) - 1 for request in begun)
     return LoadEntry(
         name=variant.label,
         concurrency=concurrency,
         requests=count,
-        acceptance_length=statistics.fmean(round_lengths or [1]),
+        acceptance_length=(loops[0].tokens[-1] - len(begun)) / rounds if rounds else 1.0,
         tokens_per_second=tokens / seconds.sum(),
         plain_tokens_per_second=tokens / plain_seconds.sum(),
         speedup=plain_seconds.sum() / seconds.sum(),
@@ -134,12 +121,8 @@ def _measure(variant: OwnVariant, plain: OwnVariant, turns: list[Turn], seed: in
 
 
 def _latency(requests: list[TimedRequest]) -> Latency:
-    first_token = [request.first_token_at - request.sent_at for request in requests]
-    later_tokens = [
-        (request.last_token_at - request.first_token_at) / (len(request.output) - 1)
-        for request in requests
-        if len(request.output) > 1
-    ]
+    first_token = [one.times[0] - one.sent_at for one in requests]
+    later_tokens = [(one.times[-1] - one.times[0]) / (len(one.output) - 1) for one in requests if len(one.output) > 1]
     return Latency(
         time_to_first_token=statistics.median(first_token),
         time_to_first_token_p95=float(np.percentile(first_token, 95)),

@@ -34,7 +34,7 @@ def write_outputs(folder: RunFolder, results: Results, turns: list[Turn], answer
     write_lines(folder.rounds, turns)
     for label in answer_labels:
         path = _answer_file(folder, label)
-        write_lines(path, _answer_records(turns, label, path.stem, chat))
+        write_lines(path, [_answer_record(question, label, path.stem, chat) for question in _by_question(turns)])
     write_report(report_of({"": results}), folder)
 
 
@@ -83,14 +83,14 @@ def _answer_file(folder: RunFolder, label: str) -> Path:
     return folder.answers / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".jsonl")
 
 
-def _answer_records(turns: list[Turn], label: str, model_id: str, chat: Chat) -> list[dict[str, Any]]:
-    """The lines of one variant's Spec-Bench file: one for each question."""
+def _by_question(turns: list[Turn]) -> list[list[Turn]]:
+    """Rows may share an id, and a question's first turns may have been left out."""
     questions: list[list[Turn]] = []
     for turn in turns:
         if turn["turn"] == 1 or not questions or turn["question"] != questions[-1][0]["question"]:
             questions.append([])
         questions[-1].append(turn)
-    return [_answer_record(question, label, model_id, chat) for question in questions]
+    return questions
 
 
 def _is_our_answer_file(path: Path) -> bool:

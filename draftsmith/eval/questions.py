@@ -37,22 +37,13 @@ OTHER_PROMPTS = "Give eval.path other prompts, or leave it out for the bundled o
 
 
 @dataclass
-class Question:
-    """A conversation, up to the last turn that the assistant is to answer."""
+class Question(Conversation):
+    """A row, up to the last turn that the assistant is to answer. Its `label` is its own id, or else its number."""
 
-    messages: list[Message]
-    turns: list[int]
+    turns: list[int] = field(default_factory=list)
     """For each turn to answer, how many of the messages come before it."""
-    follow_ups: list[str]
-    """The user's later turns."""
-    tools: list[Any] | None
-    category: str
-    label: Any
-    """The row's own id, or else its number."""
-    origin: str
+    origin: str = BUNDLED
     """`eval.path`, `BUNDLED` or `IN_MEMORY`."""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    """The row's own arguments for the chat template."""
 
 
 def prompt_tokens(chat: Chat, question: Question, messages: list[Message]) -> list[int]:
@@ -91,9 +82,8 @@ def read_questions(
         question = _to_question(row, number, origin, config.turns, asked)
         if origin == BUNDLED:
             _shorten_to_fit(question, chat, room=spec.context // 2)
-        check_prompt(
-            prompt_tokens(chat, question, question.messages[: question.turns[0]]), spec, f"Row {number} of {origin}"
-        )
+        first_prompt = prompt_tokens(chat, question, question.messages[: question.turns[0]])
+        check_prompt(first_prompt, spec, f"Row {number} of {origin}")
         questions.append(question)
         if len(questions) == config.limit:
             break
@@ -178,21 +168,16 @@ def _source(config: EvalConfig) -> Source:
 
 
 def _to_question(row: Conversation, number: int, origin: str, max_turns: int | None, asked: set[int]) -> Question:
+    question = Question(**vars(row), origin=origin)
     # A copy, as the rows may be the caller's own.
     messages = list(row.messages) or [{"role": "user", "content": row.text}]
     new = without_repeats(row, asked)
     turns = asked_turns(row)[-1:] if isinstance(new, Dropped) else asked_turns(new)
-    turns = turns[:max_turns] or [len(messages)]
-    return Question(
-        messages=messages[: turns[-1]],
-        turns=turns,
-        follow_ups=row.follow_ups[: max_turns and max_turns - len(turns)],
-        tools=row.tools,
-        category=row.category or "all",
-        label=number if row.label is None else row.label,
-        origin=origin,
-        arguments=row.arguments,
-    )
+    question.turns = turns[:max_turns] or [len(messages)]
+    question.messages = messages[: question.turns[-1]]
+    question.follow_ups = row.follow_ups[: max_turns and max_turns - len(question.turns)]
+    question.label = number if row.label is None else row.label
+    return question
 
 
 def _shorten_to_fit(question: Question, chat: Chat, room: int) -> None:

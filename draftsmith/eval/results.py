@@ -1,7 +1,6 @@
 """`results.json` as types. docs/evaluation.md describes each field."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -23,7 +22,6 @@ UNCHECKED_PROMPTS = "The head's training data is not at hand, so these prompts w
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 """The low and high end of a 95% bootstrap interval over prompts."""
-OWN_DECODER = "draftsmith's own decoder"
 
 
 class Record(BaseModel):
@@ -55,8 +53,6 @@ class Environment(Record):
 
 
 class EvalSettings(Record):
-    """The `eval.*` settings that are needed to read the results."""
-
     path: str | None
     max_new_tokens: int
     min_speedup: float | None
@@ -67,19 +63,15 @@ class EvalSettings(Record):
 
 
 class TreeSettings(Record):
-    """The `tree.*` settings that are needed to read the results."""
-
     kind: str
 
 
 class DrafterSettings(Record):
-    """The `drafter.*` settings that are needed to read the results."""
-
     model: str | None = None
 
 
 class RecordedSettings(Record):
-    """All settings of the run."""
+    """All settings of the run. Those that are needed to read the results have types."""
 
     eval: EvalSettings
     tree: TreeSettings
@@ -98,7 +90,6 @@ class VariantMetrics(Record):
     end_to_end_interval: Interval | None = None
     time_to_first_token: float
     latency_median: float | None = None
-    """Seconds for a whole answer."""
     latency_p95: float | None = None
     identical_outputs: int | None
     """None for sampled output that a seed does not fix."""
@@ -180,7 +171,6 @@ class ChainEntry(Mergeable):
     """The head alone, drafting greedy chains of one length, as serving engines run it."""
 
     drafted: int
-    """The tokens to draft in a round."""
     depth: int
     """The tokens that were drafted: fewer than `drafted`, if the head's own depth ends before."""
     acceptance_length: float
@@ -291,8 +281,6 @@ class Examples(Record):
 
 
 class TrainingPoint(Record):
-    """One step of the head's training curve."""
-
     step: int
     loss: float
     acceptance_length: float | None = None
@@ -301,22 +289,14 @@ class TrainingPoint(Record):
     """The same in chains, as engines draft."""
 
 
-def is_exact(entry: VariantEntry, entries: Sequence[VariantEntry], load: Sequence[LoadEntry] = ()) -> bool:
-    """Whether its mix of drafters gave no wrong output, at any tree size or load."""
-    same_mix = [other for other in entries if (other.run, other.drafter) == (entry.run, entry.drafter)]
-    loaded = [one for one in load if one.name in [other.name for other in same_mix]]
-    differences = [one.differences for one in same_mix] + [one.differences for one in loaded]
-    return all(difference.near_tie for some in differences for difference in some)
-
-
-def fastest(entries: Sequence[VariantEntry], load: Sequence[LoadEntry] = ()) -> VariantEntry:
-    """Speed counts last: a mix with wrong output is below all others, and then a lossy entry is."""
-    return max(entries, key=lambda entry: (is_exact(entry, entries, load), not entry.lossy, entry.speedup or 0.0))
-
-
 def label_of(name: str, temperature: float) -> str:
     """What tells a variant from the others of its evaluation. It is the `name` of its entry."""
     return f"{name}, T={temperature:g}" if temperature else name
+
+
+def of_run(run: str | None, text: str) -> str:
+    """A name or a sentence, after that of its run if there are several."""
+    return f"{run}: {text}" if run else text
 
 
 class Results(Record):
@@ -347,16 +327,21 @@ class Results(Record):
 
     @property
     def best(self) -> VariantEntry:
-        """The fastest of `own`, an exact and lossless one if there is any."""
-        return fastest(self.own, self.load)
+        return max(self.own, key=self.merit)
+
+    def merit(self, entry: VariantEntry) -> tuple[bool, bool, float]:
+        """Speed counts last: a mix with wrong output is below all others, and then a lossy entry is."""
+        return self.is_exact(entry), not entry.lossy, entry.speedup or 0.0
 
     @property
     def draft_model(self) -> str | None:
-        """The name of the drafter `model`."""
         return self.config.drafter.model
 
     def is_exact(self, entry: VariantEntry) -> bool:
-        return is_exact(entry, self.results, self.load)
+        """Whether its mix of drafters gave no wrong output, at any tree size or load."""
+        names = {one.name for one in self.results if (one.run, one.drafter) == (entry.run, entry.drafter)}
+        measured: list[VariantEntry | LoadEntry] = [*self.results, *self.load]
+        return all(difference.near_tie for one in measured if one.name in names for difference in one.differences)
 
     @property
     def own(self) -> list[VariantEntry]:
@@ -376,9 +361,7 @@ class Results(Record):
     @classmethod
     def read(cls, path: Path | str) -> "Results":
         """Open a `results.json`, or the one in a folder."""
-        path = Path(path)
-        if path.is_dir():
-            path = RunFolder(path).results
+        path = RunFolder(Path(path)).results if Path(path).is_dir() else Path(path)
         content = read_json(path)
         version = content.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -401,7 +384,6 @@ class Results(Record):
 
     @property
     def verdict(self) -> str:
-        """Whether drafting pays."""
         return verdict_of(self)
 
     @property
@@ -413,7 +395,3 @@ class Results(Record):
     def shortfalls(self) -> list[str]:
         """Why `eval` exits with 1."""
         return wrong_outputs(self) + missed_thresholds(self)
-
-
-def number(value: float | None, pattern: str = "{:.2f}") -> str:
-    return "-" if value is None else pattern.format(value)

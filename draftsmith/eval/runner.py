@@ -68,7 +68,7 @@ def ask(target: Target, question: Question, index: int, variants: list[Variant],
         turn = Turn(
             question=question.label,
             turn=number,
-            category=question.category,
+            category=question.category or "all",
             prompt=messages[-1]["content"].replace(IMAGE_MARK, "[image] "),
             prompt_tokens=len(prompt),
             prompt_ids=prompt,

@@ -104,13 +104,10 @@ def _examples(llm: LLM, costs: Costs, prompts: list[list[int]], asked: SamplingP
     proposer.rule = "exact"
     proposer.examples = ExampleCollector()
     examples = proposer.examples.gathered
-    requests = [
-        (
-            prompt,
-            replace(asked, max_new_tokens=ANSWER_TOKENS, temperature=TEMPERATURE * (seed >= len(prompts)), seed=seed),
-        )
-        for seed, prompt in zip(range(MOST_ANSWERS), itertools.cycle(prompts))
-    ]
+    requests = []
+    for seed, prompt in zip(range(MOST_ANSWERS), itertools.cycle(prompts)):
+        temperature = TEMPERATURE if seed >= len(prompts) else 0.0
+        requests.append((prompt, replace(asked, max_new_tokens=ANSWER_TOKENS, temperature=temperature, seed=seed)))
     for _ in _decode(llm, proposer, requests):
         if sum(len(one.tokens) for one in examples) >= EXAMPLES:
             break
@@ -130,7 +127,6 @@ def _try_sizes(llm: LLM, costs: Costs, prompts: list[list[int]], asked: Sampling
             smaller = llm.new_proposer(replace(costs, nodes=size))
             drafting *= smaller.depths(smaller.drafters) / max(1, proposer.depths(proposer.drafters))
         seconds = drafting + sum(costs.verifying(min(size, len(one.tree.tokens))) for one in rounds)
-        trials.append(
-            Tuning(size, tokens / len(rounds), tokens * costs.verify[0] / seconds) if rounds else Tuning(size, 1, 1)
-        )
+        figures = (tokens / len(rounds), tokens * costs.verify[0] / seconds) if rounds else (1, 1)
+        trials.append(Tuning(size, *figures))
     return trials

@@ -1,7 +1,8 @@
 """The ways of decoding that an evaluation times side by side."""
 
+import itertools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from draftsmith.engine.hf_generate import generate_arguments, stop_arguments
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
 from draftsmith.eval.config import EvalConfig
-from draftsmith.eval.results import GENERATE, PLAIN, label_of
+from draftsmith.eval.results import GENERATE, PLAIN, label_of, of_run
 from draftsmith.eval.turns import TimedAnswer
 from draftsmith.heads.own_layer import OWN_LAYER_TITLE
 from draftsmith.spec.config import TreeConfig
-from draftsmith.spec.drafters.named import NamedDrafters
 from draftsmith.spec.drafters.weights import DrafterWeights
 from draftsmith.target.target import Target
 from draftsmith.target.vision.spans import images_in
@@ -63,7 +63,7 @@ class OwnVariant(Variant):
 
     llm: LLM
     #: With `eval.compare`, the name of its head.
-    head: str | None = None
+    head: str = ""
 
     @property
     def repeats_plain(self) -> bool:
@@ -84,13 +84,7 @@ class OwnVariant(Variant):
         if self.llm.names and rounds:
             answer["sources"] = generation.sources
             shown = max(rounds, key=lambda one: picture_rank(one.path, one.tree.tokens))
-            tree = shown.tree
-            answer["tree"] = {
-                "tokens": tree.tokens,
-                "parents": tree.parents,
-                "sources": tree.sources,
-                "path": shown.path,
-            }
+            answer["tree"] = asdict(shown.tree) | {"path": shown.path}
             answer["verified"] = sum(len(one.tree.tokens) for one in rounds)
         return answer
 
@@ -181,34 +175,41 @@ def check_drafters(config: EvalConfig, available: list[str]) -> None:
 
 
 def drafting_variants(
-    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, head: str | None = None
+    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, head: str = ""
 ) -> list[OwnVariant]:
     """One for each temperature, mix of drafters and tree size."""
     available = weights.named.names
     mixes = [[name for name in available if name in mix] for mix in config.mixes or weights.named.mixes]
     sizes = config.nodes or [tree.nodes]
     llms = [LLM(weights, replace(tree, nodes=nodes), names) for names in filter(None, mixes) for nodes in sizes]
-    by_name = {f"{head}: {_llm_name(llm)}" if head else _llm_name(llm): llm for llm in llms}
+    by_name = {of_run(head, _llm_name(llm)): llm for llm in llms}
     # Each variant has caches of its own, so none profits from another's prefill.
     return [
         OwnVariant(name, temperature, config, llm.twin(), head)
-        for temperature in dict.fromkeys(config.temperatures)
+        for temperature in config.temperatures
         for name, llm in by_name.items()
     ]
 
 
-def baseline_variants(
-    weights: DrafterWeights, tree: TreeConfig, config: EvalConfig, own_layer: NamedDrafters | None
-) -> list[Variant]:
-    """`own_layer` has the target's own drafting layer as its head."""
-    temperatures = dict.fromkeys(config.temperatures)
-    baselines: list[Variant] = [plain_decoding(weights, config, temperature) for temperature in temperatures]
-    for rival in drafting_variants(DrafterWeights(weights.target, own_layer), tree, config) if own_layer else ():
-        if "head" in rival.llm.names:
-            baselines.append(replace(rival, name=rival.name.replace("head", OWN_LAYER_TITLE, 1)))
-    for name, options in _transformers_baselines(config, weights).items():
-        baselines += [TransformersVariant(name, one, config, weights.target, options) for one in temperatures]
-    return baselines
+def own_layer_variants(weights: DrafterWeights, tree: TreeConfig, config: EvalConfig) -> list[OwnVariant]:
+    """`weights` have the target's own drafting layer as their head."""
+    with_layer = [variant for variant in drafting_variants(weights, tree, config) if "head" in variant.llm.names]
+    return [replace(variant, name=variant.name.replace("head", OWN_LAYER_TITLE, 1)) for variant in with_layer]
+
+
+def transformers_variants(weights: DrafterWeights, config: EvalConfig) -> list[Variant]:
+    options: dict[str, dict[str, Any]] = {}
+    for baseline in config.baselines:
+        if baseline == "generate":
+            options[GENERATE] = {}
+        elif baseline == "prompt_lookup":
+            options["transformers prompt lookup"] = {"prompt_lookup_num_tokens": PROMPT_LOOKUP_TOKENS}
+        elif weights.model.spec.vocab_size == weights.target.spec.vocab_size:
+            options["transformers assistant model"] = {"assistant_model": weights.model.model}
+        else:
+            log.warning("The assistant baseline is skipped, as transformers needs embeddings of the same size.")
+    each = itertools.product(options, config.temperatures)
+    return [TransformersVariant(name, temperature, config, weights.target, options[name]) for name, temperature in each]
 
 
 def plain_decoding(weights: DrafterWeights, config: EvalConfig, temperature: float) -> OwnVariant:
@@ -229,25 +230,7 @@ def _llm_name(llm: LLM) -> str:
         shape = "auto chain" if nodes == "auto" else f"chain of {nodes} nodes"
     else:
         shape = "auto tree" if nodes == "auto" else f"{nodes} nodes"
-    parts = ["+".join(llm.names), shape]
-    if llm.lossy:
-        parts.append("typical acceptance (lossy)")
-    return ", ".join(parts)
-
-
-def _transformers_baselines(config: EvalConfig, weights: DrafterWeights) -> dict[str, dict[str, Any]]:
-    """The further arguments of `generate` for each, by name."""
-    baselines: dict[str, dict[str, Any]] = {}
-    for baseline in config.baselines:
-        if baseline == "generate":
-            baselines[GENERATE] = {}
-        elif baseline == "prompt_lookup":
-            baselines["transformers prompt lookup"] = {"prompt_lookup_num_tokens": PROMPT_LOOKUP_TOKENS}
-        elif weights.model.spec.vocab_size == weights.target.spec.vocab_size:
-            baselines["transformers assistant model"] = {"assistant_model": weights.model.model}
-        else:
-            log.warning("The assistant baseline is skipped, as transformers needs embeddings of the same size.")
-    return baselines
+    return f"{'+'.join(llm.names)}, {shape}" + (", typical acceptance (lossy)" if llm.lossy else "")
 
 
 def picture_rank(path: list[int], tokens: list[int]) -> tuple[int, int]:

@@ -87,9 +87,8 @@ def wrong_outputs(results: "Results") -> list[str]:
     # transformers is the reference: if it differs from our plain decoding, every figure rests on a wrong runtime.
     entries = [entry for entry in results.baselines + results.results if entry.drafter or entry.is_generate]
     compared = [(entry.name, entry.differences, entry.prompts) for entry in entries]
-    compared += [
-        (f"{one.name} at concurrency {one.concurrency}", one.differences, one.requests) for one in results.load
-    ]
+    for loaded in results.load:
+        compared.append((f"{loaded.name} at concurrency {loaded.concurrency}", loaded.differences, loaded.requests))
     return [
         f"Wrong output: {name} and plain decoding differ by more than rounding on {wide} of {prompts} prompts."
         for name, differences, prompts in compared

@@ -175,12 +175,13 @@ class ServerIntegration(Integration):
         """The new tokens. The counts are empty if the server keeps totals instead."""
 
     def serve_command(self, adapter: Adapter[Head], target: ExportTarget, model: str, export: Path) -> str:
-        head = self.exported(adapter, None if adapter.head.ships_with_target else self.head_path(export))
+        head = self.exported(adapter, self.head_path(export))
         return shlex.join([*self.plain_command(model, target), *self.head_flags(head, adapter.draft_tokens)])
 
-    def exported(self, adapter: Adapter[Head], path: Path | None) -> ExportedHead:
+    def exported(self, adapter: Adapter[Head], path: Path) -> ExportedHead:
         overhead = int(not adapter.samples_from_anchor) if isinstance(adapter, BlockAdapter) else None
-        return ExportedHead(path, adapter.served_as.get(self.format, adapter.method), overhead)
+        method = adapter.served_as.get(self.format, adapter.method)
+        return ExportedHead(None if adapter.head.ships_with_target else path, method, overhead)
 
     def is_draft_flag(self, flag: str) -> bool:
         return any(fnmatchcase(flag, pattern) for pattern in self.draft_flag_patterns)

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
 from draftsmith.errors import UserError
-from draftsmith.integrations.llama_cpp import Q8_0, add_tensor, add_tokens, finish_file
+from draftsmith.integrations.llama_cpp import Q8_0, add_tensor, add_tokens, gguf_file
 from draftsmith.target.gguf import names
-from draftsmith.target.gguf.file import import_gguf
 from draftsmith.target.gguf.model import OWN_ARCHITECTURES, ROPE_FACTORS, SIZES
 from draftsmith.target.source import ModelSource
 from draftsmith.target.weights import embedding_names, open_weights
@@ -22,40 +20,28 @@ def write_draft_model(model: ModelSource, target: ModelSource, path: Path) -> No
     if model.config.model_type not in OWN_ARCHITECTURES or not is_plain:
         raise UserError(f"draftsmith cannot convert {model.name} to GGUF. Set drafter.model to a .gguf file of it.")
 
-    writer = import_gguf().GGUFWriter(path, spec.model_type)
-    for name, key in SIZES.items():
-        value = getattr(model.config, name)
-        (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(f"{writer.arch}.{key}", value)
-    writer.add_head_count_kv(spec.num_kv_heads)
-    writer.add_key_length(spec.head_dim)
-    writer.add_value_length(spec.head_dim)
-    writer.add_rope_dimension_count(spec.head_dim)
-    writer.add_rope_freq_base(spec.rope_theta)
-
-    tokenizer = target.tokenizer
-    add_tokens(writer, tokenizer, spec.vocab_size)
-    writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
-    if tokenizer.bos_token_id is not None:
-        writer.add_bos_token_id(tokenizer.bos_token_id)
-
     skeleton = model.build_skeleton()
-    if rope_type == "llama3":
-        add_tensor(writer, ROPE_FACTORS, _rope_factors(model, skeleton), "float32")
     parameters = [name for name, _ in skeleton.named_parameters(remove_duplicate=False)]
     reader = open_weights(model, skeleton, parameters)
     if reader.tied:
         parameters.remove(embedding_names(skeleton)[1])
-    for name in parameters:
-        tensor = reader.read(name)
-        assert isinstance(tensor, torch.Tensor)
-        if spec.model_type == "llama" and name.replace(".bias", ".weight").endswith(names.ROTATED):
-            tensor = names.halves_to_neighbours(tensor, spec.head_dim)
-        add_tensor(writer, names.gguf_name(name.removeprefix("model.")), tensor.cpu().contiguous(), Q8_0)
-    finish_file(writer)
 
-
-def _rope_factors(model: ModelSource, skeleton: PreTrainedModel) -> torch.Tensor:
-    """What each of RoPE's plain frequencies is divided by."""
-    spec = model.spec
-    plain = spec.rope_theta ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim)
-    return plain / skeleton.get_decoder().rotary_emb.inv_freq
+    metadata = {key: getattr(model.config, name) for name, key in SIZES.items()}
+    metadata |= dict.fromkeys(["attention.key_length", "attention.value_length", "rope.dimension_count"], spec.head_dim)
+    metadata |= {"attention.head_count_kv": spec.num_kv_heads, "rope.freq_base": float(spec.rope_theta)}
+    with gguf_file(path, spec.model_type, metadata) as writer:
+        tokenizer = target.tokenizer
+        add_tokens(writer, tokenizer, spec.vocab_size)
+        writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+        if tokenizer.bos_token_id is not None:
+            writer.add_bos_token_id(tokenizer.bos_token_id)
+        if rope_type == "llama3":
+            # What each of RoPE's plain frequencies is divided by.
+            plain = spec.rope_theta ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim)
+            add_tensor(writer, ROPE_FACTORS, plain / skeleton.get_decoder().rotary_emb.inv_freq, "float32")
+        for name in parameters:
+            tensor = reader.read(name)
+            assert isinstance(tensor, torch.Tensor)
+            if spec.model_type == "llama" and name.replace(".bias", ".weight").endswith(names.ROTATED):
+                tensor = names.halves_to_neighbours(tensor, spec.head_dim)
+            add_tensor(writer, names.gguf_name(name.removeprefix("model.")), tensor.cpu().contiguous(), Q8_0)

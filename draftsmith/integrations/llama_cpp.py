@@ -1,6 +1,7 @@
 """llama.cpp: one GGUF file, and `llama-server`, whose draft length is fixed when it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -90,15 +91,22 @@ class LlamaCpp(ServerIntegration):
 
     def write(self, adapter: Adapter[Head], target: ExportTarget, dtype: str, folder: Path) -> None:
         assert isinstance(adapter, DecoderAdapter)
-        writer = _start_file(folder / FILE, adapter, target)
-        add_tokens(writer, target.source.tokenizer, adapter.head.target.vocab_size)
-        for name, tensor in adapter.weights().items():
-            if _pairs_neighbours(adapter, name):
-                tensor = names.halves_to_neighbours(tensor, adapter.head.shape.head_dim)
-            add_tensor(writer, names.gguf_name(name), tensor.contiguous(), dtype)
-        if has_reduced_vocabulary(adapter.head):
-            writer.add_tensor(VOCABULARY_TENSOR, adapter.head.vocabulary.numpy())
-        finish_file(writer)
+        head = adapter.head
+        architecture = "dflash" if isinstance(adapter, BlockAdapter) else "eagle3"
+        with gguf_file(folder / FILE, architecture, _metadata(head) | adapter.gguf_metadata()) as writer:
+            if isinstance(adapter, BlockAdapter):
+                writer.add_mask_token_id(adapter.head.mask_token_id)
+                text_config = target.source.config.get_text_config(decoder=True)
+                if "mrope_section" in (getattr(text_config, "rope_parameters", None) or {}):
+                    # It gets the target's three axes. All its channels turn with the first, the place in the text.
+                    writer.add_rope_dimension_sections([head.shape.head_dim // 2, 0, 0, 0])
+            add_tokens(writer, target.source.tokenizer, head.target.vocab_size)
+            for name, tensor in adapter.weights().items():
+                if _pairs_neighbours(adapter, name):
+                    tensor = names.halves_to_neighbours(tensor, head.shape.head_dim)
+                add_tensor(writer, names.gguf_name(name), tensor.contiguous(), dtype)
+            if has_reduced_vocabulary(head):
+                writer.add_tensor(VOCABULARY_TENSOR, head.vocabulary.numpy())
 
     def read_back(self, adapter: Adapter[Head], target: ExportTarget, folder: Path) -> Head:
         """This undoes `write` with the same tables, so it shows lost precision and not a wrong name or order.
@@ -191,11 +199,9 @@ def add_tokens(writer: "GGUFWriter", tokenizer: PreTrainedTokenizerBase, vocab_s
         writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
-def _start_file(path: Path, adapter: DecoderAdapter[DecoderHead], target: ExportTarget) -> "GGUFWriter":
-    """A writer that has the head's metadata."""
-    head = adapter.head
+def _metadata(head: DecoderHead) -> dict[str, Any]:
     shape = head.shape
-    metadata = {
+    return {
         "block_count": len(head.layers),
         "context_length": head.target.context,
         "embedding_length": shape.hidden_size,
@@ -210,24 +216,19 @@ def _start_file(path: Path, adapter: DecoderAdapter[DecoderHead], target: Export
         "vocab_size": head.target.vocab_size,
         "target_layers": list(head.taps),
     }
-    writer = import_gguf().GGUFWriter(path, "dflash" if isinstance(adapter, BlockAdapter) else "eagle3")
-    add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, list: writer.add_array}
-    for key, value in (metadata | adapter.gguf_metadata()).items():
-        add[type(value)](f"{writer.arch}.{key}", value)
-    if isinstance(adapter, BlockAdapter):
-        writer.add_mask_token_id(adapter.head.mask_token_id)
-        text_config = target.source.config.get_text_config(decoder=True)
-        if "mrope_section" in (getattr(text_config, "rope_parameters", None) or {}):
-            # A block head gets the target's three axes. All its channels turn with the first, the place in the text.
-            writer.add_rope_dimension_sections([shape.head_dim // 2, 0, 0, 0])
-    return writer
 
 
-def finish_file(writer: "GGUFWriter") -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@contextmanager
+def gguf_file(path: Path, architecture: str, metadata: dict[str, Any]) -> Iterator["GGUFWriter"]:
+    """A writer that has that architecture's `metadata`. The file is written when the block ends."""
+    with closing(import_gguf().GGUFWriter(path, architecture)) as writer:
+        add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, list: writer.add_array}
+        for key, value in metadata.items():
+            add[type(value)](f"{architecture}.{key}", value)
+        yield writer
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def add_tensor(writer: "GGUFWriter", name: str, tensor: Tensor, dtype: str) -> None:

@@ -34,28 +34,26 @@ def listed_heads(names: list[str]) -> list[Path]:
 def with_first_head(workspace: Workspace) -> Workspace:
     """With no head of its own to compare, the first of the list takes that place, and names the target."""
     names = workspace.settings.config.eval.compared
-    if not names or workspace.settings.config.drafter.head or workspace.own_head():
+    # `drafter.head=null` sets the run's own head aside.
+    has_own = workspace.own_head() and not workspace.settings.is_set("drafter.head")
+    if not names or workspace.settings.config.drafter.head or has_own:
         return workspace
     given = workspace.settings.overrides | {"drafter.head": listed_heads(names)[0]}
     return Workspace(load_settings(from_python(given)), workspace.model, workspace.tokenizer)
 
 
 def open_heads(workspace: Workspace, first: NamedDrafters) -> dict[str, NamedDrafters]:
-    """`first`, and the same drafters with each other head, by names that tell them apart. Empty without the setting."""
+    """`first`, and the same drafters with each other head, by names that tell them apart."""
     config = workspace.settings.config
     if not config.eval.compared:
-        return {}
+        return {"": first}
     assert first.head_folder
-    folders = dict.fromkeys(folder.resolve() for folder in [first.head_folder, *listed_heads(config.eval.compared)])
+    folders = list(dict.fromkeys(map(Path.resolve, [first.head_folder, *listed_heads(config.eval.compared)])))
     if len(folders) < 2:
         raise UserError("eval.compare needs two different heads, as in eval.compare=[runs/a,runs/b].")
-    others = [
-        replace(
-            first, head=load_head(folder, workspace.source.spec, config.target.trust_remote_code), head_folder=folder
-        )
-        for folder in list(folders)[1:]
-    ]
-    return dict(zip(names_of(list(folders)), [first, *others], strict=True))
+    spec, trusted = workspace.source.spec, config.target.trust_remote_code
+    others = [replace(first, head=load_head(folder, spec, trusted), head_folder=folder) for folder in folders[1:]]
+    return dict(zip(names_of(folders), [first, *others], strict=True))
 
 
 def names_of(paths: list[Path]) -> list[str]:
@@ -73,20 +71,19 @@ def tuned_alike(workspace: Workspace, drafters: dict[str, NamedDrafters]) -> dic
     """On the same prompts and one timing of the target. Timed apart, noise would give the heads other tree sizes."""
     config = workspace.settings.config
     heads = {name: DrafterWeights(workspace.target, named) for name, named in drafters.items()}
-    if not heads or "auto" not in (config.eval.nodes or [config.tree.nodes]):
+    if len(heads) == 1 or "auto" not in (config.eval.nodes or [config.tree.nodes]):
         return heads
     folders = [Path(str(weights.named.head_folder)) for weights in heads.values()]
     stores = [workspace.store_folder, *(folder for head in folders for folder in training_stores(head))]
     store = next((Store(folder) for folder in stores if Store.exists(folder)), None)
-    documents = None
-    first_costs = None
+    asked = config.eval.sampling(0)
+    documents = first_costs = None
     contents = list(map(weights_digest, folders))
     for (name, weights), content in zip(heads.items(), contents, strict=True):
         named = weights.named
         named.tunings = []
         for mix in config.eval.mixes or named.mixes:
             llm = LLM(weights, replace(config.tree, nodes=1), [one for one in named.names if one in mix])
-            asked = config.eval.sampling(0)
             key = digest([sorted(contents), content, llm.setting(), asked.json_schema, asked.regex])
             path = workspace.folder.tunings / f"{key}.json"
             if not path.exists():

@@ -11,6 +11,7 @@ from draftsmith.eval import tuner
 from draftsmith.eval.config import ENGINE_SETTINGS
 from draftsmith.eval.evaluate import GREEDY_ENGINES, Evaluation
 from draftsmith.eval.evaluate import evaluate as run_evaluation
+from draftsmith.eval.outputs import check_outputs
 from draftsmith.eval.questions import Question, read_questions, refuse_training_files
 from draftsmith.eval.report.render import rendered, report_of
 from draftsmith.eval.results import Record, Results
@@ -58,10 +59,9 @@ def tune(workspace: Workspace) -> tuner.Tuning:
 def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: Iterable[Any] | None) -> list[Question]:
     """Refuse whatever would stop an evaluation of these drafters. Returns its questions."""
     config = workspace.settings.config
-    folder = workspace.folder
     questions = read_questions(config.eval, workspace.source.chat, workspace.source.spec, prompts)
     check_drafters(config.eval, drafter_names)
-    refuse_foreign(folder, folder.results, folder.rounds, folder.report, folder.markdown)
+    check_outputs(workspace.folder, answer_labels=[])
     if config.eval.engine and any(config.eval.temperatures):
         log.warning(GREEDY_ENGINES)
     return questions
@@ -75,6 +75,7 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
             "run evaluates the head that it trains. Use eval for another, or train.init_from to go on from one."
         )
     source = workspace.source
+    # These are only checked now. Kept for the evaluation, they would fill memory all through training.
     for folder in comparing.listed_heads(config.eval.compared):
         load_head(folder, source.spec, config.target.trust_remote_code)
     others = NamedDrafters.open(config.drafter, source.settings, source.spec, source.chat)
@@ -103,20 +104,18 @@ def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Resu
     head = drafters.head_folder
     drafter = replace(config.drafter, head=str(head) if head else None)
     in_force = replace(config, target=workspace.source.settings, drafter=drafter)
-    evaluation = Evaluation(config.eval, config.tree, questions, workspace.folder, head, config.seed, asdict(in_force))
+    evaluation = Evaluation(config.eval, config.tree, questions, workspace.folder, config.seed, asdict(in_force))
     evaluation.own_layer = _own_layer_to_compare(workspace, drafters)
     with exclusive(workspace.folder.root):
-        exports = engines.export_for(workspace, plan, drafters.head, head) if plan and drafters.head and head else None
-        evaluation.heads = comparing.tuned_alike(workspace, heads)
+        if plan and plan.command and head:
+            engines.export_head(workspace, plan, head)
         # Our own results are written first, so that they outlast an engine that fails.
-        results = run_evaluation(
-            next(iter(evaluation.heads.values())) if heads else DrafterWeights(workspace.target, drafters), evaluation
-        )
-        if plan and exports:
-            if drafters.model:
-                engines.add_draft_model(workspace, plan, exports, drafters.model)
+        results = run_evaluation(comparing.tuned_alike(workspace, heads), evaluation)
+        if plan:
+            if plan.command and drafters.model:  # Running servers draft as they were started to.
+                engines.export_draft_model(workspace, plan, drafters.model)
             drafters.head = evaluation.own_layer = None  # They share the target's matrices, which are to be freed.
-            results = engines.measure_in_engine(workspace, plan, exports, results)
+            engines.measure_in_engine(workspace, plan, results)
             evaluation.finish()
     if config.track.wandb:
         _send_to_wandb(workspace, results)

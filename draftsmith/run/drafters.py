@@ -58,14 +58,11 @@ def fastest_llm(workspace: Workspace, drafters: NamedDrafters) -> LLM:
     settings = workspace.settings
     target = workspace.target
     results = None if settings.is_set("drafter.head", "drafter.model") else _comparison(workspace, drafters)
-    if results is None:
-        return LLM(DrafterWeights(target, drafters), settings.config.tree)
-
-    mix = results.best.mix
-    if "model" in mix and results.draft_model:
+    mix = results.best.mix if results else []
+    if results and results.draft_model and "model" in mix:
         drafters.offer(find_small_model(workspace.source, results.draft_model))
     weights = DrafterWeights(target, drafters)
-    if "model" in mix and drafters.model is None:
+    if results is None or ("model" in mix and drafters.model is None):
         return LLM(weights, settings.config.tree)
     # Lookup is left out only where it was seen to cost time.
     lookup_lost = [*mix, "lookup"] in [entry.mix for entry in results.results]
@@ -81,19 +78,15 @@ def _comparison(workspace: Workspace, drafters: NamedDrafters) -> Results | None
     if head is None:
         return None
     now = describe_environment(workspace.target, head_folder=None)
-    found = []
+    elsewhere = False
     for results in evaluations_of(head, now.target_fingerprint, workspace.folder):
-        mixes = {entry.drafter for entry in results.own}
+        mixes, then = {entry.drafter for entry in results.own}, results.environment
         if len(mixes) > 1 and mixes & {"head", "head+lookup"} and results.is_exact(results.best):
-            found.append(results)
-    for results in found:
-        then = results.environment
-        if (then.machine, then.dtype, then.runtime) == (now.machine, now.dtype, now.runtime):
-            return results
-    if found:
-        log.info(
-            "The drafters were compared on other hardware or in another precision. `draftsmith eval` does it here."
-        )
+            if (then.machine, then.dtype, then.runtime) == (now.machine, now.dtype, now.runtime):
+                return results
+            elsewhere = True
+    if elsewhere:
+        log.info("The drafters were compared on other hardware or in another precision. Run `draftsmith eval` here.")
     return None
 
 

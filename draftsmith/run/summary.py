@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import UserError
-from draftsmith.eval.report.charts import ranking_chart
+from draftsmith.eval.report.charts import dot_chart
 from draftsmith.eval.report.render import Report, report_of
 from draftsmith.eval.report.tables import ReportTable, Row
 from draftsmith.eval.report.wording import without_model_folders
@@ -26,23 +26,23 @@ def summary(runs: dict[str, Path], for_page: bool = True, by_evaluation: bool = 
 
     folders = {name: RunFolder(path) for name, path in runs.items()}
     notes = {name: training_notes(folder.head) for name, folder in folders.items()}
-    for name in (name for name in runs if SCORE not in notes[name]):
-        raise UserError(f"{runs[name]} has no head with a held-out score. Leave it out, or evaluate all the runs.")
+    if unscored := [path for name, path in runs.items() if SCORE not in notes[name]]:
+        raise UserError(f"{unscored[0]} has no head with a held-out score. Leave it out, or evaluate all the runs.")
     notes = dict(sorted(notes.items(), key=lambda item: -item[1][SCORE]))
     scores = {name: (one[SCORE], one.get(f"{SCORE}_interval")) for name, one in notes.items()}
     best, *others = notes
     gaps = {name: _paired(notes[name], notes[best]) for name in others}
 
-    rows: list[Row] = []
+    all_evaluated = all(folder.results.exists() for folder in folders.values())
+    rows = []
     for name, one in notes.items():
         gap = gaps.get(name)
-        against = as_gain(*gap) if gap else "-" if name == best else "other rows"
-        rows.append({"run": name, "steps": one["step"], "acceptance (95%)": with_interval(*scores[name])})
-        rows[-1]["against the best (95%)"] = against
-    if all(folder.results.exists() for folder in folders.values()):
-        for row in rows:
-            entry = Results.read(runs[str(row["run"])]).best
+        row: Row = {"run": name, "steps": one["step"], "acceptance (95%)": with_interval(*scores[name])}
+        row["against the best (95%)"] = as_gain(*gap) if gap else "-" if name == best else "other rows"
+        if all_evaluated:
+            entry = Results.read(runs[name]).best
             row["speed-up, timed apart"] = with_interval(entry.end_to_end_speedup, entry.end_to_end_interval, "x")
+        rows.append(row)
 
     rivals = [name for name, gap in gaps.items() if not (gap and gap[1] and gap[1][1] < 1)]
     lead = f", but cannot be told from {', '.join(rivals)}" if rivals else ", clearly more than any other" * bool(gaps)
@@ -58,7 +58,7 @@ def summary(runs: dict[str, Path], for_page: bool = True, by_evaluation: bool = 
         verdict,
         [] if all(gaps.values()) else remarks,
         [ReportTable("Held-out acceptance", CAPTION, rows, NOTE)],
-        {"The heads": ranking_chart("held-out acceptance length", scores)} if for_page else {},
+        {"The heads": dot_chart("held-out acceptance length", {"": scores})} if for_page else {},
         [f"{best} was scored on {len(held_out)} rows, with {sum(held_out):,} tokens."] if held_out else [],
     )
 

@@ -58,6 +58,14 @@ def test_heads_meet_one_baseline_with_trees_tuned_on_one_timing(trained, target,
     assert lines == ["trained: head+lookup", "lr0.01: head+lookup"]
 
 
+def test_with_its_own_head_set_aside_a_run_compares_the_listed_ones(trained, target, cli):
+    shutil.copytree(trained / "head", "own/head")
+    save_head(make_head(target, "medusa"), Path("other"))
+    words = [f"eval.compare=[{trained},other]", "drafter.head=null", "tree.nodes=2", "eval.limit=1"]
+    cli("eval", "output_dir=own", *words, *QUICK)
+    assert list(Results.read("own").heads) == ["trained", "other"]
+
+
 def test_every_turn_is_evaluated_and_the_result_can_be_forwarded(trained, cli, monkeypatch):
     logged = {}
     tracker = SimpleNamespace(

@@ -3,12 +3,10 @@
 import json
 
 import pytest
-from replaying import HEAD, plan_for
+from replaying import plan_for
 
 from draftsmith.eval.engines import advice as advising
 from draftsmith.eval.engines.advice import acceptance_warnings
-from draftsmith.eval.engines.measure import Measurement
-from draftsmith.eval.engines.plan import HeadExports
 from draftsmith.eval.results import ChainEntry, EngineEntry
 
 CHAIN = [
@@ -18,7 +16,7 @@ CHAIN = [
 
 
 def advise(engine, entries):
-    return advising.advise(plan_for(engine.lower(), "env"), HeadExports(HEAD), Measurement(entries=entries))
+    return advising.advise(plan_for(engine.lower(), "env"), entries, version=None)
 
 
 def entry(speedup, name="head", drafted=2, concurrency=1, margin=0.05, acceptance_length=2.0, prompts=10):

@@ -9,12 +9,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from replaying import HEAD, RECORDED, Replay, plan_for
+from replaying import RECORDED, Replay, plan_for
 from tiny import make_head, make_target, save_model, write_rows
 
 from draftsmith import Run
 from draftsmith.eval import runner
-from draftsmith.eval.engines.plan import HeadExports
 from draftsmith.eval.engines.server import PROBE_TEXT, ServerProcess
 from draftsmith.eval.evaluate import training_curve
 from draftsmith.eval.results import Results
@@ -160,17 +159,16 @@ def test_a_small_model_that_beats_the_head_is_what_is_advised(here, cli, tmp_pat
 )
 def test_other_engines_take_the_small_model_as_it_is_if_the_sizes_agree(engine, flags, model_dir, tmp_path):
     workspace = Run(tmp_path / "run", model_dir)._workspace
-    plan = plan_for(engine, "env", drafted=3)
 
-    def exports_with(folder):
-        exports = HeadExports(HEAD)
-        engines.add_draft_model(workspace, plan, exports, ModelSource.find(TargetConfig(name=str(folder))))
-        return exports
+    def plan_with(folder):
+        plan = plan_for(engine, "env", drafted=3)
+        engines.export_draft_model(workspace, plan, ModelSource.find(TargetConfig(name=str(folder))))
+        return plan
 
-    (mode,) = [mode for mode in plan.modes(exports_with(model_dir)) if mode.name.startswith("small model")]
+    (mode,) = [mode for mode in plan_with(model_dir).modes() if mode.name.startswith("small model")]
     assert shlex.join(mode.flags).startswith(flags.replace("SMALL", str(model_dir)))
-    padded = exports_with(save_model(tmp_path / "padded", vocab_size=320))
-    assert padded.model is None and "320 and 259" in padded.model_problem
+    padded = plan_with(save_model(tmp_path / "padded", vocab_size=320))
+    assert list(padded.exports) == ["head"] and "320 and 259" in padded.skipped["small model"]
 
 
 def test_an_unmeasured_export_says_how_to_measure(here, cli):
@@ -208,7 +206,7 @@ def test_an_engine_that_fails_costs_nothing_of_our_own_measurement(here, monkeyp
 def test_from_python_the_target_is_released_before_the_engine_starts(here, target, tmp_path, monkeypatch):
     held = []
     load = Target.load
-    measure = engines.measure
+    measure = engines.Measurement.run
 
     def watched_load(source):
         loaded = load(source)
@@ -220,7 +218,7 @@ def test_from_python_the_target_is_released_before_the_engine_starts(here, targe
         return measure(*arguments)
 
     monkeypatch.setattr(Target, "load", watched_load)
-    monkeypatch.setattr(engines, "measure", watched_measure)
+    monkeypatch.setattr(engines.Measurement, "run", watched_measure)
     replay = replay_for(target, "vllm", tmp_path)
     engine = {"eval.engine": "vllm", "eval.engine_command": shlex.join(replay.words()), "eval.temperature": [0, 1]}
     run = Run(here.folder, settings=QUICK | ONE_SETTING | engine)
@@ -299,7 +297,7 @@ def test_a_block_head_brings_its_own_lengths(name, overhead, target):
     running = {"eval.engine": "sglang", "eval.engine_url": "http://127.0.0.1:1", "eval.plain_url": "http://127.0.0.1:2"}
     workspace = Run("unused", settings=running)._workspace
     plan = engines.plan_measurement(workspace.settings.config, head)
-    assert engines.export_for(workspace, plan, head, Path()).head.block_overhead == overhead
+    assert plan.exports["head"].block_overhead == overhead
 
     config = Run("unused", settings={"eval.engine": "sglang", "eval.engine_command": "env"})._workspace.settings.config
     assert engines.plan_measurement(config, head).lengths == ([2, 4] if overhead is None else [2, 4, head.depth])

@@ -14,13 +14,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from replaying import HEAD, RECORDED, Replay, is_running, plan_for, wait_for
+from replaying import RECORDED, Replay, is_running, plan_for, wait_for
 
 from draftsmith.errors import UserError
 from draftsmith.eval.engines import server
 from draftsmith.eval.engines.advice import acceptance_warnings, advise
 from draftsmith.eval.engines.measure import make_batches, make_entry
-from draftsmith.eval.engines.plan import HeadExports
 from draftsmith.eval.engines.server import RequestBatch
 from draftsmith.eval.results import ChainEntry
 from draftsmith.integrations import SERVERS
@@ -101,7 +100,7 @@ def test_sglang_is_told_the_size_of_a_block(method, overhead, size):
 @pytest.mark.parametrize(("plain", "drafting", "pays"), [("0.4", "0.02", True), ("0.02", "0.4", False)])
 def test_the_advice_follows_the_clock(llama, plain, drafting, pays):
     measurement = llama.measure("--plain-seconds", plain, "--head-seconds", drafting)
-    assert advise(plan_for("llama.cpp", "env"), HeadExports(HEAD), measurement).use_head == pays
+    assert advise(measurement.plan, measurement.entries, None).use_head == pays
 
 
 def test_one_server_at_a_time_and_then_in_reverse(llama):
@@ -132,9 +131,9 @@ def test_other_modes_are_tried_and_one_that_fails_is_skipped(llama, side_by_side
     assert list(commands) == ["head", "quantised head", "head, least probability 0.5"]
     assert "-md /exports/q8.gguf" in commands["quantised head"]
     assert "--spec-draft-p-min 0.5" in commands["head, least probability 0.5"]
-    assert list(found.skipped) == ["n-grams", "head and n-grams"]
+    assert list(found.plan.skipped) == ["n-grams", "head and n-grams"]
     assert "Skipped the mode 'n-grams'" in caplog.text
-    assert "unknown speculative type" in Path(found.skipped["n-grams"].split("See ")[1][:-1]).read_text()
+    assert "unknown speculative type" in Path(found.plan.skipped["n-grams"].split("See ")[1][:-1]).read_text()
     llama.assert_nothing_is_left()
 
 

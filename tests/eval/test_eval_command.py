@@ -1,4 +1,3 @@
-import itertools
 import json
 import re
 
@@ -9,7 +8,7 @@ from tiny import make_model, reference, target_of, write_rows
 
 from draftsmith.eval import runner
 from draftsmith.eval.differences import find_difference
-from draftsmith.eval.load import TimedRequest
+from draftsmith.eval.load import ClosedLoop
 from draftsmith.eval.metrics import loops
 from draftsmith.eval.variants import OwnVariant
 from draftsmith.files import read_lines
@@ -91,9 +90,13 @@ def test_a_wrong_output_is_shown_with_its_logit_gap(evaluate, monkeypatch):
 
 
 def test_a_wrong_output_under_load_fails_too(evaluate, monkeypatch):
-    real = TimedRequest.output.fget
-    monkeypatch.setattr(TimedRequest, "output", property(lambda one: [*real(one)[:-1], next(last_tokens)]))
-    last_tokens = itertools.cycle(range(7))
+    def faulty(loop, real=ClosedLoop.step):
+        real(loop)
+        for request in loop.requests.values():
+            if loop.llm.names and request.output:
+                request.output[0] = 0
+
+    monkeypatch.setattr(ClosedLoop, "step", faulty)
     _, said = evaluate("eval.limit=2", "eval.turns=1", "eval.concurrency=2", "eval.baselines=[]", status=1)
     assert "at concurrency 2 and plain decoding differ" in said.err
 

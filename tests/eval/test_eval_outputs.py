@@ -27,8 +27,8 @@ from draftsmith.spec.drafters.weights import DrafterWeights
 def run(target, folder, prompts=("Hi", "Why?"), **settings):
     config = EvalConfig(**({"max_new_tokens": 6, "baselines": []} | settings))
     questions = read_questions(config, target.chat, target.spec, prompts)
-    evaluation = Evaluation(config, TreeConfig(3), questions, RunFolder(folder), head_folder=None, seed=0, settings={})
-    return evaluate(DrafterWeights(target, NamedDrafters(lookup=True)), evaluation)
+    evaluation = Evaluation(config, TreeConfig(3), questions, RunFolder(folder), seed=0, settings={})
+    return evaluate({"": DrafterWeights(target, NamedDrafters(lookup=True))}, evaluation)
 
 
 def files_in(folder):
@@ -180,8 +180,8 @@ def test_rounds_that_begin_with_a_later_turn_are_known_as_ours(target, tmp_path)
     config = EvalConfig(max_new_tokens=2, baselines=[])
     (question,) = read_questions(config, target.chat, target.spec, [chat])
     del question.turns[0]  # as if the head had been trained on it
-    evaluation = Evaluation(config, TreeConfig(3), [question], RunFolder(tmp_path), None, seed=0, settings={})
-    evaluate(DrafterWeights(target, NamedDrafters()), evaluation)
+    evaluation = Evaluation(config, TreeConfig(3), [question], RunFolder(tmp_path), seed=0, settings={})
+    evaluate({"": DrafterWeights(target, NamedDrafters())}, evaluation)
     run(target, tmp_path)
     assert json.loads((tmp_path / "earlier-evals/001/rounds.jsonl").read_text())["turn"] == 2
 

@@ -6,14 +6,12 @@ import subprocess
 
 import gguf
 import pytest
-from replaying import plan_for
+from replaying import measure, plan_for
 from tiny import START, STOP, make_tokenizer
 from transformers import AutoModelForCausalLM
 
 import draftsmith
 from draftsmith.errors import UserError
-from draftsmith.eval.engines.measure import measure
-from draftsmith.eval.engines.plan import HeadExports
 from draftsmith.integrations.base import ExportedHead
 from draftsmith.integrations.gguf_model import write_draft_model
 from draftsmith.target.config import TargetConfig
@@ -80,8 +78,9 @@ def test_llama_server_accepts_what_our_chain_does(model_dir, trained, tmp_path, 
     plan = plan_for(
         "llama.cpp", command, drafted=[DRAFTED], concurrency=[1], max_new_tokens=NEW_TOKENS, side_by_side=True
     )
+    plan.exports["head"] = ExportedHead(folder / "head.gguf", "eagle3")
     try:
-        found = measure(plan, HeadExports(ExportedHead(folder / "head.gguf", "eagle3")), prompts, tokenizer, tmp_path)
+        found = measure(plan, prompts, tokenizer, tmp_path)
     except UserError as error:
         if "unknown model architecture: 'eagle3'" in str(error):
             pytest.skip("this llama-server is too old to load the head")
@@ -112,6 +111,6 @@ def test_llama_server_accepts_nearly_all_drafts_of_the_target_as_its_own_small_m
     prompts = [source.chat.prompt_tokens(f"Count to {number}.") for number in range(8)]
     command = shlex.join(["llama-server", "-m", str(tmp_path / "target.gguf"), "-t", "1"])
     plan = plan_for("llama.cpp", command, drafted=[DRAFTED], concurrency=[1], max_new_tokens=NEW_TOKENS, levers=False)
-    small = ExportedHead(tmp_path / "small.gguf", plan.integration.draft_model_method)
-    (entry,) = measure(plan, HeadExports(small), prompts, source.tokenizer, tmp_path).entries
+    plan.exports["head"] = ExportedHead(tmp_path / "small.gguf", plan.integration.draft_model_method)
+    (entry,) = measure(plan, prompts, source.tokenizer, tmp_path).entries
     assert entry.acceptance_length > DRAFTED

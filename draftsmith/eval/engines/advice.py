@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from draftsmith.eval.engines.measure import Measurement
-from draftsmith.eval.engines.plan import EnginePlan, HeadExports
-from draftsmith.eval.results import HEAD_PLACEHOLDER, ChainEntry, EngineAdvice, EngineEntry, Results
+from draftsmith.eval.engines.plan import EnginePlan
+from draftsmith.eval.results import HEAD_PLACEHOLDER, ChainEntry, EngineAdvice, EngineEntry
 from draftsmith.eval.verdict import MIN_PROMPTS
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, QUANTISED_HEAD
 from draftsmith.integrations.llama_cpp import Q8_0
@@ -19,21 +18,9 @@ ACCEPTANCE_TOLERANCE = 0.05  # rounding and an answer's last round explain a gap
 BEFORE_COMMAND = " with: "
 
 
-def with_measurement(results: Results, plan: EnginePlan, exports: HeadExports, measurement: Measurement) -> Results:
-    """`results`, which are of the same prompts and length, with the engine's entries, advice and warnings."""
-    engine = plan.integration.title
-    warnings = acceptance_warnings(engine, measurement.entries, results.chain)
-    skipped = measurement.skipped | ({DRAFT_MODEL: exports.model_problem} if exports.model_problem else {})
-    warnings += [f"{engine} was not measured with '{name}'. {reason}" for name, reason in skipped.items()]
-    advice = advise(plan, exports, measurement)
-    additions = {"engine": measurement.entries, "engine_advice": [advice], "warnings": warnings + results.warnings}
-    return results.model_copy(update=additions)
-
-
-def advise(plan: EnginePlan, exports: HeadExports, measurement: Measurement) -> EngineAdvice:
+def advise(plan: EnginePlan, entries: list[EngineEntry], version: str | None) -> EngineAdvice:
     """Whether and how to draft, judged at the lowest concurrency."""
-    title = " ".join(filter(None, [plan.integration.title, measurement.version]))
-    entries = measurement.entries
+    title = " ".join(filter(None, [plan.integration.title, version]))
     lowest = min(entry.concurrency for entry in entries)
     candidates = [entry for entry in entries if entry.concurrency == lowest]
     with_head = [entry for entry in candidates if entry.uses_head]
@@ -82,8 +69,8 @@ def advise(plan: EnginePlan, exports: HeadExports, measurement: Measurement) -> 
         text="\n".join(lines),
         summary="\n".join(line for line in lines if BEFORE_COMMAND not in line),
         plain_command=shlex.join(redact_words(plan.command)) or None,
-        draft_flags=_draft_flags(plan, exports, best_with_head),
-        export_dtype=Q8_0 if best_with_head.name == QUANTISED_HEAD else exports.dtype,
+        draft_flags=_draft_flags(plan, best_with_head),
+        export_dtype=Q8_0 if best_with_head.name == QUANTISED_HEAD else plan.dtype,
     )
 
 
@@ -112,9 +99,10 @@ def acceptance_warnings(engine: str, entries: list[EngineEntry], chain: list[Cha
     return warnings
 
 
-def _draft_flags(plan: EnginePlan, exports: HeadExports, entry: EngineEntry) -> list[str]:
+def _draft_flags(plan: EnginePlan, entry: EngineEntry) -> list[str]:
     """What that entry adds to the plain command, with `HEAD_PLACEHOLDER` for the export."""
-    head = replace(exports.head, path=exports.head.path and Path(HEAD_PLACEHOLDER))
+    head = plan.exports[HEAD]
+    head = replace(head, path=head.path and Path(HEAD_PLACEHOLDER))
     other_modes = {mode.name: mode.flags for mode in plan.integration.other_modes(head, plan.lengths)}
     return list(other_modes.get(entry.name) or plan.integration.head_flags(head, entry.drafted))
 

@@ -3,21 +3,20 @@
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from draftsmith.errors import first_line
-from draftsmith.eval.engines.plan import LEAST_NEW_TOKENS, EnginePlan, HeadExports
+from draftsmith.eval.engines.plan import LEAST_NEW_TOKENS, EnginePlan
 from draftsmith.eval.engines.server import PROBE_TEXT, EngineServer, RequestBatch, ServerError, ServerProcess
 from draftsmith.eval.results import EngineEntry
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, DraftCounts, DraftMode
 from draftsmith.intervals import interval
 from draftsmith.redaction import redact_words
-from draftsmith.terminal import log, progress
+from draftsmith.terminal import progress
 
 PLAIN = DraftMode("plain", drafted=0, uses_head=False)
 SWEEPS = 2  # the second takes the servers in reverse order, so that a steady drift in speed favours none
@@ -26,32 +25,6 @@ WARM_UP_TOKENS = 16
 
 #: One server's answers to every batch of requests, in order.
 Sweep = list[RequestBatch]
-
-
-@dataclass
-class Measurement:
-    """What a plan found."""
-
-    version: str | None = None
-    entries: list[EngineEntry] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Why a drafting mode has no entries, by its name."""
-
-
-def measure(
-    plan: EnginePlan, exports: HeadExports, prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase, logs: Path
-) -> Measurement:
-    """Measure each mode at each concurrency. Only a failure of the plain server or of the head alone raises."""
-    probe = tokenizer.encode(PROBE_TEXT, add_special_tokens=False)
-    with progress(plan.integration.engine) as show:
-        benchmark = _Benchmark(plan, prompts, probe, logs, show)
-        if not plan.command:
-            benchmark.compare_running_servers()
-        elif plan.config.side_by_side:
-            benchmark.run_side_by_side(plan.modes(exports))
-        else:
-            benchmark.run_one_at_a_time(plan.modes(exports))
-    return benchmark.measurement
 
 
 def make_batches(prompts: list[list[int]], concurrency: int) -> list[list[list[int]]]:
@@ -83,11 +56,13 @@ def make_entry(
     )
     bounds.append(speed / plain_speed)
     rounds = sum(ours.rounds for ours, _ in pairs)
+    counts = sum((batch.counts for sweep in drafting for batch in sweep), DraftCounts())
     return EngineEntry(
         name=mode.name,
-        drafted=mode.drafted,
+        # Only the last drafts of an answer are cut short, so the mean lies just under the server's draft length.
+        drafted=mode.drafted or math.ceil(counts["proposed"] / max(counts["rounds"], 1)),
         concurrency=concurrency,
-        acceptance_length=sum(ours.decoded for ours, _ in pairs) / rounds if rounds else 1.0,
+        acceptance_length=sum(ours.new_tokens - concurrency for ours, _ in pairs) / rounds if rounds else 1.0,
         speedup=speed / plain_speed,
         speedup_interval=[min(bounds), max(bounds)],
         uses_head=mode.uses_head,
@@ -100,62 +75,54 @@ def make_entry(
     )
 
 
-@dataclass
-class _Benchmark:
-    """The three orders in which servers can be timed, and the steps that they share."""
+class Measurement:
+    """`run` finds the `entries` of each mode at each concurrency, and the engine's `version` if it tells."""
 
-    plan: EnginePlan
-    prompts: list[list[int]]
-    probe: list[int]
-    logs: Path
-    show: Callable[[float, str], None]
-
-    def __post_init__(self) -> None:
-        self.batches = [batch for size in self.plan.concurrencies for batch in make_batches(self.prompts, size)]
-        self.measurement = Measurement()
-        self.sweeps_due = 2 * SWEEPS
+    def __init__(
+        self, plan: EnginePlan, prompts: list[list[int]], tokenizer: PreTrainedTokenizerBase, logs: Path
+    ) -> None:
+        self.plan = plan
+        self.prompts = prompts
+        self.probe = tokenizer.encode(PROBE_TEXT, add_special_tokens=False)
+        self.logs = logs
+        self.batches = [batch for size in plan.concurrencies for batch in make_batches(prompts, size)]
         self.batches_sent = 0
+        self.version: str | None = None
+        self.entries: list[EngineEntry] = []
 
-    def run_one_at_a_time(self, modes: list[DraftMode]) -> None:
+    def run(self) -> None:
+        """Only a failure of the plain server or of the head alone raises. The plan notes other modes as `skipped`."""
+        modes = self.plan.modes()
+        side_by_side = self.plan.config.side_by_side or not self.plan.command
+        servers = 2 * len(modes) if side_by_side else 1 + len(modes)
+        self.batches_due = SWEEPS * servers * len(self.batches)
+        measure = self._side_by_side if side_by_side else self._one_at_a_time
+        with progress(self.plan.integration.engine) as self.show:
+            measure(modes)
+
+    def _one_at_a_time(self, modes: list[DraftMode]) -> None:
         """Never two servers in memory: plain, A, B, and then B, A, plain."""
         *earlier, last = order = [PLAIN, *modes]
         sweeps: dict[DraftMode, list[Sweep]] = {mode: [] for mode in order}
-        self.sweeps_due = SWEEPS * len(order)
         for mode in [*earlier, last, *reversed(earlier)]:
-            if mode.name not in self.measurement.skipped:
+            if mode.name not in self.plan.skipped:
                 with self._skipping_failure(mode), self._serving(mode) as server:
                     for _ in range(SWEEPS if mode is last else 1):
                         sweeps[mode].append([self._time(server, batch, mode) for batch in self.batches])
         for mode in modes:
-            if mode.name not in self.measurement.skipped:
+            if mode.name not in self.plan.skipped:
                 self._record(mode, sweeps[PLAIN], sweeps[mode])
 
-    def run_side_by_side(self, modes: list[DraftMode]) -> None:
-        self.sweeps_due *= len(modes)
+    def _side_by_side(self, modes: list[DraftMode]) -> None:
+        """Each batch goes to the plain server and a drafting one, which take turns at going first."""
         with self._serving(PLAIN) as plain:
             for mode in modes:
-                with self._skipping_failure(mode), self._serving(mode) as drafting:
-                    self._record(mode, *self._alternate(plain, drafting, mode))
-
-    def compare_running_servers(self) -> None:
-        config = self.plan.config
-        mode = DraftMode(HEAD, drafted=0)
-        with self._serving(PLAIN, config.plain_url) as plain, self._serving(mode, config.engine_url) as ours:
-            # An answer's first token owes nothing to drafting, so two servers of one model seldom differ there.
-            differing = sum(ours.send([one], 1).outputs != plain.send([one], 1).outputs for one in self.prompts)
-            if differing > len(self.prompts) / 2:
-                raise ServerError(
-                    f"eval.engine_url and eval.plain_url begin {differing} of {len(self.prompts)} answers differently. "
-                    "Serve the same model in both."
-                )
-            plain_sweeps, sweeps = self._alternate(plain, ours, mode)
-        counts = sum((batch.counts for sweep in sweeps for batch in sweep), DraftCounts())
-        # Only the last drafts of an answer are cut short, so the mean lies just under the server's draft length.
-        drafted = math.ceil(counts["proposed"] / max(counts["rounds"], 1))
-        self._record(replace(mode, drafted=drafted), plain_sweeps, sweeps)
+                with self._skipping_failure(mode), self._serving(mode) as ours:
+                    if not self.plan.command:
+                        self._require_one_model(plain, ours)
+                    self._record(mode, *self._alternate(plain, ours, mode))
 
     def _alternate(self, plain: EngineServer, ours: EngineServer, mode: DraftMode) -> tuple[list[Sweep], list[Sweep]]:
-        """Give each batch to both servers, which take turns at going first."""
         sweeps: dict[EngineServer, list[Sweep]] = {server: [[] for _ in range(SWEEPS)] for server in (plain, ours)}
         for sweep in range(SWEEPS):
             for index, batch in enumerate(self.batches):
@@ -163,28 +130,36 @@ class _Benchmark:
                     sweeps[server][sweep].append(self._time(server, batch, mode))
         return sweeps[plain], sweeps[ours]
 
+    def _require_one_model(self, plain: EngineServer, ours: EngineServer) -> None:
+        """An answer's first token owes nothing to drafting, so two servers of one model seldom differ there."""
+        differing = sum(ours.send([one], 1).outputs != plain.send([one], 1).outputs for one in self.prompts)
+        if differing > len(self.prompts) / 2:
+            raise ServerError(
+                f"eval.engine_url and eval.plain_url begin {differing} of {len(self.prompts)} answers differently. "
+                "Serve the same model in both."
+            )
+
     def _time(self, server: EngineServer, prompts: list[list[int]], mode: DraftMode) -> RequestBatch:
         with server.in_use():
             batch = server.send(prompts, self.plan.config.max_new_tokens)
         self.batches_sent += 1
-        self.show(self.batches_sent / (self.sweeps_due * len(self.batches)), f"{mode.name}, {len(prompts)} at once")
+        self.show(self.batches_sent / self.batches_due, f"{mode.name}, {len(prompts)} at once")
         return batch
 
     def _record(self, mode: DraftMode, plain: list[Sweep], drafting: list[Sweep]) -> None:
-        command = shlex.join([*redact_words(self.plan.command), *mode.flags]) if self.plan.command else None
+        command = shlex.join([*redact_words(self.plan.command), *mode.flags]) or None
         for concurrency in self.plan.concurrencies:
-            self.measurement.entries.append(make_entry(mode, command, len(self.prompts), concurrency, plain, drafting))
+            self.entries.append(make_entry(mode, command, len(self.prompts), concurrency, plain, drafting))
 
     @contextmanager
-    def _serving(self, mode: DraftMode, url: str | None = None) -> Iterator[EngineServer]:
-        """The server at `url`, or else a new one for `mode`, checked and warmed up."""
+    def _serving(self, mode: DraftMode) -> Iterator[EngineServer]:
+        """The running server for `mode`, or else a new one, checked and warmed up."""
+        plan = self.plan
+        url = plan.config.plain_url if mode is PLAIN else plan.config.engine_url
+        command = [*plan.command, *mode.flags, *plan.integration.counter_flags]
         with ExitStack() as stack:
-            process = None
-            if url is None:
-                command = [*self.plan.command, *mode.flags, *self.plan.integration.counter_flags]
-                process = stack.enter_context(closing(ServerProcess(command, self._log_path(mode))))
-                url = process.url
-            server = EngineServer(self.plan.integration, url, process)
+            where = url or stack.enter_context(closing(ServerProcess(command, self._log_path(mode))))
+            server = EngineServer(plan.integration, where)
             stack.callback(server.client.close)
             with server.in_use():
                 server.check(self.probe)
@@ -194,7 +169,7 @@ class _Benchmark:
     def _warm_up(self, server: EngineServer, mode: DraftMode) -> None:
         """Each concurrency has batch shapes of its own, which engines compile or allocate for at first sight."""
         if mode.name == HEAD:
-            self.measurement.version = server.version()
+            self.version = server.version()
         new_tokens = min(WARM_UP_TOKENS, self.plan.config.max_new_tokens)
         batches = [server.send(make_batches(self.prompts, size)[0], new_tokens) for size in self.plan.concurrencies]
         drafts = any(batch.counts["rounds"] for batch in batches)
@@ -219,8 +194,7 @@ class _Benchmark:
         except ServerError as error:
             if mode is PLAIN or mode.name == HEAD:
                 raise
-            self.measurement.skipped[mode.name] = reason = f"{first_line(error)} See {self._log_path(mode)}."
-            log.warning("Skipped the mode '%s'. %s", mode.name, reason)
+            self.plan.skip(mode.name, f"{first_line(error)} See {self._log_path(mode)}.")
 
     def _log_path(self, mode: DraftMode) -> Path:
         stem = re.sub(r"\W+", "-", mode.name)

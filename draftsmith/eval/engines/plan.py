@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from draftsmith.eval.config import EvalConfig
 from draftsmith.integrations import SERVERS
 from draftsmith.integrations.base import DRAFT_MODEL, HEAD, QUANTISED_HEAD, DraftMode, ExportedHead
 from draftsmith.redaction import redact
+from draftsmith.terminal import log
 
 DEFAULT_DRAFTED = [2, 4]
 DEFAULT_CONCURRENCY = [1, 4]
@@ -21,20 +22,6 @@ DEFAULT_CONCURRENCY = [1, 4]
 LEAST_NEW_TOKENS = 4
 ADDRESS_FLAGS = ("--host", "--port", "--uds", "--api-key*", "--api-prefix", "--ssl-*")
 SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
-
-
-@dataclass
-class HeadExports:
-    """The head as the engine gets it. For running servers nothing is exported, and its path is a placeholder."""
-
-    head: ExportedHead
-    #: The `export.dtype` that it was written with.
-    dtype: str | None = None
-    #: The same head in Q8_0, to try as well.
-    quantised: ExportedHead | None = None
-    #: The small model, to try in the head's place, or else why there is one that cannot be tried.
-    model: ExportedHead | None = None
-    model_problem: str | None = None
 
 
 class EnginePlan:
@@ -49,6 +36,12 @@ class EnginePlan:
         self.concurrencies = config.concurrencies or DEFAULT_CONCURRENCY
         #: Serves the target plainly, with paths that hold from any folder. Empty for running servers.
         self.command: list[str] = []
+        #: What the engine is to draft with: `HEAD`, and perhaps `QUANTISED_HEAD` and `DRAFT_MODEL`.
+        self.exports: dict[str, ExportedHead] = {}
+        #: The `export.dtype` that `HEAD` was written with.
+        self.dtype: str | None = None
+        #: Why a drafting mode cannot be measured, by its name.
+        self.skipped: dict[str, str] = {}
         if config.engine_command is None:
             self._check_urls()
         else:
@@ -61,20 +54,27 @@ class EnginePlan:
         elif max(self.lengths) > depth:
             raise UserError(f"This head drafts at most {depth} tokens. Lower eval.drafted={self.lengths}.")
 
-    def modes(self, exports: HeadExports) -> list[DraftMode]:
-        """Every way of drafting that the command is started with, the head alone first."""
-        flags = self.integration.head_flags
-        modes = [DraftMode(HEAD, length, flags(exports.head, length)) for length in self.lengths]
-        if exports.quantised:
-            modes.append(DraftMode(QUANTISED_HEAD, self.lengths[0], flags(exports.quantised, self.lengths[0])))
-        if self.config.levers:
-            modes += self.integration.other_modes(exports.head, self.lengths)
-        if exports.model:
-            # The small model gets each mode that the head gets.
-            for mode in self.modes(HeadExports(exports.model)):
-                if mode.uses_head:
-                    modes.append(replace(mode, name=mode.name.replace(HEAD, DRAFT_MODEL), uses_head=False))
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped[name] = reason
+        log.warning("Skipped the mode '%s'. %s", name, reason)
+
+    def modes(self) -> list[DraftMode]:
+        """Every way of drafting that is measured, the head alone first."""
+        if not self.command:
+            return [DraftMode(HEAD, drafted=0)]  # Only its counters tell a running server's draft length.
+        modes = self.modes_of(self.exports[HEAD])
+        if quantised := self.exports.get(QUANTISED_HEAD):
+            shortest = self.modes_of(quantised)[0]
+            modes.insert(len(self.lengths), replace(shortest, name=QUANTISED_HEAD))
+        if model := self.exports.get(DRAFT_MODEL):
+            for mode in filter(lambda mode: mode.uses_head, self.modes_of(model)):
+                modes.append(replace(mode, name=mode.name.replace(HEAD, DRAFT_MODEL), uses_head=False))
         return modes
+
+    def modes_of(self, head: ExportedHead) -> list[DraftMode]:
+        """That head alone at each length, and then the engine's other modes."""
+        alone = [DraftMode(HEAD, length, self.integration.head_flags(head, length)) for length in self.lengths]
+        return alone + (self.integration.other_modes(head, self.lengths) if self.config.levers else [])
 
     def _read_command(self, command: str) -> list[str]:
         if self.config.engine_url or self.config.plain_url:

@@ -10,8 +10,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from draftsmith.errors import UserError
 from draftsmith.eval.engines import supervisor
@@ -92,9 +92,9 @@ class ServerProcess:
     def close(self) -> None:
         assert self._supervisor.stdin is not None
         self._supervisor.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
+        try:
             self._supervisor.wait(GRACE_SECONDS + KILL_SECONDS)
-        if self._supervisor.returncode is None:
+        except subprocess.TimeoutExpired:
             log.warning("The server in process group %s was killed, but has not ended yet.", self._group)
 
     def describe(self) -> str:
@@ -105,8 +105,7 @@ class ServerProcess:
         return f"The command was: {command}\nThe end of its log, {self.log_path}:\n{tail}"
 
 
-@dataclass(frozen=True)
-class RequestBatch:
+class RequestBatch(NamedTuple):
     """Requests that were sent at the same moment."""
 
     outputs: list[list[int]]
@@ -119,28 +118,23 @@ class RequestBatch:
         return sum(len(output) for output in self.outputs)
 
     @property
-    def decoded(self) -> int:
-        """The tokens that came from rounds. Each answer's first comes from its prefill."""
-        return self.new_tokens - len(self.outputs)
-
-    @property
     def rounds(self) -> int:
         """All the target's passes after the prefills, counted once for each request that took part.
 
         A round yields one token more than it accepts, which reveals the rounds that had no draft and that engines do
         not count. But engines do count accepted tokens past an answer's end, and then their own figure is the larger.
         """
-        return max(self.counts["rounds"], self.decoded - self.counts["accepted"])
+        return max(self.counts["rounds"], self.new_tokens - len(self.outputs) - self.counts["accepted"])
 
 
 class EngineServer:
-    """It has a `process` if it was started here, and is then paused between uses."""
+    """A running server by its address, or one that was started here, which is paused between uses."""
 
-    def __init__(self, integration: ServerIntegration, url: str, process: ServerProcess | None = None) -> None:
+    def __init__(self, integration: ServerIntegration, where: str | ServerProcess) -> None:
         self.integration = integration
-        self.client = HttpClient(url, REQUEST_TIMEOUT)
+        self.process = None if isinstance(where, str) else where
+        self.client = HttpClient(where if isinstance(where, str) else where.url, REQUEST_TIMEOUT)
         self.address = self.client.address
-        self.process = process
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -157,14 +151,12 @@ class EngineServer:
 
     def version(self) -> str | None:
         """None if the server does not tell."""
-        path, key = self.integration.version_field
-        try:
-            with self._reading(path):
-                told = str(json.loads(self.client.request(path))[key])
-        except ServerError:
-            return None
-        # llama.cpp says `b0-unknown` when it was built outside a git checkout.
-        return told if VERSION.fullmatch(told) and "unknown" not in told else None
+        with suppress(ServerError):
+            told = self._field(*self.integration.version_field)
+            # llama.cpp says `b0-unknown` when it was built outside a git checkout.
+            if VERSION.fullmatch(told) and "unknown" not in told:
+                return told
+        return None
 
     def check(self, probe: list[int]) -> None:
         """Wait for a server that is starting. `probe` is `PROBE_TEXT` in the target's tokens."""
@@ -172,9 +164,8 @@ class EngineServer:
             self.process.wait_until_healthy()
         elif not is_healthy(self.client):
             raise ServerError(f"No server is ready at {self.address}. Start it, or let it finish loading.")
-        with self._reading("/detokenize"):
-            text = json.loads(self.client.request("/detokenize", {"tokens": probe}))[self.integration.detokenized_key]
-        if str(text).split() != PROBE_TEXT.split():
+        text = self._field("/detokenize", self.integration.detokenized_key, {"tokens": probe})
+        if text.split() != PROBE_TEXT.split():
             raise ServerError(
                 f"{self.address} has another vocabulary: it reads the target's tokens for {PROBE_TEXT!r} "
                 f"as {text!r}. Check that it serves the model that the head was trained for."
@@ -192,6 +183,10 @@ class EngineServer:
         if not all(outputs):
             raise ServerError(f"{self.address} answered without token ids. Use a newer {self.integration.title}.")
         return RequestBatch(list(outputs), seconds, sum(counts, self._metrics() - before))
+
+    def _field(self, path: str, key: str, body: dict[str, Any] | None = None) -> str:
+        with self._reading(path):
+            return str(json.loads(self.client.request(path, body))[key])
 
     def _metrics(self) -> DraftCounts:
         """The totals so far. An engine that has no page for them counts in its replies."""

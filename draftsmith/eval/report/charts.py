@@ -3,7 +3,6 @@
 import base64
 import io
 import textwrap
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, cast
 
@@ -13,7 +12,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from draftsmith.eval.metrics import grouped
-from draftsmith.eval.results import PLAIN, EngineEntry, LoadEntry, Results, TrainingPoint, VariantEntry, label_of
+from draftsmith.eval.report.wording import one_line
+from draftsmith.eval.results import (
+    PLAIN,
+    EngineEntry,
+    LoadEntry,
+    Results,
+    TrainingPoint,
+    VariantEntry,
+    label_of,
+    of_run,
+)
 
 STYLE: Any = {
     # Names come from users' files, so they are never read as formulas.
@@ -29,10 +38,13 @@ WIDTH = 5.2
 HEIGHT = 3.0
 LEGEND_LINE_HEIGHT = 0.2
 MAX_TASKS = 24
-MAX_TASK_CHARACTERS = 24
+LABEL_WIDTH = 28  # characters
 MAX_DEPTH = 10
-BAR_GROUP_HEIGHT = 0.8  # the share of a task's row that its bars take
+ROW_SHARE = 0.8  # of a row's height, over which its dots are spread
 HEADROOM = 1.1  # how far an axis reaches beyond its data
+
+#: A value and its interval, by the name of their row.
+Dots = dict[str, tuple[float, list[float] | None]]
 
 
 @matplotlib.rc_context(STYLE)
@@ -42,18 +54,16 @@ def charts_of(results: Results) -> dict[str, str]:
     if results.comparison:
         fastest, *others = results.ranking
         pairs = {str(entry.run): results.pair(entry, fastest) for entry in others}
-        figures = {name: (pair.speedup, pair.speedup_interval) for name, pair in pairs.items()}
-        charts["The heads"] = ranking_chart("speed against the fastest", {str(fastest.run): (1.0, None)} | figures)
+        dots: Dots = {name: (pair.speedup, pair.speedup_interval) for name, pair in pairs.items()}
+        charts["The heads"] = dot_chart("speed against the fastest", {"": {str(fastest.run): (1.0, None)} | dots})
     for advice in results.engine_advice:
         entries = [entry for entry in results.engine if entry.run == advice.run]
-        where = f"{advice.title}, {advice.run}" if advice.run else advice.title
-        charts[f"Speed-up against load in {where}"] = speedup_by_load(entries)
+        charts[of_run(advice.run, f"Speed-up against load in {advice.title}")] = speedup_by_load(entries)
     if results.load:
-        throughputs = attrgetter("tokens_per_second", "plain_tokens_per_second")
-        latencies = attrgetter("latency.time_per_token", "plain_latency.time_per_token")
-        charts["Throughput against load"] = by_load(results.load, "tokens a second", throughputs)
-        charts["Latency against load"] = by_load(results.load, "median seconds a token", latencies)
-    charts["Speed-up by task"] = speedup_by_task(results.results)
+        charts["Throughput against load"] = by_load(results.load, "tokens a second", "tokens_per_second")
+        charts["Latency against load"] = by_load(results.load, "median seconds a token", "latency.time_per_token")
+    by_task = {entry.name: _task_dots(entry) for entry in results.results}
+    charts["Speed-up by task"] = dot_chart("end-to-end speed-up", by_task, reference=1)
     charts["Acceptance by depth"] = acceptance_by_depth(results.results)
     charts["Speed against tree size"] = speed_by_tree_size(results.results, results.baselines)
     if results.training:
@@ -62,34 +72,25 @@ def charts_of(results: Results) -> dict[str, str]:
 
 
 @matplotlib.rc_context(STYLE)
-def ranking_chart(title: str, figures: dict[str, tuple[float, list[float] | None]]) -> str:
-    """A dot for each name, from the top, with a line for its interval."""
-    axes = _new_axes(xlabel=f"{title},\nwith 95% interval")
-    for row, (value, bounds) in enumerate(figures.values()):
-        axes.plot(bounds or [value] * 2, [row, row], "-", [value], [row], "o", color="C0")
-    axes.set_yticks(range(len(figures)), [textwrap.fill(name, MAX_TASK_CHARACTERS + 8) for name in figures])
-    axes.set_ylim(len(figures) - 0.5, -0.5)
-    return _render(axes, 1.2 + 0.4 * len(figures))
+def dot_chart(title: str, series: dict[str, Dots], reference: float | None = None) -> str:
+    """Each series has a colour, and in each row a dot with a line for its interval."""
+    rows = list(dict.fromkeys(name for dots in series.values() for name in dots))
+    axes = _new_axes(xlabel=f"{title},\nwith 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    for index, (label, dots) in enumerate(series.items()):
+        offset = ROW_SHARE * ((index + 0.5) / len(series) - 0.5)
+        heights = [rows.index(name) + offset for name in dots]
+        (line,) = axes.plot([value for value, _ in dots.values()], heights, "o", label=label)
+        for height, (value, bounds) in zip(heights, dots.values(), strict=True):
+            axes.plot(bounds or [value, value], [height, height], color=line.get_color())
+    if reference:
+        axes.axvline(reference, **REFERENCE_LINE)
+    axes.set_yticks(range(len(rows)), [textwrap.fill(one_line(name), LABEL_WIDTH, max_lines=3) for name in rows])
+    return _render(axes, 1.2 + (0.3 + 0.1 * len(series)) * len(rows))
 
 
-def speedup_by_task(entries: list[VariantEntry]) -> str:
-    tasks = list(dict.fromkeys(task for entry in entries for task in entry.tasks))[:MAX_TASKS]
-    bar_height = BAR_GROUP_HEIGHT / len(entries)
-    axes = _new_axes(xlabel="end-to-end speed-up, with 95% interval")
-    for index, entry in enumerate(entries):
-        offset = (index + 0.5) * bar_height - BAR_GROUP_HEIGHT / 2
-        bars = {row + offset: entry.tasks[task] for row, task in enumerate(tasks) if task in entry.tasks}
-        speedups = [metrics.end_to_end_speedup or 0.0 for metrics in bars.values()]
-        axes.barh(list(bars), speedups, height=bar_height, edgecolor="white", label=entry.name)
-        for y, metrics in bars.items():
-            if metrics.end_to_end_interval:
-                axes.plot(metrics.end_to_end_interval, [y, y], color="#222", linewidth=1)
-    axes.axvline(1, **REFERENCE_LINE)
-    labels = ["".join(filter(str.isprintable, task))[:MAX_TASK_CHARACTERS] for task in tasks]
-    axes.set_yticks(range(len(tasks)), labels)
-    axes.set_ylim(len(tasks) - 0.5, -0.5)
-    task_height = 0.2 + 0.1 * len(entries)
-    return _render(axes, max(HEIGHT, 1 + task_height * len(tasks)))
+def _task_dots(entry: VariantEntry) -> Dots:
+    tasks = list(entry.tasks.items())[:MAX_TASKS]
+    return {task: (one.end_to_end_speedup or 0.0, one.end_to_end_interval) for task, one in tasks}
 
 
 def speedup_by_load(entries: list[EngineEntry]) -> str:
@@ -104,15 +105,13 @@ def speedup_by_load(entries: list[EngineEntry]) -> str:
     return _render(axes)
 
 
-def by_load(entries: list[LoadEntry], title: str, figures: Callable[[LoadEntry], tuple[float, float]]) -> str:
-    """For each decoder, a line of the first of `figures`, and a dashed one of the second, which is plain decoding's."""
+def by_load(entries: list[LoadEntry], title: str, field: str) -> str:
+    """For each decoder a line of that field, and a dashed one of plain decoding's."""
     axes = _load_axes(entries, title)
     for label, points in grouped(entries, lambda entry: entry.name).items():
-        loads = [point.concurrency for point in points]
-        drafting, plain = zip(*map(figures, points), strict=True)
+        loads, drafting, plain = zip(*map(attrgetter("concurrency", field, f"plain_{field}"), points), strict=True)
         (line,) = axes.plot(loads, drafting, "o-", label=label)
-        plain_label = f"{points[0].run}: plain" if points[0].run else "plain"
-        axes.plot(loads, plain, "o--", color=line.get_color(), fillstyle="none", linewidth=1, label=plain_label)
+        axes.plot(loads, plain, "o--", color=line.get_color(), fillstyle="none", label=of_run(points[0].run, PLAIN))
     return _render(axes)
 
 
@@ -128,11 +127,10 @@ def acceptance_by_depth(entries: list[VariantEntry]) -> str:
 def speed_by_tree_size(entries: list[VariantEntry], baselines: list[VariantEntry]) -> str:
     """A line for each run, mix of drafters and temperature."""
     axes = _new_axes(xlabel="nodes verified in a round, on average", ylabel="tokens a second")
-    lines = grouped(entries, lambda entry: (entry.run, label_of(str(entry.drafter), entry.temperature)))
-    for (run, label), points in lines.items():
-        points.sort(key=lambda entry: entry.mean_tree_size)
-        speeds = [point.tokens_per_second or 0.0 for point in points]
-        axes.plot([point.mean_tree_size for point in points], speeds, "o-", label=f"{run}: {label}" if run else label)
+    lines = grouped(entries, lambda entry: of_run(entry.run, label_of(str(entry.drafter), entry.temperature)))
+    for label, line in lines.items():
+        sizes, speeds = zip(*sorted((one.mean_tree_size, one.tokens_per_second or 0.0) for one in line), strict=True)
+        axes.plot(sizes, speeds, "o-", label=label)
     # Merged runs have no one plain decoding, and none of their entries has this name.
     for entry in baselines:
         if entry.name == PLAIN and entry.tokens_per_second:

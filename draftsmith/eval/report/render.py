@@ -11,22 +11,13 @@ from rich.table import Column, Table
 from draftsmith.eval.report import wording
 from draftsmith.eval.report.charts import charts_of
 from draftsmith.eval.report.tables import PAGE_ONLY_COLUMNS, ReportTable, tables_of
-from draftsmith.eval.results import Examples, Results
+from draftsmith.eval.results import Examples, LoadEntry, Results, VariantEntry, of_run
 from draftsmith.files import write_text
 from draftsmith.layout import RunFolder
 from draftsmith.terminal import printable
 
 COMPARED_SETTINGS = ("target", "hardware", "dtype", "runtime")
-JOINED_LISTS = (
-    "results",
-    "baselines",
-    "comparison",
-    "chain",
-    "load",
-    "engine",
-    "engine_advice",
-    "warnings",
-)
+ENTRY_LISTS = ("results", "baselines", "load", "chain", "engine", "engine_advice")
 MAX_NOTES = 10  # the page has them all
 PIPED_WIDTH = 120
 TITLE_WIDTH = 11
@@ -49,23 +40,21 @@ def merge(runs: dict[str, Results]) -> Results:
     """Each entry is named after its run. The environment and examples are those of the run with the best drafter."""
     if len(runs) == 1:
         return next(iter(runs.values()))
-    best_run = max(runs.values(), key=lambda run: (run.is_exact(run.best), not run.best.lossy, run.best.speedup or 0))
-    merged = best_run.model_copy(update={key: [] for key in JOINED_LISTS} | {"heads": {}})
+    best_run = max(runs.values(), key=lambda run: run.merit(run.best))
+    merged = best_run.model_copy(update={key: [] for key in (*ENTRY_LISTS, "comparison", "warnings")} | {"heads": {}})
     for name, run in runs.items():
-        for key in ("results", "baselines", "load"):
+        for key in ENTRY_LISTS:
             for entry in getattr(run, key):
-                names = {"run": f"{name}: {entry.run}" if entry.run else name, "name": f"{name}: {entry.name}"}
+                names = {"run": f"{name}: {entry.run}" if entry.run else name}
+                if isinstance(entry, VariantEntry | LoadEntry):
+                    names["name"] = of_run(name, entry.name)
                 getattr(merged, key).append(entry.model_copy(update=names))
-        for key in ("chain", "engine", "engine_advice"):
-            getattr(merged, key).extend(entry.model_copy(update={"run": name}) for entry in getattr(run, key))
-        merged.warnings += [f"{name}: {warning}" for warning in run.warnings]
+        merged.warnings += [of_run(name, warning) for warning in run.warnings]
     for key in COMPARED_SETTINGS:
         values = {name: getattr(run.environment, key) for name, run in runs.items()}
         if len(set(values.values())) > 1:
             each = "; ".join(f"{name}: {wording.without_model_folders(value)}" for name, value in values.items())
-            merged.warnings.append(
-                f"The runs differ in {key} ({each}). Each speed-up is over its own run's plain decoding."
-            )
+            merged.warnings.append(f"The runs differ in {key} ({each}). Each speed-up is over its own plain decoding.")
     return merged
 
 
@@ -85,9 +74,8 @@ def report_of(runs: dict[str, Results], for_page: bool = True) -> Report:
 
 def rendered(report: Report, template: str = "report.html") -> str:
     loader = jinja2.PackageLoader("draftsmith.eval", "report")
-    templates = jinja2.Environment(
-        loader=loader, autoescape=template.endswith("html"), undefined=jinja2.StrictUndefined
-    )
+    is_html = template.endswith("html")
+    templates = jinja2.Environment(loader=loader, autoescape=is_html, undefined=jinja2.StrictUndefined)
     templates.filters["text"] = wording.as_markdown
     return templates.get_template(f"{template}.jinja").render(report=report, shared=wording.shared)
 

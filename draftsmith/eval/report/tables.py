@@ -3,8 +3,8 @@
 import itertools
 from typing import Any, NamedTuple
 
-from draftsmith.eval.report.wording import chains_by_run, shared, speed_caption
-from draftsmith.eval.results import OWN_DECODER, EngineAdvice, EngineEntry, LoadEntry, Results, VariantEntry, number
+from draftsmith.eval.report.wording import OWN_DECODER, chains_by_run, number, shared, speed_caption
+from draftsmith.eval.results import EngineAdvice, EngineEntry, LoadEntry, Results, VariantEntry, of_run
 from draftsmith.eval.verdict import seconds
 from draftsmith.integrations.base import HEAD, QUANTISED_HEAD
 from draftsmith.intervals import as_gain, with_interval
@@ -45,29 +45,33 @@ class ReportTable(NamedTuple):
 
 def tables_of(results: Results, for_page: bool) -> list[ReportTable]:
     """An engine's come first, as that is what the user will serve with."""
-
-    def acceptance(entry: Any) -> str:
-        return with_interval(entry.acceptance_length, entry.acceptance_length_interval if for_page else None)
-
-    speeds = [_speed_row(entry, acceptance(entry)) for entry in results.results + results.baselines]
+    speeds = [_speed_row(entry, _acceptance(entry, for_page)) for entry in results.results + results.baselines]
     chains: list[Row] = [
-        {"drafted tokens": title} | {str(entry.drafted): acceptance(entry) for entry in entries}
+        {"drafted tokens": title} | {str(entry.drafted): _acceptance(entry, for_page) for entry in entries}
         for title, entries in chains_by_run(results).items()
     ]
+    turns: list[Row] = [
+        {"decoder": entry.name} | {turn: _acceptance(entry.turns[turn]) for turn in ("first", "later")}
+        for entry in results.results
+        if len(entry.turns) > 1 and not entry.is_plain
+    ]
+    loads = list(map(_load_row, results.load))
     of_tasks = f", for the first {MOST_TASKS}" if len(results.best.tasks) > MOST_TASKS else ""
     tables = [
         *(_engine_table(results, advice) for advice in results.engine_advice),
         ReportTable("The heads compared", HEADS_CAPTION, _head_rows(results)),
         ReportTable(f"Speed in {OWN_DECODER}", speed_caption(results), speeds, SPEED_NOTE),
         ReportTable("By task", f"End-to-end speed-up by task, as in Spec-Bench{of_tasks}.", _task_rows(results)),
-        ReportTable("By turn", "Acceptance length by a chat's turn.", _turn_rows(results)),
-        ReportTable(
-            "Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", list(map(_load_row, results.load))
-        ),
+        ReportTable("By turn", "Acceptance length by a chat's turn.", turns),
+        ReportTable("Under load", f"Under load, the fastest decoder: {LOAD_CAPTION}", loads),
         ReportTable("What an engine would accept", CHAIN_CAPTION, chains),
         ReportTable(f"Cost of drafting in {OWN_DECODER}", "", list(map(_cost_row, results.results))),
     ]
     return [table for table in tables if table.rows]
+
+
+def _acceptance(entry: Any, has_room: bool = True) -> str:
+    return with_interval(entry.acceptance_length, entry.acceptance_length_interval if has_room else None)
 
 
 def _head_rows(results: Results) -> list[Row]:
@@ -95,24 +99,9 @@ def _task_rows(results: Results) -> list[Row]:
         speedups = {title: getattr(entry.tasks.get(task), "end_to_end_speedup", None) for task, title in tasks.items()}
         # A space keeps a task of the user's apart from a column of ours.
         cells = {f" {title}": number(speedup, "{:.2f}x") for title, speedup in speedups.items()}
-        overall = {
-            "mean accepted": number(entry.acceptance_length),
-            "overall": number(entry.end_to_end_speedup, "{:.2f}x"),
-        }
-        rows.append({"decoder": entry.name, **cells, **overall})
+        cells["mean accepted"] = number(entry.acceptance_length)
+        rows.append({"decoder": entry.name, **cells, "overall": number(entry.end_to_end_speedup, "{:.2f}x")})
     return rows
-
-
-def _turn_rows(results: Results) -> list[Row]:
-    return [
-        {"decoder": entry.name}
-        | {
-            turn: with_interval(one.acceptance_length, one.acceptance_length_interval)
-            for turn, one in entry.turns.items()
-        }
-        for entry in results.results
-        if len(entry.turns) > 1 and not entry.is_plain
-    ]
 
 
 def _speed_row(entry: VariantEntry, acceptance: str) -> Row:
@@ -146,7 +135,7 @@ def _engine_table(results: Results, advice: EngineAdvice) -> ReportTable:
         for entry in results.engine
         if entry.run == advice.run
     ]
-    title = f"{advice.run}: Speed in {advice.title}" if advice.run else f"Speed in {advice.title}"
+    title = of_run(advice.run, f"Speed in {advice.title}")
     plain = f" Plain decoding is: {shared(advice.plain_command)}" if advice.plain_command else ""
     return ReportTable(title, f"{title}, greedy: {LOAD_CAPTION}", rows, ENGINE_NOTE + plain)
 

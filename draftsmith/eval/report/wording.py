@@ -5,16 +5,21 @@ from pathlib import PurePath
 
 from draftsmith.eval.metrics import grouped
 from draftsmith.eval.questions import BUNDLED
-from draftsmith.eval.results import OWN_DECODER, ChainEntry, Results, number
+from draftsmith.eval.results import ChainEntry, Results, of_run
 from draftsmith.eval.verdict import MIN_PROMPTS, wrong_outputs
 from draftsmith.paths import without_folders
 from draftsmith.target.spec import JOINER
 
+OWN_DECODER = "draftsmith's own decoder"
 TREE_KINDS = {"dynamic": "dynamic trees", "fixed": "fixed trees", "chain": "chains"}
 # An absolute path: all of a quoted word, or else up to a space.
 LOCAL_PATH = re.compile(r"""(?<=')~?/[^']+|(?<=")~?/[^"]+|(?:^|(?<=[\s=(]))~?/[^\s;]+""")
 # The characters that can start markup in the middle of a line. An underscore inside a word cannot.
 MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def number(value: float | None, pattern: str = "{:.2f}") -> str:
+    return "-" if value is None else pattern.format(value)
 
 
 def one_line(text: str) -> str:
@@ -39,20 +44,17 @@ def without_model_folders(name: str) -> str:
 def speed_caption(results: Results) -> str:
     """The runtime that the table of speeds holds for."""
     environment = results.environment
-    drafters = {name for entry in results.results for name in entry.mix}
     methods = _tree_kinds(results)
-    if "lookup" in drafters:
+    if any("lookup" in entry.mix for entry in results.results):
         methods.append("lookup")
     using = f", with {' and '.join(methods)}," if methods else ""
-    return (
-        f"Speed in {OWN_DECODER}{using} on {environment.hardware}. "
-        f"Runtime: {environment.runtime}, in {environment.dtype}."
-    )
+    runtime = f"Runtime: {environment.runtime}, in {environment.dtype}."
+    return f"Speed in {OWN_DECODER}{using} on {environment.hardware}. {runtime}"
 
 
 def chains_by_run(results: Results) -> dict[str, list[ChainEntry]]:
     """The chain entries of each run, under the title of its row."""
-    return grouped(results.chain, lambda entry: f"{name}: head" if (name := entry.run or results.best.run) else "head")
+    return grouped(results.chain, lambda entry: of_run(entry.run or results.best.run, "head"))
 
 
 def setup(results: Results) -> str:
