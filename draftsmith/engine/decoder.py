@@ -13,7 +13,7 @@ from draftsmith.engine.hf_generate import CustomGenerate
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.prompt import Tool, encode_prompt
-from draftsmith.engine.streaming import cut_at_stop, text_pieces
+from draftsmith.engine.streaming import text_pieces
 from draftsmith.errors import UserError
 from draftsmith.heads.folder import find_head, head_target
 from draftsmith.spec.config import DrafterConfig, TreeConfig
@@ -72,17 +72,7 @@ class Decoder(CustomGenerate):
         With `logprobs`, each token comes with its log-probability, and with those of so many likeliest tokens.
         """
         self._target.check_unchanged()
-        params = SamplingParams(
-            max_new_tokens,
-            temperature,
-            top_k,
-            top_p,
-            seed,
-            stop,
-            json_schema=json_schema,
-            regex=regex,
-            logprobs=logprobs,
-        )
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, json_schema, regex, logprobs)
         return self._generation(list(self._llm.generate_rounds(prompt, params, tools)), params)
 
     def generate_batch(
@@ -107,17 +97,7 @@ class Decoder(CustomGenerate):
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable):
             raise UserError("generate_batch takes a list of prompts. For one prompt, use generate.")
         self._target.check_unchanged()
-        params = SamplingParams(
-            max_new_tokens,
-            temperature,
-            top_k,
-            top_p,
-            seed,
-            stop,
-            json_schema=json_schema,
-            regex=regex,
-            logprobs=logprobs,
-        )
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, json_schema, regex, logprobs)
         sequences = []
         for index, prompt in enumerate(prompts):
             try:
@@ -128,7 +108,8 @@ class Decoder(CustomGenerate):
 
     def _generation(self, passes: list[Round], params: SamplingParams) -> Generation:
         text = self._target.chat.decode([token for round_ in passes for token in round_.tokens])
-        return Generation(cut_at_stop(text, params.stop), passes)
+        end = min((text.index(string) for string in params.stop if string in text), default=len(text))
+        return Generation(text[:end], passes)
 
     def stream(
         self,
@@ -146,9 +127,7 @@ class Decoder(CustomGenerate):
     ) -> Iterator[str]:
         """Like `generate`, but yields the text in pieces as it is made. What may begin a `stop` string waits."""
         self._target.check_unchanged()
-        params = SamplingParams(
-            max_new_tokens, temperature, top_k, top_p, seed, stop, json_schema=json_schema, regex=regex
-        )
+        params = SamplingParams(max_new_tokens, temperature, top_k, top_p, seed, stop, json_schema, regex)
         rounds = self._llm.generate_rounds(prompt, params, tools)
         pieces = text_pieces(self._target.chat, sourced_tokens(rounds), params.stop)
         return (text for text, _ in pieces)

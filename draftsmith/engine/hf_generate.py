@@ -14,23 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    EosTokenCriteria,
-    GenerationConfig,
-    MaxLengthCriteria,
-    MinPLogitsWarper,
-    PreTrainedModel,
-    RepetitionPenaltyLogitsProcessor,
-    StopStringCriteria,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import GenerationConfig, PreTrainedModel, generation
 from transformers.cache_utils import Cache
-from transformers.generation.streamers import BaseStreamer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from draftsmith.engine.generation import Round
+from draftsmith.engine.generation import Round, sourced_tokens
 from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.prompt import check_prompt
@@ -46,15 +33,14 @@ UNSUPPORTED_INPUT_PREFIXES = ("inputs_embeds", "pixel", "input_features", "mm_en
 
 #: The processors that end `generate`'s list, last first, each with its value's name there and in `Sampling`.
 WARPERS = (
-    (MinPLogitsWarper, "min_p"),
-    (TopPLogitsWarper, "top_p"),
-    (TopKLogitsWarper, "top_k"),
-    (TemperatureLogitsWarper, "temperature"),
+    (generation.MinPLogitsWarper, "min_p"),
+    (generation.TopPLogitsWarper, "top_p"),
+    (generation.TopKLogitsWarper, "top_k"),
+    (generation.TemperatureLogitsWarper, "temperature"),
 )
 
 #: transformers' own. It takes the tokens so far, `[1, length]`, and scores, which we leave out.
 StoppingCriterion = Callable[[Tensor, Tensor | None], Tensor]
-Decode = Callable[[Sequence], Iterator[Round]]
 
 
 def generate_arguments(target: Target, temperature: float, top_k: int | None, top_p: float | None) -> dict[str, Any]:
@@ -114,13 +100,7 @@ def _rules_of_generate(
 ) -> tuple[list[LogitsProcessor], list[StoppingCriterion]]:
     """What `model.generate(**arguments)` would apply."""
 
-    def capture(
-        model: PreTrainedModel,
-        input_ids: Tensor,
-        logits_processor: Iterable[LogitsProcessor],
-        stopping_criteria: Iterable[StoppingCriterion],
-        **others: Any,
-    ) -> tuple[list[LogitsProcessor], list[StoppingCriterion]]:
+    def capture(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **others: Any) -> Any:
         return list(logits_processor), list(stopping_criteria)
 
     model = target.generation_model
@@ -133,7 +113,7 @@ def _rules_of_generate(
     except ValueError as error:
         raise UserError(f"transformers refuses these generation settings: {first_line(error)}") from error
     if model.generation_config.stop_strings:
-        criteria.append(StopStringCriteria(target.chat.tokenizer, model.generation_config.stop_strings))
+        criteria.append(generation.StopStringCriteria(target.chat.tokenizer, model.generation_config.stop_strings))
     return processors, criteria
 
 
@@ -141,7 +121,7 @@ def _as_sampling(processors: Iterable[Any], samples: bool, seed: int | None = No
     """The usual processors at both ends of the list become settings, which serve the whole batch at once."""
     rest = list(processors)
     settings: dict[str, Any] = {}
-    if rest and type(rest[0]) is RepetitionPenaltyLogitsProcessor and not rest[0].prompt_ignore_length:
+    if rest and type(rest[0]) is generation.RepetitionPenaltyLogitsProcessor and not rest[0].prompt_ignore_length:
         settings["repetition_penalty"] = rest.pop(0).penalty
     if samples:
         settings |= {"temperature": 1.0, "seed": random_seed() if seed is None else int(seed)}
@@ -158,9 +138,9 @@ def _as_stop(criteria: Iterable[Any], target: Target) -> Stop:
     # The last token is never read, so it may lie just past the context.
     stop = Stop(max_length=target.spec.context + 1)
     for criterion in criteria:
-        if type(criterion) is MaxLengthCriteria:
+        if type(criterion) is generation.MaxLengthCriteria:
             stop.max_length = min(stop.max_length, criterion.max_length)
-        elif type(criterion) is EosTokenCriteria:
+        elif type(criterion) is generation.EosTokenCriteria:
             stop.tokens.update(criterion.eos_token_id.flatten().tolist())
         else:
             stop.criteria.append(functools.partial(_is_met, criterion, target.device))
@@ -174,7 +154,7 @@ def _is_met(criterion: StoppingCriterion, device: torch.device, tokens: list[int
 class CustomGenerate:
     """A decoding method for `model.generate(..., custom_generate=...)`."""
 
-    def __init__(self, target: Target, decode: Decode) -> None:
+    def __init__(self, target: Target, decode: Callable[[Sequence], Iterator[Round]]) -> None:
         self._target = target
         self._decode = decode
 
@@ -186,7 +166,7 @@ class CustomGenerate:
         stopping_criteria: Iterable[StoppingCriterion],
         generation_config: GenerationConfig,
         **inputs: Any,
-    ) -> Tensor | GenerateDecoderOnlyOutput:
+    ) -> Tensor | generation.GenerateDecoderOnlyOutput:
         """transformers reads this signature to decide what it passes."""
         # `generate` feeds the prompt to its streamer, but does not hand the streamer to a custom method.
         # The only way to it is through the local variables of our caller.
@@ -199,7 +179,11 @@ class CustomGenerate:
             self._check_call(model, input_ids, generation_config, inputs)
             sampling = _as_sampling(logits_processor, bool(generation_config.do_sample))
             sequence = Sequence(input_ids[0].tolist(), sampling, _as_stop(stopping_criteria, self._target))
-            self._complete(sequence, streamer)
+            check_prompt(sequence.tokens, self._target.spec)
+            check_stray_window(model.config, sequence.tokens)
+            for token, _ in sourced_tokens(self._decode(sequence)):
+                if streamer is not None:
+                    streamer.put(torch.tensor([token]))
         finally:
             # Whoever reads the streamer must not be left waiting.
             if streamer is not None:
@@ -207,16 +191,8 @@ class CustomGenerate:
 
         sequences = torch.tensor([sequence.tokens], device=input_ids.device)
         if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences=sequences)
+            return generation.GenerateDecoderOnlyOutput(sequences=sequences)
         return sequences
-
-    def _complete(self, sequence: Sequence, streamer: BaseStreamer | None) -> None:
-        check_prompt(sequence.tokens, self._target.spec)
-        check_stray_window(self._target.generation_model.config, sequence.tokens)
-        for round_ in self._decode(sequence):
-            if streamer is not None:
-                for token in round_.tokens:
-                    streamer.put(torch.tensor([token]))
 
     def _check_call(
         self, model: PreTrainedModel, input_ids: Tensor, config: GenerationConfig, inputs: dict[str, Any]
@@ -231,28 +207,27 @@ class CustomGenerate:
         for name, value in inputs.items():
             if value is not None and name.startswith(UNSUPPORTED_INPUT_PREFIXES):
                 unsupported.append(name)
-        attention_mask = inputs.get("attention_mask")
-        if attention_mask is not None and not attention_mask.all():
-            unsupported.append("padding")
-        unsupported += _earlier_text(model, input_ids, inputs)
+        unsupported += _other_text(model, input_ids, inputs)
         if unsupported:
             raise UserError(
                 f"draftsmith does not support {', '.join(unsupported)}. Leave it out, or use plain generate."
             )
 
 
-def _earlier_text(model: PreTrainedModel, input_ids: Tensor, inputs: dict[str, Any]) -> list[str]:
-    """The inputs that say that `input_ids` are not all there is to read, from position 0 on."""
+def _other_text(model: PreTrainedModel, input_ids: Tensor, inputs: dict[str, Any]) -> list[str]:
+    """The inputs that say that `input_ids` are not just what there is to read, from position 0 on."""
     length = input_ids.shape[-1]
     for name, value in inputs.items():
         is_prefilled = isinstance(value, Cache) and getattr(value, "_is_user_defined", False) and value.get_seq_length()
         if is_prefilled and not _holds_start_of(model, input_ids, value, keyword=name):
             return ["a prefilled cache that holds anything but the start of input_ids"]
     mask = inputs.get("attention_mask")
+    if mask is not None and not mask.all():
+        return ["padding"]
     if mask is not None and mask.shape[-1] != length:
         return ["an attention_mask of another length than input_ids"]
     positions = inputs.get("position_ids")
-    if positions is None or (mask is not None and not mask.all()):  # `generate` derives them from any padding
+    if positions is None:
         return []
     from_zero = positions.shape[-1] == length and bool((positions.cpu() == torch.arange(length)).all())
     return [] if from_zero else ["position_ids"]

@@ -2,24 +2,31 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from draftsmith.errors import UserError, explained, require_at_least
+from draftsmith.errors import UserError, explained
 
 # Logits are divided by the temperature in float32, which ends near 1e38.
 MIN_TEMPERATURE = 1e-30
 MAX_TEMPERATURE = 1e30
-# What `torch.Generator.manual_seed` takes.
-MIN_SEED = -(2**63)
-MAX_SEED = 2**64 - 1
 # Far past any use, and far from overflowing a logit.
 MAX_REPETITION = 100
 MAX_BIAS = 100
 MAX_LOGPROBS = 20
+#: The kind of each number that may be None, and its least and its greatest value.
+OPTIONAL_NUMBERS: dict[str, tuple[type, float, float]] = {
+    "top_k": (Integral, 0, math.inf),
+    "top_p": (Real, 0, 1),
+    "seed": (Integral, -(2**63), 2**64 - 1),  # 64 bits, with or without a sign
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 1 / MAX_REPETITION, MAX_REPETITION),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,12 @@ class SamplingParams:
     """None draws from torch's global generator."""
     stop: Sequence[str] = ()
     """Generation ends at the token that completes one of these. One string will do; it is kept as a tuple."""
+    json_schema: Any = None
+    """The answer is JSON of this schema: a dict, its JSON, a file, or a pydantic model. It is kept as JSON."""
+    regex: str | None = None
+    """The whole answer matches this."""
+    logprobs: int | None = None
+    """Report each token's log-probability, and so many of the likeliest tokens."""
     min_p: float | None = None
     """Tokens with less than this share of the likeliest one's probability are not drawn. None takes the model's own."""
     repetition_penalty: float | None = None
@@ -51,36 +64,26 @@ class SamplingParams:
     """No stop token is chosen, and no stop string counts, before the answer has this many."""
     ignore_eos: bool = False
     """Go on past stop tokens."""
-    json_schema: Any = None
-    """The answer is JSON of this schema: a dict, its JSON, a file, or a pydantic model. It is kept as JSON."""
-    regex: str | None = None
-    """The whole answer matches this."""
     lark: str | None = None
     """The answer matches the rule `answer` of this grammar."""
-    logprobs: int | None = None
-    """Report each token's log-probability, and so many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
-        _check_whole("max_new_tokens", self.max_new_tokens, least=1)
-        _check_temperature(self.temperature)
-        if self.top_k is not None:
-            _check_whole("top_k", self.top_k, least=0)
-        if self.top_p is not None:
-            _check_top_p(self.top_p)
-        if self.seed is not None:
-            _check_seed(self.seed)
+        _check("max_new_tokens", self.max_new_tokens, Integral, 1)
+        _check("min_new_tokens", self.min_new_tokens, Integral, 0)
+        _check("temperature", self.temperature, Real, 0, MAX_TEMPERATURE)
+        _check("presence_penalty", self.presence_penalty, Real, -MAX_BIAS, MAX_BIAS)
+        _check("frequency_penalty", self.frequency_penalty, Real, -MAX_BIAS, MAX_BIAS)
+        for name, limits in OPTIONAL_NUMBERS.items():
+            if getattr(self, name) is not None:
+                _check(name, getattr(self, name), *limits)
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise UserError(f"temperature must be at least {MIN_TEMPERATURE}. Use 0 for greedy decoding.")
+        if self.top_p == 0:
+            raise UserError("top_p must be above 0. For greedy decoding, use temperature=0.")
+        for token, bias in self.logit_bias.items():
+            _check("A token id in logit_bias", token, Integral, 0)
+            _check("A bias in logit_bias", bias, Real, -MAX_BIAS, MAX_BIAS)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
-        if self.min_p is not None:
-            _check_between("min_p", self.min_p, 0, 1)
-        if self.repetition_penalty is not None:
-            _check_between("repetition_penalty", self.repetition_penalty, 1 / MAX_REPETITION, MAX_REPETITION)
-        _check_between("presence_penalty", self.presence_penalty, -MAX_BIAS, MAX_BIAS)
-        _check_between("frequency_penalty", self.frequency_penalty, -MAX_BIAS, MAX_BIAS)
-        _check_whole("min_new_tokens", self.min_new_tokens, least=0)
-        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
-        if self.logprobs is not None:
-            _check_whole("logprobs", self.logprobs, least=0)
-            _check_between("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
         if not isinstance(self.regex, str | None):
@@ -99,51 +102,16 @@ class SamplingParams:
         if self.seed is None or index == 0:
             return self
         params = copy.copy(self)  # `replace` would check a long `logit_bias` again
-        object.__setattr__(params, "seed", (self.seed + index) % (MAX_SEED + 1))
+        object.__setattr__(params, "seed", (self.seed + index) % 2**64)
         return params
 
 
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _check_whole(name: str, value: int, least: int) -> None:
-    if not _is_number(value, Integral):
-        raise UserError(f"{name} must be a whole number, not {value!r}.")
-    require_at_least(least, {name: value})
-
-
-def _check_between(name: str, value: float, least: float, most: float) -> None:
-    if not _is_number(value, Real) or not least <= value <= most:
-        raise UserError(f"{name} must be from {least} to {most}, not {value!r}.")
-
-
-def _biases(logit_bias: Mapping[int, float]) -> dict[int, float]:
-    for token, bias in logit_bias.items():
-        _check_whole("A token id in logit_bias", token, least=0)
-        _check_between("A bias in logit_bias", bias, -MAX_BIAS, MAX_BIAS)
-    return {int(token): float(bias) for token, bias in logit_bias.items()}
-
-
-def _check_temperature(temperature: float) -> None:
-    if not _is_number(temperature, Real):
-        raise UserError(f"temperature must be a number, not {temperature!r}. Use 0 for greedy decoding.")
-    require_at_least(0, {"temperature": temperature})
-    if temperature != 0 and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
-        raise UserError(
-            f"temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}, not {temperature}. "
-            "Use 0 for greedy decoding."
-        )
-
-
-def _check_top_p(top_p: float) -> None:
-    if not _is_number(top_p, Real) or not 0 < top_p <= 1:
-        raise UserError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
-
-
-def _check_seed(seed: int) -> None:
-    if not _is_number(seed, Integral) or not MIN_SEED <= seed <= MAX_SEED:
-        raise UserError(f"seed must be a whole number that fits in 64 bits, not {seed!r}.")
+def _check(name: str, value: float, kind: type, least: float, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise UserError(f"{name} must be a {'whole number' if kind is Integral else 'number'}, not {value!r}.")
+    if not least <= value <= most:
+        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise UserError(f"{name} must be {limits}, not {value}.")
 
 
 def _schema_text(schema: Any) -> str:

@@ -51,12 +51,6 @@ class Detokenizer:
         return self.chat.decode(tokens, self.special)
 
 
-def cut_at_stop(text: str, stop: Sequence[str]) -> str:
-    """The text before the earliest stop string, or all of it."""
-    starts = [text.index(string) for string in stop if string in text]
-    return text[: min(starts, default=len(text))]
-
-
 def _safe_length(text: str, stop: Sequence[str]) -> int:
     """How much of `text` comes before any ending that may grow into a stop string."""
     for start in range(len(text)):
@@ -84,6 +78,10 @@ class TextStream:
         if self.stopped:
             return ""
         self.length += 1
+        if self.stop and self.detokenizer.special and not self.detokenizer.chat.decode([token, token]):
+            # The engine does not see special tokens, so no stop string may be found in their spelling.
+            released, self.held = self.held + self.detokenizer.add(token), ""
+            return released
         searched = len(self.held) + len(self.detokenizer.unfinished.rstrip(REPLACEMENT_CHARACTER))
         self.held += self.detokenizer.add(token)
         if self.length > self.min_tokens:

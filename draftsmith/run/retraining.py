@@ -81,9 +81,9 @@ def retrain(folder: Path) -> None:
     store = _linked_store(recording, training, folder / "recent")
 
     steps = math.ceil(EPOCHS * sum(entry.supervised_tokens for entry in training) / job.batch_tokens)
-    own = {"max_steps": steps, "init_from": job.live, "proxy": None, "evaluations": 1}
-    drafters = {"lookup": job.lookup, "model": None}
-    run = Run(folder, settings=job.settings | {"data.store": store.folder, "train": own, "drafter": drafters})
+    own = {"train.max_steps": steps, "train.init_from": job.live, "train.proxy": None, "train.evaluations": 1}
+    own |= {"data.store": store.folder, "drafter.lookup": job.lookup, "drafter.model": None}
+    run = Run(folder, settings=job.settings | own)
     new = run.train().head
     trusted = bool(job.settings.get("target.trust_remote_code"))
     rounds = [_rounds(head, job.lookup, trusted, store, documents) for head in (job.live, new)]
@@ -96,12 +96,11 @@ def retrain(folder: Path) -> None:
 
 def _split(entries: list[Entry], most_tokens: int) -> tuple[list[Entry], list[Entry]]:
     """The answers to train on, and the later ones to hold out. No shard has both."""
-    boundary = entries[-math.ceil(min(HELD_OUT, HELD_OUT_SHARE * len(entries)))].shard
-    start = next(index for index, entry in enumerate(entries) if entry.shard == boundary)
-    if start == 0:
-        start = next((index for index, entry in enumerate(entries) if entry.shard != boundary), 0)
-    if start == 0:
+    shard_starts = [index for index in range(1, len(entries)) if entries[index].shard != entries[index - 1].shard]
+    if not shard_starts:
         raise UserError("The recording has only one shard so far, so nothing can be held out.")
+    latest = len(entries) - math.ceil(min(HELD_OUT, HELD_OUT_SHARE * len(entries)))
+    start = max((index for index in shard_starts if index <= latest), default=shard_starts[0])
     newest_first = np.cumsum([entry.supervised_tokens for entry in reversed(entries[:start])])
     return entries[max(0, start - 1 - int(newest_first.searchsorted(most_tokens))) : start], entries[start:]
 

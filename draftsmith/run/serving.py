@@ -5,26 +5,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
 
 from draftsmith.data.key import store_key
 from draftsmith.data.recording import Recording, RecordingPlan
 from draftsmith.data.sizes import size_in_words, stored_layers
-from draftsmith.engine.capture import Capture
 from draftsmith.engine.grammar import compiler_for
-from draftsmith.engine.limits import Limits, default_sequences
+from draftsmith.engine.limits import default_sequences
 from draftsmith.engine.llm import LLM
 from draftsmith.errors import UserError
-from draftsmith.heads.folder import load_head
-from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute
 from draftsmith.run.drafters import fastest_llm, named_drafters
 from draftsmith.run.learning import LearnedHeads, Learning
 from draftsmith.run.workspace import Workspace
 from draftsmith.serve.app import Api
 from draftsmith.serve.config import ServeConfig
-from draftsmith.serve.live_head import LiveHead
+from draftsmith.serve.live_head import LiveHead, with_head_in
 from draftsmith.serve.metrics import ServerMetrics
 from draftsmith.serve.prepare import ServedModel
 from draftsmith.serve.recorder import Recorder
@@ -59,20 +55,20 @@ def open_server(workspace: Workspace) -> Iterator[ApiServer]:
         options = _with_vision_tower(options, llm)
         metrics = ServerMetrics()
         recorder = None
-        capture = None
         if plan:
             recording = Recording(plan, workspace.target)
             recorder = Recorder(recording, workspace.resolve_data(config).max_length, metrics.recorded)
-            capture = Capture(recording.layers, recording.top_k)
             log.info("Recording users' conversations in %s, up to %s.", plan.folder, size_in_words(plan.limit))
 
-        limits = _limits(options, llm, capture)
-        new_engine = methodcaller("new_engine", limits, capture)
-        worker = Worker(partial(new_engine, llm), options.max_queue, metrics, recorder)
-        live = LiveHead(llm, new_engine, worker, metrics)
-        learning = Learning(workspace, recording, live, given_head) if options.learn else None
-        if learning:
-            stack.enter_context(learning.running())
+        sequences = options.max_sequences or default_sequences(llm.target)
+        limits = llm.limits_for(sequences, source.spec.context, recorder.capture if recorder else None)
+        # The prefix cache keeps finished conversations, so that each pays for its earlier turns once.
+        limits = replace(limits, tokens=options.cache_tokens or limits.tokens, cached_sequences=limits.sequences)
+        worker = Worker(llm, limits, options.max_queue, metrics, recorder)
+        live = LiveHead(worker)
+        learning = None
+        if options.learn:
+            learning = stack.enter_context(Learning(workspace, recording, live, given_head))
         with suppress(UserError):  # It holds the GIL for a second. Only the requests that need it get its error.
             compiler_for(llm.target)
         context = min(source.spec.context, limits.tokens)
@@ -96,20 +92,17 @@ def _reload(workspace: Workspace, live: LiveHead, learning: Learning | None) -> 
 def _with_learned_head(workspace: Workspace, drafters: NamedDrafters) -> NamedDrafters:
     """A server goes on with what it had learned, unless it has been given another head since."""
     config = workspace.settings.config
-    source = workspace.source
     if not hasattr(signal, "SIGSTOP"):
         raise UserError("serve.learn needs Linux or macOS, where training can be paused. Leave it out.")
     check_rule(config.tree.rule, ["head"])
     folder = LearnedHeads(absolute(str(config.serve.record))).successor_of(drafters.head_folder)
-    if folder is None:
-        return drafters
     try:
-        head = load_head(folder, source.spec, source.settings.trust_remote_code)
+        if folder:
+            drafters = with_head_in(folder, drafters, workspace.source)
+            log.info("Going on with the learned head in %s.", folder)
     except UserError as error:
         log.warning("Going on without the learned head. %s", error)
-        return drafters
-    log.info("Going on with the learned head in %s.", folder)
-    return replace(drafters, head=head, head_folder=folder, tunings=[RunFolder.around(folder).tuning])
+    return drafters
 
 
 def _with_vision_tower(options: ServeConfig, llm: LLM) -> ServeConfig:
@@ -121,13 +114,6 @@ def _with_vision_tower(options: ServeConfig, llm: LLM) -> ServeConfig:
         log.warning("Images will be refused, as with serve.max_images=0. %s", error)
         return replace(options, max_images=0)
     return options
-
-
-def _limits(options: ServeConfig, llm: LLM, capture: Capture | None) -> Limits:
-    target = llm.target
-    limits = llm.limits_for(options.max_sequences or default_sequences(target), target.spec.context, capture)
-    # The prefix cache keeps finished conversations, so that each pays for its earlier turns once.
-    return replace(limits, tokens=options.cache_tokens or limits.tokens, cached_sequences=limits.sequences)
 
 
 def _plan_recording(workspace: Workspace, drafters: NamedDrafters) -> RecordingPlan | None:

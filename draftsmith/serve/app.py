@@ -5,6 +5,7 @@ import ipaddress
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -51,10 +52,11 @@ class Api:
         self.app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_host)])
         self.app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
         self.app.add_api_route("/metrics", self.metrics)
-        self.app.add_api_route("/v1/models", self.models)
-        self.app.add_api_route("/v1/models/{name:path}", self.one_model)
-        self.app.add_api_route("/v1/chat/completions", self.chat, methods=["POST"])
-        self.app.add_api_route("/v1/completions", self.completions, methods=["POST"])
+        keyed_route = partial(self.app.add_api_route, dependencies=[Depends(self._check_key)])
+        keyed_route("/v1/models", self.models)
+        keyed_route("/v1/models/{name:path}", self.one_model)
+        keyed_route("/v1/chat/completions", self.chat, methods=["POST"])
+        keyed_route("/v1/completions", self.completions, methods=["POST"])
         for kind in (ApiError, UserError, HTTPException, ClientDisconnect, Exception):
             self.app.add_exception_handler(kind, self.refuse)
 
@@ -65,12 +67,10 @@ class Api:
     async def metrics(self) -> Response:
         return Response(generate_latest(self.worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self, http: Request) -> Response:
-        self._check_key(http)
+    async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self.model_entry]})
 
-    async def one_model(self, http: Request, name: str) -> Response:
-        self._check_key(http)
+    async def one_model(self, name: str) -> Response:
         self.model.check_name(name)
         return JSONResponse(self.model_entry)
 
@@ -100,7 +100,6 @@ class Api:
 
     async def _generate(self, http: Request, kind: type[GenerationRequest]) -> Response:
         arrived = time.monotonic()
-        self._check_key(http)
         self.worker.on_request()
         body = await self._read_body(http)
         request = kind.parse(body)
@@ -110,15 +109,10 @@ class Api:
         self.worker.check_room(request.choices)
         # Tokenizing a long prompt must not hold up the streams, nor compiling a grammar the requests that have none.
         threads = self._grammar_threads if request.is_constrained else None
-        reply = await asyncio.get_running_loop().run_in_executor(threads, self.model.prepare, request)
+        reply = await asyncio.get_running_loop().run_in_executor(threads, self.model.prepare, request, arrived)
         self._log_warnings(reply.warnings)
-
-        jobs = [
-            ChoiceJob(sequence, index, reply.updates, bool(request.stream), reply.rows.get(index), arrived)
-            for index, sequence in enumerate(reply.sequences)
-        ]
-        self.worker.submit(jobs)
-        watcher = asyncio.create_task(self._cancel_when_over(http, jobs))
+        self.worker.submit(reply.jobs)
+        watcher = asyncio.create_task(self._cancel_when_over(http, reply.jobs))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
 
@@ -142,7 +136,7 @@ class Api:
             message = f"The host {quoted(host)} is not this machine. Set serve.api_key_env, or serve.allow_open=true."
             raise ApiError(message, HTTPStatus.FORBIDDEN)
 
-    def _check_key(self, http: Request) -> None:
+    async def _check_key(self, http: Request) -> None:
         if self.api_key is None:
             return
         scheme, _, key = http.headers.get("authorization", "").partition(" ")

@@ -44,7 +44,11 @@ class ChatPrompter:
         self.control_tokens = [mark for mark in marks if len(mark.strip()) > 1]
 
     def tokens(self, request: ChatRequest, warnings: list[str]) -> list[int]:
-        self._check_images(request)
+        for sent in request.messages:
+            if name := image_name(dict(sent)):
+                self.chat.processor_for(name)  # which refuses if the model reads no images
+                if sent.role != "user":
+                    raise NotText(name)
         messages = [self._escaped(message.for_template()) for message in request.messages]
         images = images_of(messages)
         if len(images) > self.max_images:
@@ -65,7 +69,7 @@ class ChatPrompter:
         if request.continues:
             text = self._render_unfinished(messages, arguments)
         else:
-            text = self.chat.render(messages, request.add_generation_prompt is not False, arguments=arguments)
+            text = self.chat.render(messages, request.starts_turn, arguments=arguments)
 
         # With more pieces than this, the prompt is refused for its length anyway.
         first, *others = text.split(TOKEN_BREAK, self.context)
@@ -73,13 +77,6 @@ class ChatPrompter:
         for piece in others:
             tokens += self.chat.encode(piece, opening=False)
         return self.chat.processor_for("images").attach(tokens, images) if images else tokens
-
-    def _check_images(self, request: ChatRequest) -> None:
-        for message in request.messages:
-            if name := image_name(dict(message)):
-                self.chat.processor_for(name)
-                if message.role != "user":
-                    raise NotText(name)
 
     def _escaped(self, message: Message) -> Message:
         """A control token in a user's text is spelled with ordinary tokens."""
@@ -116,23 +113,18 @@ class ChatPrompter:
                 arguments.setdefault("reasoning_effort", effort)
         if request.documents:
             if "documents" not in source:
-                raise ApiError(
-                    "This model's chat template takes no documents. Put them in a message.", param="documents"
-                )
+                message = "This model's chat template takes no documents. Put them in a message."
+                raise ApiError(message, param="documents")
             arguments["documents"] = request.documents
         unused = [name for name in arguments if name not in source]
         warnings += [f"The chat template has no variable {quoted(name)}, so it was ignored." for name in unused]
-        if (tools := request.offered_tools) and (self.takes_tools or not request.forces_call):
-            arguments["tools"] = self._described(tools)
-        return arguments
-
-    def _described(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        if not self.takes_tools:
+        if (tools := request.offered_tools) and self.takes_tools:
+            blank = {"description": ""} if self.needs_descriptions else {}
+            arguments["tools"] = [tool | {"function": blank | tool["function"]} for tool in tools]
+        elif tools and not request.forces_call:
             message = "This model's chat template takes no tools. Describe them in a message, or set tool_choice."
             raise ApiError(message, param="tools")
-        if not self.needs_descriptions:
-            return tools
-        return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        return arguments
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

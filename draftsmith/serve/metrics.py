@@ -2,15 +2,7 @@
 
 from functools import partial
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    Info,
-    ProcessCollector,
-    disable_created_metrics,
-)
+import prometheus_client as prometheus
 
 from draftsmith.engine.generation import Round
 from draftsmith.engine.sequence import Sequence
@@ -23,12 +15,13 @@ class ServerMetrics:
 
     def __init__(self) -> None:
         # Load tools add up every series whose name starts alike, and would add in the times of creation.
-        disable_created_metrics()
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        counter = partial(Counter, registry=self.registry)
-        gauge = partial(Gauge, registry=self.registry)
-        histogram = partial(Histogram, registry=self.registry, buckets=SECONDS)
+        prometheus.disable_created_metrics()
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        counter = partial(prometheus.Counter, registry=self.registry)
+        gauge = partial(prometheus.Gauge, registry=self.registry)
+        info = partial(prometheus.Info, registry=self.registry)
+        histogram = partial(prometheus.Histogram, registry=self.registry, buckets=SECONDS)
 
         self.refusals = counter("draftsmith_refusals", "Requests that got an error, by HTTP status", ["status"])
         self.answers = counter("draftsmith_answers", "Answers that have ended, by reason", ["reason"])
@@ -41,9 +34,7 @@ class ServerMetrics:
         self.running = gauge("draftsmith_running", "Sequences in the batch")
         self.waiting = gauge("draftsmith_waiting", "Sequences in the queue")
         self.cache_tokens = gauge("draftsmith_cache_tokens", "Tokens in the KV cache")
-        self.head = Info(
-            "draftsmith_head", "The live head: its run or folder, and a hash of its weights", registry=self.registry
-        )
+        self.head = info("draftsmith_head", "The live head: its run or folder, and a hash of its weights")
         self.swaps = counter("draftsmith_head_swaps", "Heads offered to the server, by outcome", ["outcome"])
         self.training = gauge("draftsmith_training", "1 while serve.learn has a head in training, paused or not")
         self.trainings = counter("draftsmith_trainings", "Heads that serve.learn has trained, by outcome", ["outcome"])

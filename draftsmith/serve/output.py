@@ -17,14 +17,11 @@ CALL_ID_LENGTH = 9
 
 @dataclass
 class Delta:
-    """What some tokens add to a choice."""
+    """What some tokens add to a choice, under the API's names."""
 
     content: str = ""
-    reasoning: str = ""
+    reasoning_content: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.content or self.reasoning or self.tool_calls)
 
 
 class ChoiceOutput:
@@ -94,7 +91,7 @@ class ChoiceOutput:
             if text:
                 self.begun.add(name)
             if name in REASONING_FIELDS:
-                delta.reasoning += text
+                delta.reasoning_content += text
             else:
                 delta.content += text
 
@@ -107,11 +104,11 @@ class ChoiceOutput:
     def _take_call(self, function: dict[str, Any], delta: Delta) -> None:
         if self.one_call and self.tool_calls:
             return
-        name = function["name"]
-        arguments = function.get("arguments", {})
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        called = {"name": name, "arguments": arguments}
+        called = {"name": function["name"], "arguments": function.get("arguments", {})}
+        if not isinstance(called["arguments"], str):
+            called["arguments"] = json.dumps(called["arguments"], ensure_ascii=False)
+        # JSON can spell half of a surrogate pair, which no reply can hold. Like a name that is no text, it raises here.
+        (called["name"] + called["arguments"]).encode()
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
         delta.tool_calls.append({"index": self.tool_calls, "id": call_id, "type": "function", "function": called})
         self.tool_calls += 1

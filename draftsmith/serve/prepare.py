@@ -8,18 +8,17 @@ from typing import Any
 from draftsmith.engine.grammar import compiler_for
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
-from draftsmith.engine.sequence import Sequence
 from draftsmith.engine.streaming import TextStream
 from draftsmith.paths import without_folders
 from draftsmith.serve.chat_prompt import ChatPrompter
 from draftsmith.serve.config import ServeConfig
 from draftsmith.serve.errors import ApiError, quoted
-from draftsmith.serve.logprobs import LogprobsWriter
 from draftsmith.serve.output import ChoiceOutput
 from draftsmith.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from draftsmith.serve.replies import ApiReply
 from draftsmith.serve.response_format import ResponseFormat
 from draftsmith.serve.tool_grammar import ToolGrammar
+from draftsmith.serve.worker import ChoiceJob
 from draftsmith.target.vision.spans import images_in
 
 #: OpenAI's default for completions. A chat answer may fill the context.
@@ -57,31 +56,40 @@ class ServedModel:
             message = f"The model {quoted(name)} is not served here. This server has only {self.name}."
             raise ApiError(message, HTTPStatus.NOT_FOUND, "model", "model_not_found")
 
-    def prepare(self, request: GenerationRequest) -> ApiReply:
+    def prepare(self, request: GenerationRequest, arrived: float) -> ApiReply:
         warnings = [f"The field {quoted(name)} is unknown, and was ignored." for name in request.unknown_fields()]
         if request.store and not self.config.record:
             warnings.append("The field store was ignored, as the server was started without serve.record.")
+        reply = ApiReply(self.name, request, warnings)
         if isinstance(request, ChatRequest):
             prompts = [self.prompter.tokens(request, warnings)]
-            outputs = self._chat_outputs(request, prompts[0], warnings)
+            reply.outputs = self._chat_outputs(request, prompts[0], warnings)
         else:
             assert isinstance(request, CompletionRequest)
             prompts = [self._completion_tokens(request, prompt) for prompt in request.prompts]
-            outputs = [ChoiceOutput(self._text_stream(request, continues=True)) for _ in range(request.choices)]
-        reply = ApiReply(self.name, request, self._sequences(request, prompts), outputs, warnings)
+            reply.outputs = [ChoiceOutput(stream) for stream in self._text_streams(request, continues=True)]
         if request.top_count is not None:
-            spell = compiler_for(self.llm.target).tokenizer.decode_bytes
-            reply.logprobs = [LogprobsWriter(spell, one.stop.tokens, reply.is_chat) for one in reply.sequences]
-        # What follows the end of an answer is nothing that a head should learn.
-        if self.config.record and request.store is not False and not request.ignore_eos:
-            rows = [self._as_row(request, prompt) for prompt in prompts]
-            reply.rows = {index: rows[index // (request.n or 1)] for index in range(request.choices)}
+            reply.spell = compiler_for(self.llm.target).tokenizer.decode_bytes
+
+        # A cache hit shows in `cached_tokens` and in the latency, so by default only a request's own choices share.
+        salt = request.cache_salt or (None if self.config.share_cache else secrets.token_hex())
+        for prompt in prompts:
+            params = self._params(request, self._max_new_tokens(request, len(prompt)))
+            row = self._recorded_row(request, prompt)
+            for index in range(request.n or 1):
+                sequence = self.llm.new_sequence(prompt, params.for_choice(index))
+                sequence.cache_salt = salt
+                job = ChoiceJob(sequence, len(reply.jobs), reply.updates, bool(request.stream), row, arrived)
+                reply.jobs.append(job)
         return reply
 
-    def _as_row(self, request: GenerationRequest, prompt: list[int]) -> dict[str, Any]:
+    def _recorded_row(self, request: GenerationRequest, prompt: list[int]) -> dict[str, Any] | None:
         """A chat keeps its messages, so that a model with another template can answer it too."""
+        # What follows the end of an answer is nothing that a head should learn.
+        if not self.config.record or request.store is False or request.ignore_eos:
+            return None
         row = request.model_dump(include=RECORDED_FIELDS, exclude_none=True, by_alias=True)
-        if isinstance(request, ChatRequest) and not request.continues and request.add_generation_prompt is not False:
+        if isinstance(request, ChatRequest) and request.starts_turn:
             return row | ({"tools": request.offered_tools} if request.offered_tools else {})
         if images_in(prompt):  # Text cannot hold them, so readers count the row and leave it out.
             return row | {"add_generation_prompt": False}
@@ -102,27 +110,14 @@ class ServedModel:
         if markup.tools and not self.markup.knows_tool_calls and not request.forces_call:
             warnings.append(UNPARSED_TOOLS)
         opening = ""
-        if not request.continues and request.add_generation_prompt is not False:
+        if request.starts_turn:
             opening = markup.template.truncate_past_last_anchor(self.chat.decode(prompt, special=True))
-        one_call = request.parallel_tool_calls is False
-        special = bool(markup.hidden_tokens)
-        streams = (self._text_stream(request, request.continues, special) for _ in range(request.choices))
-        return [ChoiceOutput(stream, markup, opening, one_call) for stream in streams]
+        streams = self._text_streams(request, request.continues, special=bool(markup.hidden_tokens))
+        return [ChoiceOutput(one, markup, opening, one_call=request.parallel_tool_calls is False) for one in streams]
 
-    def _text_stream(self, request: GenerationRequest, continues: bool, special: bool = False) -> TextStream:
-        return TextStream(self.chat, request.stop_strings, request.min_tokens or 0, special, continues)
-
-    def _sequences(self, request: GenerationRequest, prompts: list[list[int]]) -> list[Sequence]:
-        # A cache hit shows in `cached_tokens` and in the latency, so by default only a request's own choices share.
-        salt = request.cache_salt or (None if self.config.share_cache else secrets.token_hex())
-        sequences = []
-        for prompt in prompts:
-            params = self._params(request, self._max_new_tokens(request, len(prompt)))
-            for index in range(request.n or 1):
-                sequence = self.llm.new_sequence(prompt, params.for_choice(index))
-                sequence.cache_salt = salt
-                sequences.append(sequence)
-        return sequences
+    def _text_streams(self, request: GenerationRequest, continues: bool, special: bool = False) -> list[TextStream]:
+        least = request.min_tokens or 0
+        return [TextStream(self.chat, request.stop_strings, least, special, continues) for _ in range(request.choices)]
 
     def _max_new_tokens(self, request: GenerationRequest, prompt_length: int) -> int:
         is_chat = isinstance(request, ChatRequest)

@@ -48,8 +48,6 @@ UNSUPPORTED = {name: advice for advice, names in _UNSUPPORTED_BY_ADVICE.items() 
 #: The values with which these ask for nothing. For all others, that is false, 0 or anything empty.
 NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
-    "web_search_options": [],
-    "prompt_logprobs": [],
     "function_call": ["none", "auto"],
     "tool_choice": ["none", "auto"],
     "n_predict": [-1],
@@ -58,7 +56,7 @@ NEUTRAL: dict[str, list[Any]] = {
     **{name: [1] for name in ("best_of", "n_cmpl", "typical_p", "repeat_penalty", "length_penalty")},
     **{name: [True] for name in ("skip_special_tokens", "spaces_between_special_tokens")},
     **{name: [True] for name in ("include_reasoning", "separate_reasoning")},
-    **{name: [] for name in ("enable_thinking", "thinking")},
+    **{name: [] for name in ("enable_thinking", "thinking", "web_search_options", "prompt_logprobs")},
     **{name: [-1] for name in ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")},
 }
 #: Labels for a provider's bookkeeping, which do not affect the answer.
@@ -138,7 +136,8 @@ class GenerationRequest(Body):
 
     def refuse_unsupported(self) -> None:
         for name, value in self.undeclared().items():
-            if name in UNSUPPORTED and not _is_neutral(name, value):
+            is_neutral = value in NEUTRAL[name] if name in NEUTRAL else not value
+            if name in UNSUPPORTED and not is_neutral:
                 raise unsupported(name, UNSUPPORTED[name])
         stop = self.stop_strings
         if len(stop) > MOST_STOP_STRINGS or any(len(string) > LONGEST_STOP_STRING for string in stop):
@@ -280,6 +279,10 @@ class ChatRequest(GenerationRequest):
         return bool(self.continue_final_message or last.get("prefix") or last.get("partial"))
 
     @property
+    def starts_turn(self) -> bool:
+        return not self.continues and self.add_generation_prompt is not False
+
+    @property
     def offered_tools(self) -> list[dict[str, Any]]:
         if self.tool_choice == "none":
             return []
@@ -309,10 +312,6 @@ class ChatRequest(GenerationRequest):
     @property
     def top_count(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
-
-
-def _is_neutral(name: str, value: object) -> bool:
-    return value in NEUTRAL[name] if name in NEUTRAL else not value
 
 
 def _invalid(error: ValidationError) -> ApiError:

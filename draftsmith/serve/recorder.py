@@ -8,6 +8,7 @@ from prometheus_client import Counter
 from draftsmith.data.document import Document
 from draftsmith.data.recording import SHARD_OVERHEAD, Recording
 from draftsmith.data.shards import ShardWriter
+from draftsmith.engine.capture import Capture
 from draftsmith.engine.sequence import Sequence
 from draftsmith.errors import first_line
 from draftsmith.terminal import log
@@ -20,7 +21,6 @@ FEWEST_SHARDS = 8
 
 #: Why an answer may not be recorded. The log says each once, and the metrics count them all.
 REASONS = {
-    "too_short": None,
     "too_long": "its prompt fills data.max_length. Raise that to record such answers",
     "too_large": "it is larger than the whole recording may be. Raise serve.record_gb",
     "slow_disk": "the disk does not keep up",
@@ -37,16 +37,18 @@ class Recorder:
         self.recording = recording
         self.max_length = max_length
         self.outcomes = outcomes
+        #: What the engine must keep of each sequence.
+        self.capture = Capture(recording.layers, recording.top_k)
         self._writer = ShardWriter(min(SHARD_BYTES, recording.room / FEWEST_SHARDS), SHARD_SECONDS)
         #: For each unwritten row, its prompt as a line of JSON.
         self._prompts: dict[int, str] = {}
-        self._explained: set[str] = set()
+        self._unsaid = dict(REASONS)
 
     def add(self, sequence: Sequence, prompt: dict[str, Any]) -> None:
         try:
             self._add(sequence, json.dumps(prompt) + "\n")
         except Exception as error:  # This is the engine's thread, and no recording is worth the server.
-            self._skip("write_failed", detail=f" ({first_line(error)})")
+            self._count("write_failed", detail=f" ({first_line(error)})")
 
     def _add(self, sequence: Sequence, prompt: str) -> None:
         tokens = sequence.tokens[: self.max_length]
@@ -55,13 +57,13 @@ class Recorder:
         size = self.recording.document_bytes(tokens) + len(prompt)
         room = self.recording.room - SHARD_OVERHEAD
         if not document.supervised_tokens:
-            return self._skip("too_long" if len(tokens) < len(sequence.tokens) else "too_short")
+            return self._count("too_long" if len(tokens) < len(sequence.tokens) else "too_short")
         if size > room:
-            return self._skip("too_large")
+            return self._count("too_large")
         if self._writer.unwritten_bytes + size > room:
             self.flush()  # only a recording of a few conversations gets here
         if self._writer.unwritten_bytes > 8 * SHARD_BYTES:
-            return self._skip("slow_disk")
+            return self._count("slow_disk")
 
         signals = sequence.signals()
         assert signals is not None
@@ -84,17 +86,12 @@ class Recorder:
     def _write(self, documents: list[Document]) -> None:
         prompts = "".join(self._prompts.pop(document.row) for document in documents)
         try:
-            written = self.recording.write(documents, prompts)
+            outcome = "written" if self.recording.write(documents, prompts) else "in_use"
+            self._count(outcome, len(documents))
         except Exception as error:  # A full disk must not end the serving.
-            self._skip("write_failed", len(documents), f" ({first_line(error.__cause__ or error)})")
-            return
-        if written:
-            self.outcomes.labels("written").inc(len(documents))
-        else:
-            self._skip("in_use", len(documents))
+            self._count("write_failed", len(documents), f" ({first_line(error.__cause__ or error)})")
 
-    def _skip(self, reason: str, count: int = 1, detail: str = "") -> None:
-        self.outcomes.labels(reason).inc(count)
-        if REASONS[reason] and reason not in self._explained:
-            self._explained.add(reason)
-            log.warning("An answer was not recorded, as %s%s. /metrics counts such answers.", REASONS[reason], detail)
+    def _count(self, outcome: str, count: int = 1, detail: str = "") -> None:
+        self.outcomes.labels(outcome).inc(count)
+        if reason := self._unsaid.pop(outcome, None):
+            log.warning("An answer was not recorded, as %s%s. /metrics counts such answers.", reason, detail)

@@ -1,18 +1,18 @@
 """The JSON of replies, whole or as a stream of server-sent events."""
 
 import asyncio
+import itertools
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from draftsmith.engine.sequence import Sequence
 from draftsmith.serve.errors import ApiError
-from draftsmith.serve.logprobs import LogprobsWriter
 from draftsmith.serve.output import ChoiceOutput
 from draftsmith.serve.protocol import ChatRequest, GenerationRequest, StreamOptions
-from draftsmith.serve.worker import TokenUpdate, Updates
+from draftsmith.serve.worker import ChoiceJob, TokenUpdate, Updates
 
 Json = dict[str, Any]
 
@@ -20,31 +20,23 @@ Json = dict[str, Any]
 class ApiReply:
     """The reply to one chat or completion request, made from the worker's updates."""
 
-    def __init__(
-        self,
-        model: str,
-        request: GenerationRequest,
-        sequences: list[Sequence],
-        outputs: list[ChoiceOutput],
-        warnings: list[str],
-    ) -> None:
-        """Each choice has a sequence and an output. The `n` choices of one prompt lie together."""
+    def __init__(self, model: str, request: GenerationRequest, warnings: list[str]) -> None:
         self.request = request
         self.is_chat = isinstance(request, ChatRequest)
-        self.sequences = sequences
-        self.outputs = outputs
         #: What the request has that had no effect.
         self.warnings = warnings
-        #: One for each choice, if the request asks for them.
-        self.logprobs: list[LogprobsWriter] = []
-        #: For each choice that is to be recorded, its prompt as a row of data.
-        self.rows: dict[int, Json] = {}
+        #: Each choice has a job and an output. The `n` choices of one prompt lie together.
+        self.jobs: list[ChoiceJob] = []
+        self.outputs: list[ChoiceOutput] = []
+        #: Gives the bytes of tokens, if the request asks for log-probabilities.
+        self.spell: Callable[[list[int]], bytes] | None = None
         self.updates = Updates()
         prefix = "chatcmpl" if self.is_chat else "cmpl"
         self.heading = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self.completion_tokens = 0
-        self.unfinished = len(sequences)
-        self.begun: set[int] = set()
+        self.unfinished = request.choices
+        #: For each choice, its tokens so far, and the characters of those that had a log-probability.
+        self.lengths = Counter[int]()
+        self.offsets = Counter[int]()
 
     async def whole(self) -> Json:
         choices = []
@@ -77,8 +69,7 @@ class ApiReply:
     async def next_update(self) -> TokenUpdate:
         update = await self.updates.get()
         if isinstance(update, ApiError):
-            # Several requests may have been given this one, and raising it would tie all their frames to it.
-            raise ApiError(str(update), update.status, update.param, update.code)
+            raise update
         return update
 
     def _choice(self, update: TokenUpdate, is_chunk: bool) -> Json:
@@ -86,28 +77,47 @@ class ApiReply:
         output = self.outputs[update.choice]
         tokens = [token for round_ in update.rounds for token in round_.tokens]
         delta = output.add(tokens, last=update.finish_reason is not None)
-        self.completion_tokens += len(tokens)
+        parts = {name: part for name, part in vars(delta).items() if part}
+        is_first = update.choice not in self.lengths
+        self.lengths[update.choice] += len(tokens)
         self.unfinished -= update.finish_reason is not None
-        is_first = update.choice not in self.begun
-        self.begun.add(update.choice)
-        if not (delta or is_first or update.finish_reason or self.logprobs):
+        if not (parts or is_first or update.finish_reason or self.spell):
             return {}
 
         reason = update.finish_reason and output.finish_reason(update.finish_reason)
-        choice: Json = {"index": update.choice, "finish_reason": reason, "logprobs": None}
-        if self.logprobs:
-            logprobs = [one for round_ in update.rounds for one in round_.logprobs]
-            choice["logprobs"] = self.logprobs[update.choice].write(tokens, logprobs)
+        choice = {"index": update.choice, "finish_reason": reason, "logprobs": self._logprobs(update)}
         if not self.is_chat:
             return choice | {"text": delta.content}
-        parts = {"content": delta.content, "reasoning_content": delta.reasoning, "tool_calls": delta.tool_calls}
-        message: Json = {"role": "assistant", "content": ""} if is_first else {}
-        if not is_chunk:
-            for call in delta.tool_calls:
-                del call["index"]  # which only a stream needs
-            message["content"] = None if delta.tool_calls else ""
-        message |= {name: part for name, part in parts.items() if part}
-        return choice | {"delta" if is_chunk else "message": message}
+        if is_chunk:
+            return choice | {"delta": ({"role": "assistant", "content": ""} if is_first else {}) | parts}
+        for call in delta.tool_calls:
+            del call["index"]  # which only a stream needs
+        return choice | {"message": {"role": "assistant", "content": None if delta.tool_calls else ""} | parts}
+
+    def _logprobs(self, update: TokenUpdate) -> Json | None:
+        """Stop tokens are left out, as they are no part of the text."""
+        if (spell := self.spell) is None:
+            return None
+
+        def entry(token: int, logprob: float) -> Json:
+            spelled = spell([token])  # A token may hold only a part of a character, which its bytes show.
+            return {"token": spelled.decode(errors="replace"), "logprob": logprob, "bytes": list(spelled)}
+
+        entries = [
+            entry(token, chosen) | {"top_logprobs": list(itertools.starmap(entry, top.items()))}
+            for round_ in update.rounds
+            for token, (chosen, top) in zip(round_.tokens, round_.logprobs, strict=True)
+            if token not in self.jobs[update.choice].sequence.stop.tokens
+        ]
+        if self.is_chat:
+            return {"content": entries, "refusal": None}
+        texts = [one["token"] for one in entries]
+        start = self.offsets[update.choice]
+        *offsets, self.offsets[update.choice] = itertools.accumulate(map(len, texts), initial=start)
+        # Of tokens that read the same, the likeliest is written last.
+        tops = [{top["token"]: top["logprob"] for top in [one, *one["top_logprobs"][::-1]]} for one in entries]
+        chosen = [one["logprob"] for one in entries]
+        return {"tokens": texts, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets}
 
     def _body(self, choices: list[Json], is_chunk: bool) -> Json:
         chat_object = "chat.completion.chunk" if is_chunk else "chat.completion"
@@ -115,12 +125,12 @@ class ApiReply:
 
     def _usage(self) -> Json:
         # A prompt counts once, however many choices it has.
-        firsts = self.sequences[:: self.request.n]
+        firsts = [job.sequence for job in self.jobs[:: self.request.n]]
         prompt_tokens = sum(sequence.prompt_length for sequence in firsts)
         usage = {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": prompt_tokens + self.completion_tokens,
+            "completion_tokens": self.lengths.total(),
+            "total_tokens": prompt_tokens + self.lengths.total(),
             "prompt_tokens_details": {"cached_tokens": sum(sequence.cached_tokens for sequence in firsts)},
         }
         return {"usage": usage}

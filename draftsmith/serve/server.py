@@ -3,12 +3,11 @@
 import asyncio
 import ipaddress
 import os
-import queue
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import ClassVar
 
 import h11
@@ -16,7 +15,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, explained
 from draftsmith.serve.config import ServeConfig
 from draftsmith.serve.worker import Worker
 
@@ -47,30 +46,24 @@ def read_api_key(config: ServeConfig) -> str | None:
 @contextmanager
 def bound_socket(config: ServeConfig) -> Iterator[socket.socket]:
     """A taken port shows before the model is loaded. Connections are refused until `ApiServer` listens."""
-    with _explaining(config):
-        family, kind, protocol, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-        if not (config.api_key_env or config.allow_open or ipaddress.ip_address(address[0]).is_loopback):
-            raise UserError(
-                f"With serve.host={config.host} and no key, anyone who can reach this machine could use the model. "
-                "Set serve.api_key_env to ask for a key, or add serve.allow_open=true."
-            )
-        # asyncio turns off Nagle's algorithm, which would delay tokens, only for a socket that names its protocol.
-        listener = socket.socket(family, kind, protocol)
-    with listener:
+    with ExitStack() as stack:
         with _explaining(config):
+            family, kind, protocol, _, address = socket.getaddrinfo(config.host, config.port, 0, socket.SOCK_STREAM)[0]
+            if not (config.api_key_env or config.allow_open or ipaddress.ip_address(address[0]).is_loopback):
+                raise UserError(
+                    f"With serve.host={config.host} and no key, anyone who can reach this machine could use the model. "
+                    "Set serve.api_key_env to ask for a key, or add serve.allow_open=true."
+                )
+            # asyncio turns off Nagle's algorithm, which would delay tokens, only for a socket that names its protocol.
+            listener = stack.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
         yield listener
 
 
-@contextmanager
-def _explaining(config: ServeConfig) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"Could not listen on {config.host}, port {config.port}: {error}. Choose another serve.host or serve.port."
-        ) from error
+def _explaining(config: ServeConfig) -> AbstractContextManager[None]:
+    problem = f"Could not listen on {config.host}, port {config.port}"
+    return explained(problem, "Choose another serve.host or serve.port.", OSError, UnicodeError)
 
 
 class ApiServer:
@@ -82,7 +75,6 @@ class ApiServer:
         """`reload` swaps in the head that the settings name now."""
         self.worker = worker
         self.reload = reload
-        self._reloads: queue.SimpleQueue[None] = queue.SimpleQueue()  # which a signal handler may use
         self.listener = listener
         with _explaining(config):
             listener.listen()
@@ -107,12 +99,10 @@ class ApiServer:
         """
         http = threading.Thread(target=self._serve_http, name="http", daemon=True)
         http.start()
-        threading.Thread(target=self._reload_when_asked, name="reloads", daemon=True).start()
         try:
             self.worker.run()
         finally:
             self._uvicorn.should_exit = True
-            self._reloads.put(None)
             if self.worker.recorder:
                 self.worker.recorder.flush()  # while the connections close, and before any kill for being slow
             http.join()
@@ -125,16 +115,16 @@ class ApiServer:
     def handling_signals(self) -> Iterator[None]:
         earlier = {number: signal.signal(number, lambda *_: self.stop()) for number in STOP_SIGNALS}
         if hasattr(signal, "SIGHUP"):
-            earlier[signal.SIGHUP] = signal.signal(signal.SIGHUP, lambda *_: self._reloads.put(None))
+            earlier[signal.SIGHUP] = signal.signal(signal.SIGHUP, self._start_reload)
         try:
             yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def _reload_when_asked(self) -> None:
-        while self._reloads.get() is None and not self.worker.stopping:
-            self.reload()
+    def _start_reload(self, *signal_arguments: object) -> None:
+        """A signal is handled on the engine's thread, which a swap waits for."""
+        threading.Thread(target=self.reload, name="reload", daemon=True).start()
 
     def _serve_http(self) -> None:
         try:

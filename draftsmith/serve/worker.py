@@ -8,11 +8,14 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from draftsmith.engine.engine import Engine, StepResult
+from draftsmith.engine.engine import StepResult
 from draftsmith.engine.generation import Round
+from draftsmith.engine.limits import Limits
+from draftsmith.engine.llm import LLM
 from draftsmith.engine.sequence import Sequence
 from draftsmith.errors import UserError, first_line
 from draftsmith.memory import release_freed_memory
@@ -36,7 +39,6 @@ class TokenUpdate(NamedTuple):
 
 
 Updates = asyncio.Queue[TokenUpdate | ApiError]
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -59,17 +61,19 @@ class Worker:
     """Steps the engine in `run`. `check_room`, `submit` and `cancel` are for the HTTP thread."""
 
     def __init__(
-        self, new_engine: Callable[[], Engine], max_queue: int, metrics: ServerMetrics, recorder: Recorder | None
+        self, llm: LLM, limits: Limits, max_queue: int, metrics: ServerMetrics, recorder: Recorder | None
     ) -> None:
-        self.new_engine = new_engine
-        self.engine = new_engine()
-        #: How many sequences may run and wait together.
-        self.capacity = self.engine.limits.sequences + max_queue
-        # No request takes the whole server: half of the queue and a quarter of the batch stay free for others.
-        self.most_per_request = max(1, self.capacity // 2)
-        self.most_running_per_request = max(1, self.engine.limits.sequences * 3 // 4)
+        self.llm = llm
+        self.limits = limits
         self.metrics = metrics
         self.recorder = recorder
+        self._capture = recorder.capture if recorder else None
+        self.engine = llm.new_engine(limits, self._capture)
+        #: How many sequences may run and wait together.
+        self.capacity = limits.sequences + max_queue
+        # No request takes the whole server: half of the queue and a quarter of the batch stay free for others.
+        self.most_per_request = max(1, self.capacity // 2)
+        self.most_running_per_request = max(1, limits.sequences * 3 // 4)
         #: Is called as soon as a request arrives, and again when it is queued.
         self.on_request: Callable[[], None] = lambda: None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -80,17 +84,13 @@ class Worker:
         #: Those that wait to enter it.
         self._backlog: list[ChoiceJob] = []
         #: All these and the ones still in the inbox. Both threads change it.
-        self._unfinished = 0
+        self.unfinished = 0
         self._counting = threading.Lock()
         self._deadline: float | None = None
 
     @property
     def stopping(self) -> bool:
         return self._deadline is not None
-
-    @property
-    def has_requests(self) -> bool:
-        return self._unfinished > 0
 
     def check_room(self, count: int) -> None:
         """Refuse `count` more sequences if they would not be taken now."""
@@ -99,41 +99,39 @@ class Worker:
         if count > self.most_per_request:
             message = f"This asks for {count} choices, and a request may have {self.most_per_request}. Split it."
             raise ApiError(message, param="n")
-        if self._unfinished + count > self.capacity:
+        if self.unfinished + count > self.capacity:
             raise queue_full()
 
     def submit(self, jobs: list[ChoiceJob]) -> None:
         self._http_loop = asyncio.get_running_loop()
-        with self._counting:
-            self.check_room(len(jobs))
-            self._unfinished += len(jobs)
-            self._inbox.put(lambda: self._backlog.extend(jobs))
+        self._post(lambda: self._backlog.extend(jobs), len(jobs))
         self.on_request()
 
-    def call(self, function: Callable[[], Result]) -> Future[Result]:
-        """Have the engine's thread call it between two steps."""
-        future: Future[Result] = Future()
+    def change_llm(self, make: Callable[[], LLM]) -> None:
+        """Wait for the engine's thread to `make` it between two steps. Running sequences are prefilled again."""
+        done: Future[None] = Future()
 
-        def task() -> None:
+        def change() -> None:
             try:
-                if self.stopping:
-                    raise shutting_down()
-                future.set_result(function())
+                self.check_room(0)
+                llm = make()
+                for sequence in self._jobs:
+                    self.engine.abort(sequence)
+                    sequence.finish_reason = None
+                self._restart(llm, list(self._jobs))
+                done.set_result(None)
             except Exception as error:
-                future.set_exception(error)
+                done.set_exception(error)
 
+        self._post(change, 0)
+        done.result()
+
+    def _post(self, task: Callable[[], None], sequences: int) -> None:
+        """Under the lock, so that nothing enters the inbox after it was read for the last time."""
         with self._counting:
-            if self.stopping:
-                raise shutting_down()
+            self.check_room(sequences)
+            self.unfinished += sequences
             self._inbox.put(task)
-        return future
-
-    def change_engine(self, new_engine: Callable[[], Engine]) -> None:
-        """On the engine's thread. Running sequences are prefilled again, as after a preemption."""
-        for sequence in self._jobs:
-            self.engine.abort(sequence)
-            sequence.finish_reason = None
-        self._start_engine(new_engine, list(self._jobs))
 
     def cancel(self, jobs: list[ChoiceJob]) -> None:
         """Free those of `jobs` that have not finished."""
@@ -169,13 +167,11 @@ class Worker:
 
     def _is_done(self) -> bool:
         with self._counting:
-            return self._deadline is not None and (not self._unfinished or time.monotonic() >= self._deadline)
+            return self._deadline is not None and (not self.unfinished or time.monotonic() >= self._deadline)
 
     def _read_inbox(self, wait: bool) -> None:
-        try:
+        with suppress(queue.Empty):
             self._inbox.get(block=wait, timeout=IDLE_SECONDS)()
-        except queue.Empty:
-            return
         while not self._inbox.empty():
             self._inbox.get()()
 
@@ -188,14 +184,8 @@ class Worker:
             if places[job.updates] < self.most_running_per_request:
                 places[job.updates] += 1
                 self._backlog.remove(job)
-                self._add(job)
-
-    def _add(self, job: ChoiceJob) -> None:
-        self._jobs[job.sequence] = job
-        try:
-            self.engine.add(job.sequence)
-        except UserError as error:
-            self._fail(job, ApiError(str(error)))
+                self._jobs[job.sequence] = job
+                self.engine.add(job.sequence)
 
     def _abort(self, jobs: list[ChoiceJob], error: ApiError) -> None:
         for job in jobs:
@@ -215,26 +205,23 @@ class Worker:
             for result in results:
                 self._take(result)
             return
-        self._replace_engine()
-
-    def _replace_engine(self) -> None:
-        """After a pass has failed, no cache can be trusted. Those who were waiting had no part in it, and stay."""
+        # No cache can be trusted now. Those who were waiting had no part in the pass, and stay.
         waiting = list(self.engine.scheduler.waiting)
         if len(waiting) == len(self._jobs):
             waiting = waiting[1:]  # it failed as it let the first one in
         for sequence in self._jobs.keys() - set(waiting):
             self._fail(self._jobs[sequence], failed())
-        self._start_engine(self.new_engine, waiting)
+        self._restart(self.llm, waiting)
 
-    def _start_engine(self, new_engine: Callable[[], Engine], sequences: list[Sequence]) -> None:
-        """If it cannot be made, one like the last takes its place."""
+    def _restart(self, llm: LLM, sequences: list[Sequence]) -> None:
+        """Go on in a new engine. If `llm` cannot make one, the last one does."""
         del self.engine  # Its memory is for the next.
         try:
-            self.engine = new_engine()
-            self.new_engine = new_engine
+            self.engine = llm.new_engine(self.limits, self._capture)
+            self.llm = llm
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold its memory.
-            self.engine = self.new_engine()
+            self.engine = self.llm.new_engine(self.limits, self._capture)
             raise
         finally:
             for sequence in sequences:
@@ -273,7 +260,7 @@ class Worker:
     def _retire(self, job: ChoiceJob, reason: str) -> None:
         self._jobs.pop(job.sequence, None)
         with self._counting:
-            self._unfinished -= 1
+            self.unfinished -= 1
         self.metrics.answers.labels(reason).inc()
         self.metrics.duration.observe(time.monotonic() - job.arrived)
 

@@ -227,7 +227,7 @@ def test_generation_ends_at_the_context():
         ("a", {"temperature": float("inf")}, "temperature"),
         ("a", {"top_k": 0.5}, "top_k must be a whole number"),
         ("a", {"top_p": "1"}, "top_p"),
-        ("a", {"seed": 2**64}, "64 bits"),
+        ("a", {"seed": 2**64}, "seed must be from"),
         ("a", {"stop": 5}, "list of strings"),
         ("a", {"stop": ["end", ""]}, "empty string"),
         ("a", {"tools": {"name": "add"}}, "tools must be a list"),

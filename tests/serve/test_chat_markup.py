@@ -92,10 +92,10 @@ def parse(template, said, **fields):
         return SimpleNamespace(grammar=params.is_constrained and compiler_for(target).grammar(params, prompt))
 
     llm = SimpleNamespace(target=target, new_sequence=new_sequence)
-    prepared = ServedModel(llm, ServeConfig(), 512, find_response_format(chat, None)).prepare(request_of(**fields))
+    prepared = ServedModel(llm, ServeConfig(), 512, find_response_format(chat, None)).prepare(request_of(**fields), 0)
     assert prepared.warnings == []
     tokens = chat.encode(said)
-    if grammar := prepared.sequences[0].grammar:
+    if grammar := prepared.jobs[0].sequence.grammar:
         for token in tokens:
             if not grammar.matcher.compute_logit_bias()[token]:
                 return None
@@ -130,7 +130,7 @@ CASES = {
 def test_the_chat_template_tells_how_answers_are_parsed(template, said, reasoning, content, calls):
     delta = parse(template, said, tools=TOOLS)
     made = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in delta.tool_calls]
-    assert (delta.reasoning, delta.content, made) == (reasoning, content, calls)
+    assert (delta.reasoning_content, delta.content, made) == (reasoning, content, calls)
 
 
 HERMES_EDIT = f'<tool_call>\n{{"name": "edit", "arguments": {AS_JSON}}}\n</tool_call>'
@@ -185,7 +185,19 @@ def test_beside_tools_an_answer_is_a_call_or_of_its_format():
 
 def test_a_users_text_is_never_parsed_as_the_answer():
     delta = parse(R1, "Hm.</think>\n\nHi.</s>", messages=[{"role": "user", "content": "<tool_call>x</tool_call>"}])
-    assert (delta.reasoning, delta.content) == ("Hm.", "Hi.")
+    assert (delta.reasoning_content, delta.content) == ("Hm.", "Hi.")
+
+
+def test_no_stop_string_is_found_in_the_spelling_of_a_special_token():
+    said = f"{THOUGHT}<|channel|>final<|message|>a|b<|return|>"
+    assert parse(HARMONY, said, stop=["end", "|"]).content == "a"
+
+
+@pytest.mark.parametrize("function", ['{"name": 5}', '{"name": "edit", "arguments": {"code": "\\ud83d"}}'])
+def test_a_call_that_no_reply_can_hold_is_content(function):
+    said = f"<tool_call>{function}</tool_call>"
+    delta = parse(HERMES, said, tools=TOOLS)
+    assert (delta.content, delta.tool_calls) == (said, [])
 
 
 def test_reasoning_that_cannot_be_split_off_is_reported_at_the_start(caplog):

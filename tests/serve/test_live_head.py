@@ -3,6 +3,7 @@
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from draftsmith.engine.llm import LLM
 from draftsmith.heads.folder import save_head, weights_digest
 from draftsmith.layout import RunFolder
 from draftsmith.run import learning
-from draftsmith.run.retraining import Verdict
+from draftsmith.run.retraining import Verdict, _split
 from draftsmith.serve import recorder
 
 LONG = {"max_tokens": 60, "temperature": 1, "seed": 5, "extra_body": {"regex": "[a-z ]{60}"}}
@@ -86,7 +87,7 @@ def test_a_wrong_or_damaged_head_leaves_the_old_one_serving(trained, tmp_path, m
     }
     with serving(f"drafter.head={head}") as served:
         expected = text_of(ask(served))
-        old = served.server.worker.new_engine.args[0]
+        old = served.server.worker.llm
         for words, spoil in faults.items():
             spoil()
             served.server.reload()
@@ -159,3 +160,10 @@ def test_training_stops_for_requests_and_neither_harms_nor_outlives_the_server(e
 )
 def test_only_a_clear_gain_counts(new_rounds, is_better):
     assert Verdict(800, [100] * len(new_rounds), new_rounds).is_better == is_better
+
+
+@pytest.mark.parametrize(("shards", "held_out"), [("aaabbbcccd", "cccd"), ("aaaabbbbcc", "cc"), ("aaaaaaaaab", "b")])
+def test_whole_shards_are_held_out(shards, held_out):
+    training, rest = _split([SimpleNamespace(shard=shard, supervised_tokens=1) for shard in shards], most_tokens=4)
+    assert "".join(entry.shard for entry in training + rest) == shards[-4 - len(held_out) :]
+    assert len(rest) == len(held_out)

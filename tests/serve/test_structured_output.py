@@ -51,7 +51,7 @@ def test_a_required_or_named_call_is_made(served):
     tools = [openai.pydantic_function_tool(kind) for kind in (Ticket, Greeting)]
     request = {"tools": tools, "parallel_tool_calls": False} | QUESTION | {"max_tokens": 130}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("draftsmith.serve.chat_prompt.ChatPrompter._described", lambda *_: None)  # too long for the model
+        patch.setattr("draftsmith.serve.chat_prompt.ChatPrompter._arguments", lambda *_: {})  # too long for the model
         for choice, kinds in (("required", Ticket | Greeting), ({"function": {"name": "Greeting"}}, Greeting)):
             (answer,) = served.client.chat.completions.parse(tool_choice=choice, **request).choices
             (call,) = answer.message.tool_calls
