@@ -6,14 +6,17 @@ import tempfile
 from collections.abc import Iterator
 
 import torch
+from transformers import PreTrainedModel
 
-from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_head, random_model, usual_dtype
+from draftsmith.doctor.models import SHAPES, as_target, byte_tokenizer, random_model, usual_dtype
 from draftsmith.engine.llm import LLM
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.replay import draft_after
 from draftsmith.errors import UserError
 from draftsmith.fallback import Check, find_fault
 from draftsmith.heads import flex
+from draftsmith.heads.folder import build_head
+from draftsmith.heads.recipe import DEFAULT_HEAD
 from draftsmith.kernel import binding, matmul
 from draftsmith.ops import graphs
 from draftsmith.ops.triton import why_not_triton
@@ -52,7 +55,7 @@ def run_checks(device: torch.device) -> Iterator[tuple[str, tuple[str, str]]]:
         "So does the native runtime in eager torch": lambda: _decodes(device, "eager"),
         "So does the generic runtime": lambda: _decodes(device, "generic"),
         "A tree's nodes have the bits of plain steps": lambda: _same_bits(device, sequences=1),
-        "They have them in a large batch too": lambda: _same_bits_in_a_batch(device),
+        "They have them in a large batch too": lambda: _same_bits(device, sequences=8),
         "In int8, trees give what plain decoding gives": lambda: _quantised(device, "int8"),
         "In int4, trees give what plain decoding gives": lambda: _quantised(device, "int4"),
         "The fast drafter scores a tree as plain torch does": lambda: _drafts(device),
@@ -88,21 +91,22 @@ def _outcome(check: Check) -> tuple[str, str]:
     return "FAILED" if faults else "ok", " ".join(faults)
 
 
-def _small_target(device: torch.device, **settings: str) -> Target:
-    model = random_model(SHAPES["tiny"], device, torch.float32, weight_size=WEIGHT_SIZE)
-    return Target.load(ModelSource.from_model(model, byte_tokenizer(), TargetConfig(**settings)))  # type: ignore[arg-type]
+def _small_model(device: torch.device, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    return random_model(SHAPES["tiny"], device, dtype, weight_size=WEIGHT_SIZE)
 
 
-def _saved_target(device: torch.device, **settings: str) -> Target:
-    """Outside the CPU kernel, only a model that we load ourselves can be quantised."""
+def _quantised_target(device: torch.device, quantization: str) -> Target:
+    if device.type == "cpu":
+        return as_target(_small_model(device), quantization=quantization)
+    # Outside the CPU kernel, only a model that we load ourselves can be quantised.
     with tempfile.TemporaryDirectory() as folder:
-        random_model(SHAPES["tiny"], device, torch.bfloat16, weight_size=WEIGHT_SIZE).save_pretrained(folder)
+        _small_model(device, torch.bfloat16).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        return Target.load(ModelSource.find(TargetConfig(folder, device=str(device), **settings)))  # type: ignore[arg-type]
+        return Target.load(ModelSource.find(TargetConfig(folder, device=str(device), quantization=quantization)))
 
 
 def _answers(target: Target, drafted: bool) -> list[list[int]]:
-    weights = DrafterWeights(target, NamedDrafters(random_head(target), lookup=True))
+    weights = DrafterWeights(target, NamedDrafters(build_head(target.spec, {"_target_": DEFAULT_HEAD}), lookup=True))
     llm = LLM(weights, TREE, names=None if drafted else [])
     sequences = [llm.new_sequence(prompt, SamplingParams(NEW_TOKENS)) for prompt in PROMPTS]
     llm.decode_all(sequences)
@@ -117,7 +121,7 @@ def _differences(ours: list[list[int]], expected: list[list[int]]) -> str | None
 def _decodes(device: torch.device, runtime: str) -> str | None:
     if runtime == "auto":
         _require_kernel(device)
-    target = _small_target(device, runtime=runtime)
+    target = as_target(_small_model(device), runtime)
     generate = functools.partial(target.model.generate, max_new_tokens=NEW_TOKENS, do_sample=False)
     prompts = [torch.tensor([prompt], device=device) for prompt in PROMPTS]
     expected = [generate(prompt, attention_mask=torch.ones_like(prompt))[0].tolist() for prompt in prompts]
@@ -130,8 +134,7 @@ def _same_bits(device: torch.device, sequences: int) -> str | None:
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and why_not_triton(device)):
         raise _Absent("That takes the CPU kernel, or Triton on CUDA.")
     shape = SHAPES["tiny"] if device.type == "cpu" else SHAPES["8b"]._replace(layers=2, vocab_size=32_000)
-    model = random_model(shape, device, usual_dtype(device))
-    backend = Target.load(ModelSource.from_model(model, byte_tokenizer(), TargetConfig())).backend
+    backend = as_target(random_model(shape, device, usual_dtype(device))).backend
     # The tree crosses into the next tile of keys.
     prompt, nodes = list(range(126)), list(range(130, 130 + len(BUSHY_TREE)))
     drafted, plain = (StaticRunner(backend, (), [140] * count, len(nodes), graphs=True) for count in (sequences, 1))
@@ -140,13 +143,8 @@ def _same_bits(device: torch.device, sequences: int) -> str | None:
         drafted.prefill([prompt if other == index else [] for other in range(sequences)])
     logits = drafted.verify([nodes] * sequences, BUSHY_TREE, BUSHY_PATH).logits[BUSHY_PATH]
     expected = torch.cat([plain.verify([[nodes[node]]], [-1], [0]).logits for node in BUSHY_PATH])
-    return None if logits.equal(expected) else f"Logits differ by up to {(logits - expected).abs().max():.1e}."
-
-
-def _same_bits_in_a_batch(device: torch.device) -> str | None:
-    """Only the CPU kernel promises that."""
-    fault = _same_bits(device, sequences=8)
-    if fault and device.type != "cpu":
+    fault = None if logits.equal(expected) else f"Logits differ by up to {(logits - expected).abs().max():.1e}."
+    if fault and sequences > 1 and device.type != "cpu":  # Only the CPU kernel promises that in a batch.
         raise _Absent(f"{fault} So under load, a near-tie may flip.")
     return fault
 
@@ -154,8 +152,7 @@ def _same_bits_in_a_batch(device: torch.device) -> str | None:
 def _quantised(device: torch.device, quantization: str) -> str | None:
     _require_kernel(device)
     try:
-        load = _small_target if device.type == "cpu" else _saved_target
-        target = load(device, quantization=quantization)
+        target = _quantised_target(device, quantization)
     except UserError as error:
         raise _Absent(str(error)) from error
     drafted = _answers(target, drafted=True)
@@ -167,8 +164,8 @@ def _quantised(device: torch.device, quantization: str) -> str | None:
 def _drafts(device: torch.device) -> str | None:
     """The CPU kernel, or on an accelerator torch under CUDA graphs."""
     _require_kernel(device)
-    target = _small_target(device, runtime="eager")
-    head = random_head(target)
+    target = as_target(_small_model(device), "eager")
+    head = build_head(target.spec, {"_target_": DEFAULT_HEAD})
     head.attach(target.frozen)
     fast = Proposer([HeadRuntime(head, target.frozen, exact=True).drafter()], TREE, captures=graphs.captures(device))
     plain = Proposer([TorchHead(head.to(device))], TREE)

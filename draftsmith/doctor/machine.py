@@ -13,12 +13,9 @@ import torch
 
 import draftsmith
 from draftsmith.data.sizes import size_in_words
-from draftsmith.doctor.models import SHAPES, byte_tokenizer, random_model, usual_dtype
+from draftsmith.doctor.models import SHAPES, as_target, random_model, usual_dtype
 from draftsmith.spec.tuning import hardware
-from draftsmith.target.config import TargetConfig
 from draftsmith.target.runner import StaticRunner
-from draftsmith.target.source import ModelSource
-from draftsmith.target.target import Target
 from draftsmith.timing import best_seconds
 
 PACKAGES = ("torch", "transformers", "accelerate", "datasets", "peft", "safetensors", "triton", "torchao", "gguf")
@@ -84,8 +81,7 @@ def speed_table(device: torch.device) -> Iterator[str]:
     model = random_model(SHAPES[shape], device, dtype)
     in_layers = sum(parameter.numel() for parameter in model.model.layers.parameters())
     in_output = model.lm_head.weight.numel()
-    target = Target.load(ModelSource.from_model(model, byte_tokenizer(), TargetConfig()))
-
+    target = as_target(model)
     runner = StaticRunner(target.backend, (), [PROMPT_TOKENS], nodes=32, graphs=True)
 
     def prefill() -> None:

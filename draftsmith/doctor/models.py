@@ -1,4 +1,4 @@
-"""Models, tokenizers and heads made up on the spot, so that nothing is downloaded."""
+"""Models and tokenizers made up on the spot, so that nothing is downloaded."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from draftsmith.heads.base import Head
-from draftsmith.heads.folder import build_head
-from draftsmith.heads.recipe import DEFAULT_HEAD
+from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import fast_bfloat16
+from draftsmith.target.source import ModelSource
 from draftsmith.target.target import Target
 
 TEMPLATE = (
@@ -81,5 +80,6 @@ def random_model(
     return model.eval()
 
 
-def random_head(target: Target) -> Head:
-    return build_head(target.spec, {"_target_": DEFAULT_HEAD})
+def as_target(model: PreTrainedModel, runtime: str = "auto", quantization: str = "none") -> Target:
+    settings = TargetConfig(runtime=runtime, quantization=quantization)
+    return Target.load(ModelSource.from_model(model, byte_tokenizer(), settings))

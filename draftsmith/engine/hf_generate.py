@@ -41,6 +41,7 @@ WARPERS = (
 
 #: transformers' own. It takes the tokens so far, `[1, length]`, and scores, which we leave out.
 StoppingCriterion = Callable[[Tensor, Tensor | None], Tensor]
+Rules = tuple[list[LogitsProcessor], list[StoppingCriterion]]
 
 
 def generate_arguments(target: Target, temperature: float, top_k: int | None, top_p: float | None) -> dict[str, Any]:
@@ -95,13 +96,11 @@ def sampling_and_stop(target: Target, prompt: list[int], params: SamplingParams)
     return sampling, stop
 
 
-def _rules_of_generate(
-    target: Target, prompt: list[int], arguments: dict[str, Any]
-) -> tuple[list[LogitsProcessor], list[StoppingCriterion]]:
+def _rules_of_generate(target: Target, prompt: list[int], arguments: dict[str, Any]) -> Rules:
     """What `model.generate(**arguments)` would apply."""
 
-    def capture(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **others: Any) -> Any:
-        return list(logits_processor), list(stopping_criteria)
+    def capture(model: PreTrainedModel, input_ids: Tensor, **given: Any) -> Rules:
+        return list(given["logits_processor"]), list(given["stopping_criteria"])
 
     model = target.generation_model
     check_stray_window(model.config, prompt)

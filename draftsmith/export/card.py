@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -34,13 +33,17 @@ def model_card(
     header = ModelCardData(base_model=target.name if on_hub else None, tags=tags)
     model = as_markdown(target.in_words(without_folders))
     training = read_json(source / "config.json").get("training") or {}
-    data = {name: _counts(training[name]) for name in ("data", "proxy_data") if name in training}
-    recipe = {"head": adapter.head.options, "train": training.get("recipe"), "steps": training.get("step")}
+    recipe = {"head": adapter.head.options, "train": training.get("recipe"), "steps": training.get("step"), "data": {}}
+    for store in training.keys() & {"data", "proxy_data"}:
+        recipe[store] = {key: value for key, value in training[store].items() if key != "folder"}
 
     sections = [
         f"---\n{header.to_yaml()}\n---\n# {adapter.method} draft head for {model}",
         f"It drafts tokens for {model} to verify, which keeps the output. It is in the `{integration.format}` format.",
-        *_borrowed_weights(adapter.head),
+    ]
+    if origin := as_markdown(adapter.head.options.get("embedding_from") or ""):
+        sections.append(f"It was moved here from {origin}, and holds that model's embedding, under its licence.")
+    sections += [
         f"## Speed in {integration.engine}",
         *_engine_speed(evaluations, integration.engine),
         "## Serve",
@@ -51,21 +54,8 @@ def model_card(
     if "acceptance_length" in training:
         held_out = training["acceptance_length"]
         sections.append(f"Held-out acceptance length, head alone, in draftsmith's trees of 16 nodes: {held_out:.2f}.")
-    sections += ["## Recipe", _code_block(shared(json.dumps(recipe | {"data": {}} | data, indent=1)), "json")]
+    sections += ["## Recipe", _code_block(shared(json.dumps(recipe, indent=1)), "json")]
     return "\n\n".join(sections) + "\n"
-
-
-def _counts(store: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in store.items() if key != "folder"}
-
-
-def _borrowed_weights(head: Head) -> list[str]:
-    model = head.options.get("embedding_from")
-    if not model:
-        return []
-    return [
-        f"It was moved here from {as_markdown(model)}, and holds that model's embedding, under that model's licence."
-    ]
 
 
 def measured_in(engine: str, evaluations: list[Results]) -> Results | None:

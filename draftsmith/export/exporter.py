@@ -2,17 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import huggingface_hub
 
 from draftsmith.errors import UserError, explained
 from draftsmith.eval.outputs import evaluations_of
-from draftsmith.eval.results import ChainEntry
-from draftsmith.export.card import model_card, one_line
-from draftsmith.export.command import best_chain, command_notes
+from draftsmith.export.card import model_card
+from draftsmith.export.command import Export, best_chain, how_to_serve
 from draftsmith.export.config import FORMATS, ExportConfig
-from draftsmith.export.merged import merged_folder, recorded_files, write_merged, write_patched
+from draftsmith.export.merged import merged_folder, record_files, recorded_files, save_model, write_patched
 from draftsmith.export.portability import portable_adapter
 from draftsmith.export.verify import verify
 from draftsmith.files import atomic
@@ -24,26 +22,15 @@ from draftsmith.integrations.base import Integration, PrecisionError
 from draftsmith.integrations.target import ExportTarget
 from draftsmith.layout import RunFolder
 from draftsmith.ownership import holds_only, is_ours
-from draftsmith.paths import without_folders
 from draftsmith.terminal import log
 
 #: Every file that an export may hold.
 OWN_FILES = {CARD_FILE, *(file for integration in INTEGRATIONS.values() for file in integration.files)}
 
 
-class Serving(NamedTuple):
-    """How to serve an export."""
-
-    command: str
-    #: What the command needs, and what may be added to it.
-    notes: list[str]
-    #: The evaluated chain whose length it drafts.
-    chain: ChainEntry | None
-
-
 def export(
     head: Head, source: Path, target: ExportTarget, config: ExportConfig, folder: Path, *runs: RunFolder
-) -> Serving:
+) -> Export:
     """Export `head`, which was loaded from `source`, to `folder`. Its own run or `runs` may have evaluated it."""
     integration, adapter = _check(head, target, config, folder)
     if chain := best_chain(adapter, evaluations_of(source, None, *runs)):
@@ -54,27 +41,18 @@ def export(
         else:
             log.warning("export.merge_adapter has nothing to write, as %s has no adapter.", target.name)
 
-    def command(model: str, export: Path, model_note: str | None) -> str:
-        if head.ships_with_target:
-            model, model_note = str(export), None
-        argument, argument_note = integration.model_argument(model)
-        notes = [argument_note, model_note, adapter.caveats.get(integration.format)]
-        return with_comment(integration.serve_command(adapter, target, argument, export), notes)
-
     with atomic(folder) as scratch:
-        dtype = _write_verified(integration, adapter, target, config.dtype, scratch)
+        _write_verified(integration, adapter, target, config.dtype, scratch)
         if target.merged:
-            write_merged(target, head, target.merged)
+            with atomic(target.merged) as model_folder:
+                save_model(target, head, model_folder)
+                record_files(model_folder)
+            log.info("Wrote the model to serve to %s.", target.merged)
         # The card's reader has the export on the hub, or stands in its folder.
-        shared_export = Path(config.push_to) if config.push_to and integration.reads_hub else Path()
-        shared_command = command(
-            one_line(target.shared), shared_export, replace(target, merged=None).note(without_folders)
-        )
-        notes = command_notes(adapter, integration, replace(target, merged=None), without_folders)
-        evaluations = evaluations_of(source, target.fingerprint)
-        card = model_card(adapter, target, integration, source, evaluations, with_notes(shared_command, notes))
+        place = Path(config.push_to) if config.push_to and integration.reads_hub else Path()
+        command = str(how_to_serve(adapter, integration, target, place, shared=True))
+        card = model_card(adapter, target, integration, source, evaluations_of(source, target.fingerprint), command)
         (scratch / CARD_FILE).write_text(card, encoding="utf-8")
-    log.info("The head's weights are in %s.", dtype)
     if config.push_to:
         _push(folder, config.push_to, config.private)
 
@@ -83,7 +61,11 @@ def export(
         log.warning("%s. Add export.merge_adapter=true to have that model written, and named in the command.", note)
     elif note:
         log.warning("%s. Save that model, and export with target.name=<its folder>.", note)
-    return Serving(command(target.served, folder.resolve(), note), command_notes(adapter, integration, target), chain)
+    advice = ""
+    if chain:
+        figure = f"Its acceptance length was {chain.acceptance_length:.2f} with {chain.drafted} drafted"
+        advice = f"{figure}, which the command takes: no other length repays its drafts as well.\n"
+    return replace(how_to_serve(adapter, integration, target, folder.resolve()), folder=folder, advice=advice)
 
 
 def write_head(head: Head, target: ExportTarget, config: ExportConfig, folder: Path) -> None:
@@ -91,15 +73,6 @@ def write_head(head: Head, target: ExportTarget, config: ExportConfig, folder: P
     integration, adapter = _check(head, target, config, folder)
     with atomic(folder) as scratch:
         _write_verified(integration, adapter, target, config.dtype, scratch)
-
-
-def with_notes(command: str, notes: list[str]) -> str:
-    return "\n".join([*(f"# {one_line(note)}" for note in notes), command])
-
-
-def with_comment(command: str, notes: list[str | None]) -> str:
-    comment = one_line(". ".join(filter(None, notes)))
-    return f"{command}  # {comment}" if comment else command
 
 
 def is_free(folder: Path, engine: str | None = None) -> bool:
@@ -128,8 +101,8 @@ def _check(head: Head, target: ExportTarget, config: ExportConfig, folder: Path)
 
 def _write_verified(
     integration: Integration, adapter: Adapter[Head], target: ExportTarget, dtype: str, folder: Path
-) -> str:
-    """Returns the head's precision. For `auto`, that is the engine's first choice that passes the check."""
+) -> None:
+    """The precision `auto` is the engine's first choice that passes the check."""
     folder.mkdir()
     target.export_dtype = dtype
     write = write_patched if adapter.head.ships_with_target else integration.write
@@ -143,7 +116,7 @@ def _write_verified(
             if choice == choices[-1]:
                 raise
             log.info("%s would change what this head computes, so a finer precision is tried.", choice)
-    return choice
+    log.info("The head's weights are in %s.", choice)
 
 
 def _push(folder: Path, repository: str, private: bool) -> None:

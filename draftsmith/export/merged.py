@@ -15,7 +15,7 @@ from transformers.core_model_loading import PrefixChange
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, cached_file
 
 from draftsmith.errors import UserError, explained
-from draftsmith.files import atomic, read_json, write_json
+from draftsmith.files import read_json, write_json
 from draftsmith.heads.adapters.base import Adapter
 from draftsmith.heads.adapters.formats import Tensors
 from draftsmith.heads.adapters.mtp import MtpAdapter
@@ -94,13 +94,6 @@ def copy_model_files(model: str, patterns: Sequence[str], folder: Path) -> None:
     for pattern in patterns:
         for file in origin.glob(pattern):
             shutil.copyfile(file, folder / file.name)
-
-
-def write_merged(target: ExportTarget, head: Head, folder: Path) -> None:
-    with atomic(folder) as scratch:
-        save_model(target, head, scratch)
-        record_files(scratch)
-    log.info("Wrote the model to serve to %s.", folder)
 
 
 def write_patched(adapter: Adapter[Head], target: ExportTarget, dtype: str, folder: Path) -> None:

@@ -12,11 +12,10 @@ from draftsmith.terminal import log
 def portability_warnings(head: Head) -> list[str]:
     """What stands between this head and the engines that serve its kind."""
     adapter = adapter_for(head)
-    unserved = f"No serving engine runs a {type(head).__name__} head"
-    if adapter is None:
-        return [f"{unserved}. It decodes in draftsmith only."]
-    if departure := adapter.departure():
-        return [f"{unserved}, as it {departure}. It decodes in draftsmith only."]
+    departure = adapter and adapter.departure()
+    if adapter is None or departure:
+        cause = f", as it {departure}" if departure else ""
+        return [f"No serving engine runs a {type(head).__name__} head{cause}. It decodes in draftsmith only."]
     warnings = []
     for name in adapter.engines:
         integration = INTEGRATIONS[name]
@@ -77,10 +76,7 @@ def _target_doubt(adapter: Adapter[Head], integration: Integration) -> str | Non
 
 
 def _way_out(adapter: Adapter[Head] | None) -> str:
-    others = [
-        name
-        for name, other in INTEGRATIONS.items()
-        if adapter and not _obstacles(adapter, other) and not _target_obstacles(adapter, other)
-    ]
+    fitting = (name for name, other in INTEGRATIONS.items() if not _obstacles(adapter, other))
+    others = [name for name in fitting if adapter and not _target_obstacles(adapter, INTEGRATIONS[name])]
     way = f"Export to {' or '.join(others)}" if others else "Decode with draftsmith"
     return f"{way}, or train a head that fits."

@@ -3,7 +3,7 @@
 import itertools
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from draftsmith.conf.schema import within
@@ -14,6 +14,7 @@ from draftsmith.eval.outputs import evaluations_of
 from draftsmith.eval.results import HEAD_PLACEHOLDER
 from draftsmith.export import exporter
 from draftsmith.export.card import measured_in, unknown_speed, where_measured
+from draftsmith.export.command import Export, with_comment
 from draftsmith.export.config import ExportConfig
 from draftsmith.files import read_json
 from draftsmith.heads.base import Head
@@ -28,43 +29,19 @@ from draftsmith.target.source import read_config
 from draftsmith.target.spec import TargetSpec
 
 
-@dataclass(frozen=True)
-class Export:
-    """An exported head."""
-
-    folder: Path
-    #: What serves it: the fastest command that `eval.engine` measured with it, if it did.
-    command: str
-    #: What the command needs, such as the engine's version, and what to add for a LoRA or for tool calls.
-    notes: list[str]
-    #: What is known of its speed in that engine.
-    advice: str = ""
-    #: Whether it was measured to pay there. None if it was not measured.
-    use_head: bool | None = None
-
-    def __str__(self) -> str:
-        return exporter.with_notes(self.command, self.notes)
-
-
 def export(workspace: Workspace, config: ExportConfig) -> Export:
     head, head_folder, target = open_for_export(workspace)
     folder = _destination(workspace, config)
-    command, needs, chain = exporter.export(head, head_folder, target, config, folder, workspace.folder)
+    usual = exporter.export(head, head_folder, target, config, folder, workspace.folder)
     integration = INTEGRATIONS[str(config.format)]
     if not isinstance(integration, ServerIntegration):
-        return Export(folder, command, needs, unknown_speed(integration.engine))
+        return replace(usual, advice=unknown_speed(integration.engine))
     # The draft flags end the usual command.
-    usual_words = shlex.split(command, comments=True)
+    usual_words = shlex.split(usual.command, comments=True)
     plain_command = shlex.join(itertools.takewhile(lambda word: not integration.is_draft_flag(word), usual_words))
     results = measured_in(integration.engine, evaluations_of(head_folder, target.fingerprint, workspace.folder))
     if results is None:
-        advice_text = _how_to_measure(workspace, integration.engine, plain_command)
-        if chain:
-            figure = f"Its acceptance length was {chain.acceptance_length:.2f} with {chain.drafted} drafted"
-            advice_text = (
-                f"{figure}, which the command takes: no other length repays its drafts as well.\n{advice_text}"
-            )
-        return Export(folder, command, needs, advice_text)
+        return replace(usual, advice=usual.advice + _how_to_measure(workspace, integration.engine, plain_command))
 
     (advice,) = results.engine_advice
     # If the engine is faster without the head, its command for that is the one to show.
@@ -73,12 +50,12 @@ def export(workspace: Workspace, config: ExportConfig) -> Export:
         lines.append(f"This export has export.dtype={config.dtype}, so its speed may differ.")
     notes = [None if advice.use_head else f"As measured, do not use this head in {advice.engine} here"]
     if advice.plain_command is None:  # How the running servers were started is not known.
-        notes.append(command.partition("  # ")[2])
+        notes.append(usual.command.partition("  # ")[2])
     elif HIDDEN in advice.plain_command:
         notes.append(f"{HIDDEN} stands for a secret that was not stored")
     flags = _with_head_path(advice.draft_flags, str(integration.head_path(folder.resolve())))
-    measured_command = exporter.with_comment(f"{advice.plain_command or plain_command} {shlex.join(flags)}", notes)
-    return Export(folder, measured_command, needs, "\n".join(lines), advice.use_head)
+    command = with_comment(f"{advice.plain_command or plain_command} {shlex.join(flags)}", notes)
+    return replace(usual, command=command, advice="\n".join(lines), use_head=advice.use_head)
 
 
 def _with_head_path(flags: list[str], path: str) -> list[str]:

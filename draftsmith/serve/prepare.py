@@ -24,7 +24,7 @@ from draftsmith.target.vision.spans import images_in
 #: OpenAI's default for completions. A chat answer may fill the context.
 COMPLETION_TOKENS = 16
 #: These mean the same in a request and in `SamplingParams`.
-SAME_FIELDS = {"seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
+SAME_FIELDS = {"seed", "stop", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
 RECORDED_FIELDS = {"messages", "documents", "chat_template_kwargs", "reasoning_effort", "response_format", "regex"}
 UNPARSED_TOOLS = (
     "No response template is known for this model, so its tool calls may come as plain content. "
@@ -116,8 +116,8 @@ class ServedModel:
         return [ChoiceOutput(one, markup, opening, one_call=request.parallel_tool_calls is False) for one in streams]
 
     def _text_streams(self, request: GenerationRequest, continues: bool, special: bool = False) -> list[TextStream]:
-        least = request.min_tokens or 0
-        return [TextStream(self.chat, request.stop_strings, least, special, continues) for _ in range(request.choices)]
+        stream = functools.partial(TextStream, self.chat, request.stop, request.min_tokens or 0, special, continues)
+        return [stream() for _ in range(request.choices)]
 
     def _max_new_tokens(self, request: GenerationRequest, prompt_length: int) -> int:
         is_chat = isinstance(request, ChatRequest)
@@ -129,10 +129,11 @@ class ServedModel:
         message = f"This model's maximum context length is {self.context} tokens. The prompt has {prompt_length}"
         if room > 0:
             message += f", and max_tokens asks for {asked} more. Lower max_tokens to {room}, or shorten the prompt."
+            param = "max_tokens"
         else:
             message += ". Shorten it."
-        prompt_field = "messages" if is_chat else "prompt"
-        raise ApiError(message, param="max_tokens" if room > 0 else prompt_field, code="context_length_exceeded")
+            param = "messages" if is_chat else "prompt"
+        raise ApiError(message, param=param, code="context_length_exceeded")
 
     def _params(self, request: GenerationRequest, max_new_tokens: int) -> SamplingParams:
         temperature = request.temperature
@@ -148,7 +149,6 @@ class ServedModel:
             temperature=0.0 if request.top_p == 0 else temperature,
             top_k=0 if request.top_k == -1 else request.top_k,
             top_p=request.top_p or None,
-            stop=request.stop_strings,
             min_new_tokens=request.min_tokens or 0,
             ignore_eos=bool(request.ignore_eos),
             logprobs=request.top_count,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from draftsmith.engine.params import MAX_LOGPROBS
 from draftsmith.serve.errors import QUOTED_CHARACTERS, ApiError, quoted, unsupported
@@ -66,6 +66,12 @@ Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIds = list[StrictInt]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+StopString = Annotated[str, Field(max_length=LONGEST_STOP_STRING)]
+
+
+def _stop_list(stop: object) -> list[object]:
+    """Clients send a list or one string, and null or an empty string for none."""
+    return [one for one in (stop if isinstance(stop, list) else [stop]) if one not in (None, "")]
 
 
 class Body(BaseModel):
@@ -109,7 +115,7 @@ class GenerationRequest(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     store: bool | None = None
-    stop: str | list[str] | None = None
+    stop: Annotated[list[StopString], Field(max_length=MOST_STOP_STRINGS), BeforeValidator(_stop_list)] = []
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -139,10 +145,6 @@ class GenerationRequest(Body):
             is_neutral = value in NEUTRAL[name] if name in NEUTRAL else not value
             if name in UNSUPPORTED and not is_neutral:
                 raise unsupported(name, UNSUPPORTED[name])
-        stop = self.stop_strings
-        if len(stop) > MOST_STOP_STRINGS or any(len(string) > LONGEST_STOP_STRING for string in stop):
-            limits = f"{MOST_STOP_STRINGS} strings of up to {LONGEST_STOP_STRING} characters"
-            raise ApiError(f"stop takes up to {limits}.", param="stop")
         form = self.response_format
         if form and (form.type == "json_schema") != (form.json_schema is not None):
             message = 'A response_format with a schema is {"type": "json_schema", "json_schema": {"schema": ...}}.'
@@ -173,12 +175,6 @@ class GenerationRequest(Body):
     def top_count(self) -> int | None:
         """How many of the likeliest tokens are reported with each chosen one. None reports no log-probability."""
         raise NotImplementedError
-
-    @property
-    def stop_strings(self) -> list[str]:
-        """Clients send an empty string for none."""
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return [string for string in strings if string]
 
 
 class CompletionRequest(GenerationRequest):

@@ -11,14 +11,14 @@ import yaml
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError, explained
 from draftsmith.files import read_json
 from draftsmith.target.chat import ASKED, Chat
 from draftsmith.target.reasoning import USUAL_MARKS, Reasoning
 from draftsmith.target.template import QUESTION
 from draftsmith.terminal import log
 
-FAMILIES = Path(__file__).with_name("response_templates.yaml")
+FAMILIES = yaml.safe_load(Path(__file__).with_name("response_templates.yaml").read_bytes())
 #: Such as `</think>` or `[/THINK]`.
 CLOSING_TAG = re.compile(r"</[^<>]+>|\[/\w+\]")
 #: What the parser raises at markup that is malformed.
@@ -49,10 +49,8 @@ class ResponseFormat:
 
     def with_json_calls(self, opening: str, closing: str, special: list[str]) -> "ResponseFormat":
         """Each call is an object with `name` and `arguments`, between these tags, which may be `special` tokens."""
-        calls = _families()["hermes"]["tool_calls"] | {
-            "open_pattern": rf"\s{{0,8}}{re.escape(opening)}",
-            "close": closing,
-        }
+        tags = {"open_pattern": rf"\s{{0,8}}{re.escape(opening)}", "close": closing}
+        calls = FAMILIES["hermes"]["tool_calls"] | tags
         fields = load_response_template({"start_anchor": opening, "fields": {"tool_calls": calls}}).fields
         return ResponseFormat(replace(self.template, fields=self.template.fields | fields), special)
 
@@ -65,13 +63,9 @@ def find_response_format(chat: Chat, file: str | None) -> ResponseFormat:
     description = read_json(Path(file).expanduser()) if file else getattr(chat.tokenizer, "response_template", None)
     if description is None:
         return _built_in_format(chat)
-    try:
+    problem = f"transformers refuses the response template of {file or 'the tokenizer'}"
+    with explained(problem, "Give a correct one as serve.response_template.", ValueError):
         template = load_response_template(description)
-    except ValueError as error:
-        raise UserError(
-            f"transformers refuses the response template of {file or 'the tokenizer'}: {first_line(error)}. "
-            "Give a correct one as serve.response_template."
-        ) from error
     prompt = chat.probe([ASKED])
     if template.start_anchor_re.search(prompt):
         return ResponseFormat(template, _special_tokens(chat))
@@ -83,20 +77,16 @@ def find_response_format(chat: Chat, file: str | None) -> ResponseFormat:
     return _built_in_format(chat)  # The tokenizer's has outlived the chat template that it was written for.
 
 
-def _families() -> dict[str, dict[str, Any]]:
-    return yaml.safe_load(FAMILIES.read_text(encoding="utf-8"))
-
-
 def markup_family(chat: Chat) -> str | None:
     """The entry of `FAMILIES` that parses a call as the chat template writes it."""
     answer = rendered_calls(chat, 1)
-    formats = ((name, _format_of(chat, family, USUAL_MARKS.end)) for name, family in _families().items())
+    formats = ((name, _format_of(chat, family, USUAL_MARKS.end)) for name, family in FAMILIES.items())
     return next((name for name, markup in formats if parsed_calls(markup, answer) == [PROBE_CALL]), None)
 
 
 def _built_in_format(chat: Chat) -> ResponseFormat:
     name = markup_family(chat)
-    family = _families()[name or "hermes"]
+    family = FAMILIES[name or "hermes"]
     marks = Reasoning(chat).marks or USUAL_MARKS
     is_tag = CLOSING_TAG.fullmatch(marks.end)
     if not is_tag and "reasoning_content" not in family:
