@@ -31,7 +31,7 @@ def nightly(model: str, prompts: Path, held_out: Path, folder: Path, live: Path,
     # A rename, so that the server never finds the link missing.
     link = live.with_name(f"{live.name}.new")
     link.unlink(missing_ok=True)
-    link.symlink_to(folder.resolve())
+    link.symlink_to(run.folder)
     link.replace(live)
     return True
 

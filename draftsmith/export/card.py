@@ -42,7 +42,7 @@ def model_card(
         f"It drafts tokens for {model} to verify, which keeps the output. It is in the `{integration.format}` format.",
     ]
     if origin := as_markdown(adapter.head.options.get("embedding_from") or ""):
-        sections.append(f"It was moved here from {origin}, and holds that model's embedding, under its licence.")
+        sections.append(f"It was moved here from {origin}, whose embedding it holds under that model's licence.")
     sections += [
         f"## Speed in {integration.engine}",
         *_engine_speed(evaluations, integration.engine),

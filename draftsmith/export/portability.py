@@ -76,7 +76,10 @@ def _target_doubt(adapter: Adapter[Head], integration: Integration) -> str | Non
 
 
 def _way_out(adapter: Adapter[Head] | None) -> str:
-    fitting = (name for name, other in INTEGRATIONS.items() if not _obstacles(adapter, other))
-    others = [name for name in fitting if adapter and not _target_obstacles(adapter, INTEGRATIONS[name])]
+    others = [
+        name
+        for name, other in INTEGRATIONS.items()
+        if adapter and not _obstacles(adapter, other) and not _target_obstacles(adapter, other)
+    ]
     way = f"Export to {' or '.join(others)}" if others else "Decode with draftsmith"
     return f"{way}, or train a head that fits."

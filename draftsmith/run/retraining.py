@@ -82,8 +82,8 @@ def retrain(folder: Path) -> None:
 
     steps = math.ceil(EPOCHS * sum(entry.supervised_tokens for entry in training) / job.batch_tokens)
     own = {"train.max_steps": steps, "train.init_from": job.live, "train.proxy": None, "train.evaluations": 1}
-    own |= {"data.store": store.folder, "drafter.lookup": job.lookup, "drafter.model": None}
-    run = Run(folder, settings=job.settings | own)
+    drafters = {"drafter.lookup": job.lookup, "drafter.model": None}
+    run = Run(folder, settings=job.settings | own | drafters | {"data.store": store.folder})
     new = run.train().head
     trusted = bool(job.settings.get("target.trust_remote_code"))
     rounds = [_rounds(head, job.lookup, trusted, store, documents) for head in (job.live, new)]

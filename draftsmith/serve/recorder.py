@@ -19,7 +19,7 @@ SHARD_SECONDS = 10.0
 #: A small recording has smaller shards, so that making room removes only a little of it.
 FEWEST_SHARDS = 8
 
-#: Why an answer may not be recorded. The log says each once, and the metrics count them all.
+#: The outcomes that the log explains, each once. The metrics count them all, and also `written` and `too_short`.
 REASONS = {
     "too_long": "its prompt fills data.max_length. Raise that to record such answers",
     "too_large": "it is larger than the whole recording may be. Raise serve.record_gb",

@@ -31,6 +31,12 @@ def serves(served, head):
     return metric(served, "draftsmith_head_info", digest=weights_digest(head) if head else "none") == 1
 
 
+def fill_with_nan(head):
+    weights = head / "model.safetensors"
+    tensors = load_file(weights).items()
+    save_file({name: one * torch.nan if one.is_floating_point() else one.clone() for name, one in tensors}, weights)
+
+
 def test_a_swap_changes_neither_the_text_nor_the_recording_of_running_requests(trained, target, tmp_path, monkeypatch):
     head = shutil.copytree(trained / "head", tmp_path / "head")
     with serving(f"drafter.head={head}", f"serve.record={tmp_path / 'traffic'}", "serve.max_sequences=2") as served:
@@ -64,9 +70,6 @@ def test_a_swap_changes_neither_the_text_nor_the_recording_of_running_requests(t
 def test_a_wrong_or_damaged_head_leaves_the_old_one_serving(trained, tmp_path, monkeypatch, caplog):
     head = shutil.copytree(trained / "head", tmp_path / "head")
     weights = head / "model.safetensors"
-    tensors = {
-        name: one * torch.nan if one.is_floating_point() else one.clone() for name, one in load_file(weights).items()
-    }
     new_engine = LLM.new_engine
 
     def without_memory():
@@ -79,7 +82,7 @@ def test_a_wrong_or_damaged_head_leaves_the_old_one_serving(trained, tmp_path, m
         monkeypatch.setattr(LLM, "new_engine", fail)
 
     faults = {
-        "not finite": lambda: save_file(tensors, weights),
+        "not finite": lambda: fill_with_nan(head),
         "is damaged": lambda: weights.write_bytes(b"half"),
         "was made for": lambda: save_head(make_head(make_target(hidden_size=64), "medusa"), head),
         "no head at": lambda: shutil.rmtree(head),
@@ -122,6 +125,10 @@ def test_a_server_learns_its_first_head_and_goes_on_with_it(eager, trained, tmp_
         assert serves(served, head)
     with serving(*eager, "train.batch_tokens=9999", f"drafter.head={trained}") as served:
         assert serves(served, trained / "head")
+
+    fill_with_nan(head)
+    with serving(*eager, "train.batch_tokens=9999") as served:
+        assert serves(served, None)
 
     first = weights_digest(head)
     learning.LearnedHeads(tmp_path).adopt(RunFolder(trained), "none")
