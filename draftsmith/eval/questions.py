@@ -90,6 +90,8 @@ def read_questions(
 
     for reason, count in dropped.items():
         log.warning("%d evaluation rows were dropped: %s.", count, reason)
+    if any(question.constraint for question in questions) and not config.sampling(0).is_constrained:
+        log.warning("The rows' own schemas and regexes are not applied. Set eval.json_schema or eval.regex.")
     if not questions:
         raise UserError(f"There is no usable prompt in {origin}. Check the rows and eval.stride.")
     return questions

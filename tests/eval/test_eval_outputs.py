@@ -56,6 +56,13 @@ def test_a_long_prompt_in_memory_is_refused_and_not_shortened(target):
         read_questions(EvalConfig(), target.chat, target.spec, ["Hi", "a" * 600])
 
 
+@pytest.mark.parametrize("regex", [None, "a+"])
+def test_a_rows_own_grammar_is_not_ignored_without_a_word(regex, target, caplog):
+    row = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "json_object"}}
+    read_questions(EvalConfig(regex=regex), target.chat, target.spec, [row])
+    assert ("are not applied" in caplog.text) == (regex is None)
+
+
 def test_evaluate_returns_what_it_writes_and_prints_nothing(target, tmp_path, capsys):
     results = run(target, tmp_path, min_speedup=50.0)
     assert capsys.readouterr().out == ""

@@ -59,7 +59,7 @@ def make_entry(
     counts = sum((batch.counts for sweep in drafting for batch in sweep), DraftCounts())
     return EngineEntry(
         name=mode.name,
-        # Only the last drafts of an answer are cut short, so the mean lies just under the server's draft length.
+        # A running server's length lies just above its mean, as only the last drafts of an answer are cut short.
         drafted=mode.drafted or math.ceil(counts["proposed"] / max(counts["rounds"], 1)),
         concurrency=concurrency,
         acceptance_length=sum(ours.new_tokens - concurrency for ours, _ in pairs) / rounds if rounds else 1.0,

@@ -62,16 +62,17 @@ class EnginePlan:
         """Every way of drafting that is measured, the head alone first."""
         if not self.command:
             return [DraftMode(HEAD, drafted=0)]  # Only its counters tell a running server's draft length.
-        modes = self.modes_of(self.exports[HEAD])
+        modes = self._modes_of(self.exports[HEAD])
         if quantised := self.exports.get(QUANTISED_HEAD):
-            shortest = self.modes_of(quantised)[0]
+            shortest = self._modes_of(quantised)[0]
             modes.insert(len(self.lengths), replace(shortest, name=QUANTISED_HEAD))
         if model := self.exports.get(DRAFT_MODEL):
-            for mode in filter(lambda mode: mode.uses_head, self.modes_of(model)):
+            # The small model gets each mode that the head gets.
+            for mode in filter(lambda mode: mode.uses_head, self._modes_of(model)):
                 modes.append(replace(mode, name=mode.name.replace(HEAD, DRAFT_MODEL), uses_head=False))
         return modes
 
-    def modes_of(self, head: ExportedHead) -> list[DraftMode]:
+    def _modes_of(self, head: ExportedHead) -> list[DraftMode]:
         """That head alone at each length, and then the engine's other modes."""
         alone = [DraftMode(HEAD, length, self.integration.head_flags(head, length)) for length in self.lengths]
         return alone + (self.integration.other_modes(head, self.lengths) if self.config.levers else [])
