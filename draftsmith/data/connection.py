@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.data.config import ServerConfig
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError, explained
 from draftsmith.http_client import HttpClient, RequestFailure
 from draftsmith.redaction import refuse_redacted
 
@@ -114,7 +114,8 @@ def _read_key(variable: str | None) -> str | None:
 async def take_file(path: Path, timeout: float, read: bool) -> dict[str, Tensor] | None:
     """Wait until the server has written the file, `read` it if wanted, and delete it."""
     started = time.monotonic()
-    try:
+    fix = "Run the server as the same user as draftsmith, as with `docker run --user`."
+    with explained(f"Could not read and delete the server's file {path}", fix, OSError):
         while (has_begun := _is_being_written(path)) or not path.exists():
             if time.monotonic() - started > (timeout if has_begun else FILE_SECONDS):
                 raise UserError(
@@ -124,19 +125,13 @@ async def take_file(path: Path, timeout: float, read: bool) -> dict[str, Tensor]
             await asyncio.sleep(POLL_SECONDS)
         tensors = await asyncio.to_thread(_read_copies, path) if read else None
         _delete(path)
-    except SafetensorError as error:
-        raise UserError(f"The server's file {path} is damaged ({first_line(error)}). Check its disk.") from error
-    except OSError as error:
-        raise UserError(
-            f"Could not read and delete the server's file {path} ({first_line(error)}). "
-            "Run the server as the same user as draftsmith, as with `docker run --user`."
-        ) from error
     return tensors
 
 
 def _read_copies(path: Path) -> dict[str, Tensor]:
     """The tensors of a mapped file would keep it on disk."""
-    return {name: tensor.clone() for name, tensor in load_file(path).items()}
+    with explained(f"The server's file {path} is damaged", "Check its disk.", SafetensorError):
+        return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 def _is_being_written(path: Path) -> bool:

@@ -13,6 +13,7 @@ from draftsmith.data.readers.formats import Conversation, to_conversation
 from draftsmith.data.readers.images import with_image_files
 from draftsmith.data.readers.messages import is_message
 from draftsmith.data.readers.rows import Record, from_python
+from draftsmith.data.sources import broken_row
 from draftsmith.errors import UserError
 from draftsmith.files import write_text
 from draftsmith.layout import GIVEN_PROMPTS
@@ -28,29 +29,23 @@ def given_prompts_folder(store_folder: Path) -> Path:
 
 def keep_prompts(prompts: Iterable[Any], folder: Path, config: DataConfig) -> Path | None:
     """Write those of the first `data.rows` prompts that `folder` does not hold yet to one new file, and return that."""
-    files = sorted(folder.glob("*.jsonl"))
-    held = Counter(line for file in files for line in file.read_text(encoding="utf-8").splitlines())
-    new_lines = []
+    lines = Counter[str]()
     for where, record in itertools.islice(records_of(prompts), config.rows):
         try:
             row = to_conversation(where, record, config.columns)  # a broken row fails here, under its place
-        except UserError:
-            if not config.skips_broken_rows:
-                raise
-        else:
-            if isinstance(row, Conversation) and (images := images_of(row.messages)):
-                record = with_image_files(record, images, folder)
+        except UserError as error:
+            row = broken_row(error, config.skips_broken_rows)
+        if isinstance(row, Conversation) and (images := images_of(row.messages)):
+            record = with_image_files(record, images, folder)
         # A data set may have columns that JSON lacks a type for, such as dates.
-        line = json.dumps(record, default=str)
-        if held[line]:
-            held[line] -= 1
-        else:
-            new_lines.append(line + "\n")
-    if not new_lines:
+        lines[json.dumps(record, default=str)] += 1
+    files = sorted(folder.glob("*.jsonl"))
+    lines -= Counter(line for file in files for line in file.read_text(encoding="utf-8").splitlines())
+    if not lines:
         return None
     number = int(files[-1].stem) + 1 if files else 1
     path = folder / f"{number:06d}.jsonl"
-    write_text(path, "".join(new_lines))
+    write_text(path, "".join(f"{line}\n" for line in lines.elements()))
     return path
 
 

@@ -1,8 +1,8 @@
 """From a conversation to tokens: the prompts to answer, or documents that are answered already."""
 
-import bisect
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from draftsmith.data.config import ResolvedDataConfig
@@ -28,9 +28,6 @@ LATER_LEFT_OUT = "later answers were left out, as the conversation is too long"
 MASK_KEYS = {"loss_mask", "assistant_masks", "completion_mask", "train_detail"}
 #: Where each answer needs a document of its own, a row's cost grows with the square of their number.
 MOST_SEPARATE_ANSWERS = 32
-# For a first guess at how many turns fit.
-MOST_CHARACTERS_PER_TOKEN = 8
-CHARACTERS_AROUND_A_MESSAGE = 16
 
 
 class Preparer:
@@ -84,35 +81,10 @@ class Preparer:
             yield from self._fitting_prompts(conversation, [len(conversation.messages)])
 
     def _fitting_prompts(self, conversation: Conversation, turns: list[int]) -> list[list[int]]:
-        turns, last = self._fitting_turns(conversation, turns)
-        earlier = [self._prompt_at(conversation, turn) for turn in turns[:-1]]
-        # A template that drops earlier reasoning can make a later prompt the shorter one.
-        return [prompt for prompt in [*earlier, last] if len(prompt) <= self.room]
-
-    def _fitting_turns(self, conversation: Conversation, turns: list[int]) -> tuple[list[int], list[int]]:
-        """The first of the turns, as far as their prompts fit, and the prompt of the last that does.
-
-        An interpolation search on the messages' sizes, so that a row of any length takes a few renderings.
-        """
-        message_sizes = (len(message["content"]) + CHARACTERS_AROUND_A_MESSAGE for message in conversation.messages)
-        size_before = list(itertools.accumulate(message_sizes, initial=len(str(conversation.tools))))
-        sizes = [size_before[turn] for turn in turns]
-
-        fitting = 0  # so many turns are known to fit
-        most = len(turns)  # and no more than so many can
-        prompt: list[int] = []
-        size_that_fits = float(self.room * MOST_CHARACTERS_PER_TOKEN)
-        while fitting < most:
-            count = min(most, max(fitting + 1, bisect.bisect_right(sizes, size_that_fits)))
-            tokens = self._prompt_at(conversation, turns[count - 1])
-            if len(tokens) <= self.room:
-                fitting, prompt = count, tokens
-            else:
-                most = count - 1
-            size_that_fits = sizes[count - 1] * self.room / max(1, len(tokens))
-        if not fitting:
-            raise Dropped(TOO_LONG if turns else NO_ANSWER)
-        return turns[:fitting], prompt
+        prompts = (self._prompt_at(conversation, turn) for turn in turns)
+        if fitting := list(itertools.takewhile(lambda prompt: len(prompt) <= self.room, prompts)):
+            return fitting
+        raise Dropped(TOO_LONG)
 
     def _prompt_at(self, conversation: Conversation, turn: int) -> list[int]:
         return self.chat.encode(render(self.chat, conversation, turn, reply=True))
@@ -121,19 +93,18 @@ class Preparer:
         """With the file's own answers, each after the exact tokens of its generation prompt."""
         _refuse_token_masks(conversation)
         self._check_images(conversation)
-        if text := self.rendered.find(conversation):
-            document = self.rendered.document(text, row, self.stops, self.config.max_length)
-            if not document.supervised_tokens:
-                raise Dropped(TOO_LONG if len(document.tokens) == self.config.max_length else NO_ANSWER)
-            self._report(conversation, report, is_rendered=True)
-            return [document]
-        conversation = self._with_system(conversation)
-        text = conversation.text
-        documents = self._chat_documents(conversation, row) if text is None else self._text_documents(text, row)
+        if rendered := self.rendered.find(conversation):
+            documents = [self.rendered.document(rendered, row, self.stops, self.config.max_length)]
+        elif conversation.text is None:
+            conversation = self._with_system(conversation)
+            documents = self._chat_documents(conversation, row)
+        else:
+            documents = self._text_documents(conversation.text, row)
+        is_full = any(len(document.tokens) == self.config.max_length for document in documents)
         documents = [document for document in documents if document.supervised_tokens]
         if not documents:
-            raise Dropped(NO_ANSWER)
-        self._report(conversation, report)
+            raise Dropped(TOO_LONG if is_full else NO_ANSWER)
+        self._report(conversation, report, is_rendered=bool(rendered))
         if sum(len(document.answers) for document in documents) < len(answer_turns(conversation)):
             report.note(LATER_LEFT_OUT)
         if conversation.follow_ups:
@@ -149,37 +120,42 @@ class Preparer:
 
     def _chat_documents(self, conversation: Conversation, row: int) -> list[Document]:
         """Where a template rewrites earlier turns, the later answer starts a document of its own."""
-        turns, last_prompt = self._fitting_turns(conversation, answer_turns(conversation))
+        turns = answer_turns(conversation)
         documents = []
-        earlier = self._joined_answers(conversation, turns[:-1], row) if len(turns) > 2 else None
-        if earlier and starts_with(last_prompt, earlier.tokens):
-            documents.append(earlier)
-            turns = turns[-1:]
+        if len(turns) > 2:
+            earlier, count = self._joined_answers(conversation, turns[:-1], row)
+            if count > 1 and starts_with(self._prompt_at(conversation, turns[count]), earlier.tokens):
+                documents, turns = [earlier], turns[count:]
         for turn in turns[:MOST_SEPARATE_ANSWERS]:
             prompt, answer = exchange_at(self.chat, conversation, turn, self.stops)
-            add_turn(documents, Document.of(row, prompt, answer[: max(0, self.config.max_length - len(prompt))]))
+            if len(prompt) > self.room:
+                break
+            add_turn(documents, Document.of(row, prompt, answer[: self.config.max_length - len(prompt)]))
+        if turns and not documents:
+            raise Dropped(TOO_LONG)
         return documents
 
-    def _joined_answers(self, conversation: Conversation, turns: list[int], row: int) -> Document | None:
-        """One document for these answers in linear time, if the template only ever appends. The caller checks that.
+    def _joined_answers(self, conversation: Conversation, turns: list[int], row: int) -> tuple[Document, int]:
+        """One document for the first answers in linear time, and their count. It is right if the template only appends.
 
         Each answer is rendered after a short stand-in for its history: the opening, and the answer before it.
         """
         messages = conversation.messages
         first_prompt, answer = exchange_at(self.chat, conversation, turns[0], self.stops)
         document = Document.of(row, first_prompt, answer)
-        for previous, turn in itertools.pairwise(turns):
-            short = replace(conversation, messages=messages[: turns[0]] + messages[previous : turn + 1])
-            known = first_prompt + answer
-            try:
+        count = 1
+        with suppress(Dropped):  # The template may refuse a stand-in.
+            for previous, turn in itertools.pairwise(turns):
+                short = replace(conversation, messages=messages[: turns[0]] + messages[previous : turn + 1])
+                known = first_prompt + answer
                 prompt, answer = exchange_at(self.chat, short, len(short.messages) - 1, self.stops)
-            except Dropped:
-                return None
-            if not starts_with(prompt, known):
-                return None
-            document.add(prompt[len(known) :], supervised=False)
-            document.add(answer, supervised=True)
-        return document
+                question = prompt[len(known) :]
+                if not starts_with(prompt, known) or len(document.tokens) + len(question + answer) > self.room:
+                    break
+                document.add(question, supervised=False)
+                document.add(answer, supervised=True)
+                count += 1
+        return document, count
 
     def _check_images(self, conversation: Conversation) -> None:
         config = self.config

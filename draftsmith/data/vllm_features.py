@@ -25,6 +25,9 @@ PROBE_TEXT = "The old ferry crossed the river twice a day, once in the morning a
 PROBE_CANDIDATES = 3
 PROBE_LENGTHS = (5, 9, 13)
 
+#: A text's states `[tokens, layers, width]`, the last before the final norm, and its next token.
+States = tuple[Tensor, int]
+
 
 def _server_layers(spec: TargetSpec, layers: tuple[int, ...]) -> list[int]:
     """The server's last layer comes before the final norm, so it gives the states on both sides of that."""
@@ -72,34 +75,28 @@ class VllmExtractor:
         extracted = []
         for document, (hidden, _) in zip(documents, self._fetch([one.tokens[:-1] for one in documents]), strict=True):
             if not hidden.isfinite().all():
-                log.warning(
-                    "The server's states for row %d are not finite, so this step goes without it.", document.row
-                )
+                log.warning("The server's states for row %d are not finite, so this step lacks it.", document.row)
                 continue
-            device = self.final.device
-            features = to_device(pinned_for(hidden, device), device)
-            normed = self.final.normed(features[:, -1])
+            states = to_device(pinned_for(hidden, self.final.device), self.final.device)
+            normed = self.final.normed(states[:, -1])
             first_taught = document.loss_mask.index(True, 1) - 1
             teacher = teacher_of(self.final.logits(normed[first_taught:]), self.top_k)
-            parts = [features[:, :-1], normed[:, None]]
+            parts = [states[:, :-1], normed[:, None]]
             if self.spec.pre_norm_tap in self.layers:
-                parts.append(features[:, -1:])
+                parts.append(states[:, -1:])
             features = torch.cat([part.bfloat16() for part in parts], dim=1)
             extracted.append(replace(document, signals=with_untaught_start(features, *teacher)))
         if not extracted:
             raise UserError("All of the server's states for a batch are not finite. Serve the model in bfloat16.")
         return extracted
 
-    def _fetch(self, texts: list[list[int]]) -> list[tuple[Tensor, int]]:
-        """Each text's states `[tokens, layers, width]`, the last before the final norm, and its next token."""
+    def _fetch(self, texts: list[list[int]]) -> list[States]:
         with closing(Connection(self.server)) as connection:
             room = asyncio.Semaphore(self.server.concurrency)
             requests = [connection.submit(self._fetch_one(connection, room, tokens)) for tokens in texts]
             return [request.result() for request in requests]
 
-    async def _fetch_one(
-        self, connection: Connection, room: asyncio.Semaphore, tokens: list[int]
-    ) -> tuple[Tensor, int]:
+    async def _fetch_one(self, connection: Connection, room: asyncio.Semaphore, tokens: list[int]) -> States:
         request = {
             "model": self.server.model or self.spec.model,
             "prompt": tokens,
@@ -117,19 +114,15 @@ class VllmExtractor:
                 "its --max-model-len is above data.max_length. The same command goes on from the last checkpoint."
             ) from None
         match completion:
-            case {"choices": [{"token_ids": [int(next_token)]}]}, dict(tensors):
-                return self._checked(tensors, tokens), next_token
+            case {"choices": [{"token_ids": [int(next_token)]}]}, {"token_ids": ids, "hidden_states": hidden}:
+                layer_count = len(_server_layers(self.spec, self.layers))
+                if ids.tolist() != tokens:
+                    raise self._wrong_server("wrote states for other tokens than it was sent")
+                if hidden.shape != (len(tokens), layer_count, self.spec.hidden_size):
+                    wanted = f"{layer_count} layers of width {self.spec.hidden_size}"
+                    raise self._wrong_server(f"gives states shaped {list(hidden.shape)}, and the head needs {wanted}")
+                return hidden, next_token
         raise self._wrong_server("was not started to give hidden states")
-
-    def _checked(self, tensors: dict[str, Tensor], tokens: list[int]) -> Tensor:
-        if {"token_ids", "hidden_states"} - tensors.keys() or tensors["token_ids"].tolist() != tokens:
-            raise self._wrong_server("wrote states for other tokens than it was sent")
-        hidden = tensors["hidden_states"]
-        layer_count = len(_server_layers(self.spec, self.layers))
-        if hidden.shape != (len(tokens), layer_count, self.spec.hidden_size):
-            wanted = f"{layer_count} layers of width {self.spec.hidden_size}"
-            raise self._wrong_server(f"gives states shaped {list(hidden.shape)}, and the head needs {wanted}")
-        return hidden
 
     def _wrong_server(self, problem: str) -> UserError:
         return UserError(

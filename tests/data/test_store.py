@@ -4,14 +4,15 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import make_tokenizer, save_model
+from tiny import make_tokenizer, save_model, write_rows
 
 from draftsmith import UserError
 from draftsmith.data import shards
-from draftsmith.data.config import DataConfig
+from draftsmith.data.config import DataConfig, Source
 from draftsmith.data.document import Document
 from draftsmith.data.features import FeatureSource
 from draftsmith.data.parts import Backlog, Inputs
@@ -22,6 +23,7 @@ from draftsmith.kernel import binding
 from draftsmith.target import target as target_module
 from draftsmith.target.chat import Chat
 from draftsmith.target.signals import TargetSignals
+from draftsmith.target.vision.image import Image
 from draftsmith.train.dataset import TrainingData
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -57,6 +59,20 @@ def test_a_released_store_numbers_the_rows_of_its_files_as_it_did(folder):
     assert len(rows) == len(store.entries) == 12
     for document in map(store.read, store.entries):
         assert document.tokens[: document.last_answer.start] == chat.prompt_tokens(rows[document.row].messages)
+
+
+def test_an_image_of_the_same_name_in_another_source_is_no_change(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_rows(tmp_path / name / "rows.jsonl", [{"prompt": name, "image": "1.png"}])
+        (tmp_path / name / "1.png").write_text(name)
+    inputs = Inputs(DataConfig(mix=[Source(str(tmp_path / name)) for name in "ab"]))
+    span = SimpleNamespace(path="1.png", digest=Image(b"a").digest)
+    store = SimpleNamespace(folder=tmp_path, entries=[SimpleNamespace(images=[span])])
+    assert inputs.new_part(store, [inputs.first_part()]) is None
+    (tmp_path / "a/1.png").write_text("edited")
+    with pytest.raises(UserError, match=r"'1\.png' has changed"):
+        inputs.new_part(store, [inputs.first_part()])
 
 
 def test_tokens_are_ranked_by_the_definition_with_each_shard_opened_once(target, tmp_path, monkeypatch):

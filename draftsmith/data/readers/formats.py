@@ -19,17 +19,10 @@ from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, images_of
 from draftsmith.target.vision.image import BadImage
 
 NO_PROMPT = "no prompt"
-#: Fields that change the prompt in a way that draftsmith cannot follow, each with its harmless values.
-UNSET = ("", "false", "0")
-UNSUPPORTED_FIELDS = {
-    "continue_final_message": UNSET,
-    "add_generation_prompt": ("", "true", "1"),
-    "cachedcontent": UNSET,
-    "cached_content": UNSET,
-    "previous_response_id": UNSET,
-}
+#: Fields that change the prompt in a way that draftsmith cannot follow, as `add_generation_prompt` does when it is off.
+UNSUPPORTED_FIELDS = ("continue_final_message", "cachedcontent", "cached_content", "previous_response_id")
 #: A data set's own columns may have these names, so they count only in a request.
-UNSUPPORTED_IN_REQUESTS = dict.fromkeys(("chat_template", "suffix", "truncate_prompt_tokens", "prompt_embeds"), UNSET)
+UNSUPPORTED_IN_REQUESTS = ("chat_template", "suffix", "truncate_prompt_tokens", "prompt_embeds")
 #: With these, DeepSeek's, Mistral's and Moonshot's APIs have the last message continued.
 UNSUPPORTED_IN_MESSAGES = ("prefix", "partial")
 
@@ -148,9 +141,11 @@ def _refuse_unsupported(conversation: Conversation, row: Columns) -> None:
     """Without such a field, the target would be given another prompt than the row's."""
     if "prompt" not in row.mapping:  # or else the user has said what the prompt is
         refuse_media(row.fields)
-    fields = row.fields | conversation.arguments
-    harmless = UNSUPPORTED_FIELDS | (UNSUPPORTED_IN_REQUESTS if row.is_request else {})
-    names = [key for key in harmless if fields.get(key) is not None and normal_key(fields[key]) not in harmless[key]]
+    fields = {key: value for key, value in (row.fields | conversation.arguments).items() if value is not None}
+    keys = UNSUPPORTED_FIELDS + (UNSUPPORTED_IN_REQUESTS if row.is_request else ())
+    names = [key for key in keys if normal_key(fields.get(key, "")) not in ("", "false", "0")]
+    if normal_key(fields.get("add_generation_prompt", "")) not in ("", "true", "1"):
+        names.append("add_generation_prompt")
     names += [key for key in UNSUPPORTED_IN_MESSAGES if conversation.messages[-1].get(key) is True]
     if names:
         raise Dropped(f"{names[0]}, which is not supported")

@@ -37,7 +37,7 @@ def with_image_files(value: Any, images: list[Image], folder: Path) -> Any:
     """A row from Python, fit for a file in `folder`. Its `images` are copied there, unless they are in base64."""
     if isinstance(value, dict):
         return {key: with_image_files(item, images, folder) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [with_image_files(item, images, folder) for item in value]
     is_path = isinstance(value, str | Path) and any(image.path == str(value) for image in images)
     if not is_path and not isinstance(value, bytes) and not is_picture(value):
