@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from safetensors import safe_open
@@ -16,35 +15,33 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # The names that models give their input embedding and their output layer.
 EMBEDDING_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings", "embeddings"}
 SAVED_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+ADVICE = "Give a PEFT folder made for this model."
 
 
 def base_of(name: str) -> str | None:
     """The model that an adapter was trained on, if `name` is an adapter's folder or hub id and not a model's."""
-    if Path(name).is_file() or find_file(name, CONFIG_NAME):
-        return None
-    config = find_file(name, ADAPTER_CONFIG)
+    config = None if find_file(name, CONFIG_NAME) else find_file(name, ADAPTER_CONFIG)
     if config is None:
         return None
     try:
         base = json.loads(Path(config).read_text(encoding="utf-8"))["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError):
         base = None
+    fix = f"Give target.name=<model> target.adapter={name}."
     if not base or not isinstance(base, str):
-        raise UserError(f"{name} is an adapter that names no model. Give target.name=<model> target.adapter={name}.")
+        raise UserError(f"{name} is an adapter that names no model. {fix}")
     # A relative path was typed where the adapter was trained, most likely in a folder above it.
     for start in (Path.cwd(), *Path(name).absolute().parents):
         if (start / base / CONFIG_NAME).is_file():
             return str(start / base)
     if base.startswith(("/", ".")):
-        raise UserError(
-            f"{name} is an adapter for {base}, which is not here. Give target.name=<model> target.adapter={name}."
-        )
+        raise UserError(f"{name} is an adapter for {base}, which is not here. {fix}")
     return base
 
 
 def _shapes(adapter: str) -> dict[str, list[int]]:
     """Raises if there is no safetensors file, where peft would go on to load a pickle."""
-    with _explained(adapter):
+    with explained(f"Could not apply the adapter {adapter!r}", ADVICE):
         path = cached_file(adapter, ADAPTER_WEIGHTS)
     with explained(f"The adapter {adapter} is cut off or damaged", "Restore it."), safe_open(path, "pt") as file:
         return {key: file.get_slice(key).get_shape() for key in list(file.keys())}
@@ -71,7 +68,7 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     rows = vocabulary_size(adapter)
     if rows and rows != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)  # The adapter's own rows then replace them.
-    with _explained(adapter):
+    with explained(f"Could not apply the adapter {adapter!r}", ADVICE):
         tuned = PeftModel.from_pretrained(model, adapter, strict_adapter_check="ignore")
         # peft only warns of names that fit no layer, and its strict check refuses the copies that it saves itself.
         report = tuned.load_adapter(adapter, "default", strict_adapter_check="ignore")
@@ -81,13 +78,9 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
         return tuned.merge_and_unload()
 
 
-def _explained(adapter: str) -> AbstractContextManager[None]:
-    return explained(f"Could not apply the adapter {adapter!r}", "Give a PEFT folder made for this model.")
-
-
 def find_file(name: str, file: str) -> str | None:
     """A file of a folder or a hub repository. None also for a name that cannot be reached, which opening explains."""
     try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return None if Path(name).is_file() else cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError):
         return None

@@ -9,16 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from draftsmith.errors import UserError
-from draftsmith.target.messages import (
-    Message,
-    NotText,
-    image_name,
-    listed,
-    parts_of,
-    refuse_media,
-    text_of,
-    with_content,
-)
+from draftsmith.target.messages import Message, NotText, image_name, parts_of, refuse_media, text_of, with_content
 from draftsmith.target.template import ANSWER, PROBE, QUESTION, Refusal, Template
 from draftsmith.target.vision.image import Image
 from draftsmith.target.vision.processor import ImageProcessor
@@ -68,9 +59,8 @@ class Chat:
         if self.processor and self.processor.reads_images and self.templated:
             return self.processor
         kind = self.processor.config.model_type if self.processor else "such"
-        raise NotText(
-            name, f"text with {kind} models. Images need a chat model of SmolVLM, Qwen-VL, Qwen3.5 or Gemma 3"
-        )
+        advice = "Images need a chat model of SmolVLM, Qwen-VL, Qwen3.5 or Gemma 3"
+        raise NotText(name, f"text with {kind} models. {advice}")
 
     def render(
         self,
@@ -84,18 +74,15 @@ class Chat:
         `arguments` go to the template, over the chat's own. Raises `Refusal`, also if the question would be lost,
         and `NotText` for what the model cannot read.
         """
-        if not all(isinstance(message, dict) for message in messages):
-            raise Refusal("each message needs a role and content")
         for message in messages:
+            # A base model reads only the content, and a template may need none beside a tool call.
+            if not isinstance(message, dict) or not (message.get("role") if self.templated else "content" in message):
+                raise Refusal("each message needs a role and content")
             refuse_media(message)
         name = next(filter(None, map(image_name, messages)), None)
         processor = self.processor_for(name) if name else None
         if not self.templated:
-            if not all("content" in message for message in messages):
-                raise Refusal("each message needs content")
             return "\n".join(text_of(message["content"]) for message in messages)
-        if not all(message.get("role") for message in messages):
-            raise Refusal("each message needs a role")
         arguments = (arguments or {}) | ({"tools": tools} if tools else {})
         if processor:
             return self._render_with_images(processor, messages, reply, arguments)
@@ -107,8 +94,12 @@ class Chat:
     def _render_with_images(
         self, processor: ImageProcessor, messages: Sequence[Message], reply: bool, arguments: dict[str, Any]
     ) -> TextWithImages:
-        messages = [with_content(one, parts_of(one, Path())) if image_name(one) else one for one in messages]
-        images = [part for message in messages for part in listed(message.get("content")) if isinstance(part, Image)]
+        messages, images = list(messages), []
+        for turn, message in enumerate(messages):
+            if image_name(message):
+                parts = parts_of(message, Path())
+                messages[turn] = with_content(message, parts)
+                images += [part for part in parts if isinstance(part, Image)]
         written = self._image_template.render(messages, reply, arguments)
         if written.count(processor.placeholder) != len(images):
             raise Refusal(f"it must write {processor.placeholder} once for each image, and no text may hold that")

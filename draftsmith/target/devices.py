@@ -8,6 +8,7 @@ from draftsmith.kernel import binding
 from draftsmith.kernel.linear import cpu_has_bfloat16
 from draftsmith.target.backends.families import KERNEL_FAMILIES, LLAMA_FAMILY
 from draftsmith.target.backends.native_cpu import sizes_of
+from draftsmith.target.spec import comes_quantised
 
 #: A wider model is too large for transformers to hold in float32, where bfloat16 is fast.
 WIDEST_IN_FLOAT32 = 2048
@@ -27,18 +28,15 @@ def fast_bfloat16(device: torch.device) -> bool:
     """Whether the device has bfloat16 instructions. Without them, bfloat16 is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type == "cpu":
-        return cpu_has_bfloat16()
-    return True
+    return device.type != "cpu" or cpu_has_bfloat16()
 
 
 def kernel_runs(config: PreTrainedConfig) -> bool:
     """Whether there is a CPU kernel, and it runs a model of this family and these sizes."""
-    text = config.get_text_config(decoder=True)
-    if text.model_type not in KERNEL_FAMILIES or getattr(config, "quantization_config", None):
+    if config.get_text_config(decoder=True).model_type not in KERNEL_FAMILIES or comes_quantised(config):
         return False
     kernel = binding.library()
-    return kernel is not None and sizes_of(text).fit(kernel)
+    return kernel is not None and sizes_of(config).fit(kernel)
 
 
 def choose_dtype(name: str, device: torch.device, config: PreTrainedConfig, whole: bool = False) -> torch.dtype:

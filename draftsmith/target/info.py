@@ -63,8 +63,7 @@ class TargetInfo:
     @property
     def raw_embedding(self) -> Tensor:
         """The input embedding's weight `[vocabulary, width]` as it is stored, before any scaling."""
-        embedding, _ = self._embedding_layers
-        return embedding.weight.detach()
+        return self._embedding_layers[0].weight.detach()
 
     @functools.cached_property
     def _embedding_layers(self) -> tuple[nn.Embedding, nn.Linear]:

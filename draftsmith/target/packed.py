@@ -23,18 +23,17 @@ from draftsmith.kernel.packing import LAYOUT_VERSION, narrowest_dtype, pack
 from draftsmith.kernel.quantise import GROUP, Weight, quantise, row_chunks, to_dtype
 from draftsmith.kernel.stack import MATRICES, KernelStack, pack_matrices
 from draftsmith.ops.batch import Output
-from draftsmith.target import packed_cache
-from draftsmith.target.backends.families import KERNEL_FAMILIES
-from draftsmith.target.backends.native_cpu import CpuBackend, layer_parts, sizes_of
-from draftsmith.target.backends.native_torch import has_plain_projections, why_not_native
+from draftsmith.target.backends.native_cpu import CpuBackend, sizes_of
+from draftsmith.target.backends.parts import has_plain_projections, layer_parts, why_not_native
 from draftsmith.target.devices import kernel_runs
-from draftsmith.target.packed_cache import CacheEntry, Sink
+from draftsmith.target.packed_cache import Sink, load_cached, pack_in_memory, worth_caching
 from draftsmith.target.selfcheck import SelfCheck
 from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import fingerprint_of_samples, samples_of
-from draftsmith.target.weights import embedding_names, open_weights, set_parameters
+from draftsmith.target.weights import embedding_names, open_weights
+from draftsmith.terminal import log
 
-# The parts besides the layers' matrices.
+# The parts besides the layers' matrices, which are `layers.<index>.<matrix>`.
 OUTPUT = "output"
 PARAMETERS = "parameters"  # all that is no linear layer's weight, under transformers' names
 EXPECTED = "expected"  # what the self-check must find
@@ -60,7 +59,7 @@ def load_packed(source: ModelSource, bits: int | None) -> Packed | None:
     if kernel is None:
         return None
     skeleton = source.build_skeleton()
-    if why_not_native(skeleton, KERNEL_FAMILIES) or (source.in_memory and not _is_like(source.load_model(), skeleton)):
+    if why_not_native(skeleton) or (source.in_memory and not _is_like(source.load_model(), skeleton)):
         return None
     # A caller's own model is its own reference, as it may have hooks or patches that its config does not tell.
     is_reference = source.in_memory and not bits
@@ -70,20 +69,19 @@ def load_packed(source: ModelSource, bits: int | None) -> Packed | None:
         with source.explaining_errors():
             WeightPacker(kernel, source, bits).pack(sink)
 
-    if source.in_memory or not packed_cache.worth_caching(skeleton.num_parameters()):
-        parts = packed_cache.pack_in_memory(pack)
+    if source.in_memory or not worth_caching(skeleton.num_parameters()):
+        parts = pack_in_memory(pack)
     else:
         layout = [kernel.draftsmith_lanes(), kernel.draftsmith_fast_integers()]
         variant = [settings.adapter, str(source.dtype), bits, layout]
         key = [LAYOUT_VERSION, transformers.__version__, source.stamps, check.passage, check.text, check.layers]
-        parts = CacheEntry(str(settings.name), variant, key).load(pack)
+        parts = load_cached(str(settings.name), variant, key, pack)
 
-    set_parameters(skeleton, parts[PARAMETERS])
+    skeleton.load_state_dict(parts[PARAMETERS], strict=False, assign=True)
     skeleton.tie_weights()
     layers = layer_parts(skeleton)
-    matrices = [{name: parts[matrix_part(index, name)] for name in MATRICES} for index in range(len(layers))]
-    sizes = sizes_of(skeleton.config.get_text_config(decoder=True))
-    stack = KernelStack(kernel, layers, skeleton.get_decoder().norm, sizes, None, matrices)
+    matrices = [{name: parts[f"layers.{index}.{name}"] for name in MATRICES} for index in range(len(layers))]
+    stack = KernelStack(kernel, layers, skeleton.get_decoder().norm, sizes_of(source.config), None, matrices)
     backend = CpuBackend(skeleton, stack, PanelLinear(kernel, parts[OUTPUT]))
 
     if not is_reference:
@@ -92,6 +90,12 @@ def load_packed(source: ModelSource, bits: int | None) -> Packed | None:
     warning = f"The {backend.name} runtime failed its check on {source.name}, so falling back"
     if not passes(functools.partial(check.compare, backend), warning):
         return None
+    stored_in_16_bits = source.config.dtype in (torch.bfloat16, torch.float16)
+    if settings.adapter and stored_in_16_bits and binding.Storage.FLOAT32 in stack.storages:
+        log.info(
+            "The adapter is merged exactly, in float32. Decoding then reads up to twice the bytes of the base model, "
+            "and is slower. target.dtype=bfloat16 rounds the merged weights instead, which can change answers."
+        )
     original = parts[ORIGINAL]
     return Packed(backend, skeleton, bytes(original["fingerprint"].tolist()).decode(), original.get("logprobs"))
 
@@ -102,10 +106,6 @@ def _is_like(model: PreTrainedModel, skeleton: PreTrainedModel) -> bool:
     if own.keys() != described.keys() or not has_plain_projections(model):
         return False
     return all(value.is_cpu and value.shape == described[name].shape for name, value in own.items())
-
-
-def matrix_part(layer: int, matrix: str) -> str:
-    return f"layers.{layer}.{matrix}"
 
 
 class WeightPacker:
@@ -131,7 +131,7 @@ class WeightPacker:
         check = SelfCheck(model, self.source.chat, self.source.spec)
         parameters = self._other_parameters()
         sink(PARAMETERS, parameters)
-        set_parameters(model, parameters)
+        model.load_state_dict(parameters, strict=False, assign=True)
         model.get_input_embeddings().register_forward_hook(lambda module, ids, embedded: embedded.float())
 
         original = {}
@@ -141,14 +141,14 @@ class WeightPacker:
 
         # A model in half precision is multiplied in 16-bit integers, which are both faster and more precise.
         float_bits = 16 if self.dtype != torch.float32 and self.kernel.draftsmith_fast_integers() else None
-        gated_attention = sizes_of(model.config.get_text_config(decoder=True)).gated_attention
+        gated_attention = sizes_of(model.config).gated_attention
         layers = layer_parts(model)
         held: dict[nn.Module, Weight] = {}
 
         def pack_layer(index: int, *_: object) -> None:
             matrices = pack_matrices(self.kernel, layers[index], float_bits, held.pop, gated_attention)
             for name, packed in matrices.items():
-                sink(matrix_part(index, name), packed)
+                sink(f"layers.{index}.{name}", packed)
 
         self._read_on_call(lambda name: held.setdefault(self.linears[name], self._rounded(name)))
         for index, layer in enumerate(model.get_decoder().layers):
@@ -159,7 +159,8 @@ class WeightPacker:
 
     def quantised_model(self) -> PreTrainedModel:
         """transformers' model, whose linear layers run in the kernel."""
-        set_parameters(self.model, {name: value.to(self.dtype) for name, value in self._other_parameters().items()})
+        parameters = {name: value.to(self.dtype) for name, value in self._other_parameters().items()}
+        self.model.load_state_dict(parameters, strict=False, assign=True)
         for name, linear in self.linears.items():
             packed = KernelLinear(self.kernel, self._rounded(name), linear.bias)
             self.model.set_submodule(name.removesuffix(".weight"), packed)

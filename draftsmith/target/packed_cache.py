@@ -11,7 +11,6 @@ import re
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,80 +50,68 @@ def worth_caching(parameters: int) -> bool:
     return parameters >= FEWEST_CACHED_PARAMETERS and os.environ.get("DRAFTSMITH_PACKED_CACHE") != "0"
 
 
-@dataclass
-class CacheEntry:
-    """The packed form of one model at one precision."""
+def load_cached(name: str, variant: object, key: object, pack: Packer) -> Parts:
+    """The parts of the model `name`, which are packed first if need be. If they cannot be written, they stay in memory.
 
-    #: The model's hub id or path.
-    name: str
-    #: Tells this entry from the others of the model.
-    variant: Any
-    #: All else that the content depends on. An entry with another key is replaced.
-    key: Any
-
-    @property
-    def folder(self) -> Path:
-        readable = re.sub(r"[^\w.-]", "_", Path(self.name).name)[:60]
-        return cache_folder() / "packed" / f"{readable}-{digest([self.name, self.variant])}"
-
-    def load(self, pack: Packer) -> Parts:
-        """The entry's parts, which are packed first if need be. If they cannot be written, they stay in memory."""
-        if parts := self._read():
-            return parts
-        root = self.folder.parent
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            # Of several processes that start together, one packs and the others read what it wrote.
-            with FileLock(root / ".lock"):
-                return self._read() or self._write(pack)
-        except (OSError, UserError) as error:
-            cause = error.__cause__ if isinstance(error, UserError) else error
-            if not isinstance(cause, OSError):
-                raise
-            log.warning(
-                "Every start packs %s again, as %s cannot be written (%s). Set XDG_CACHE_HOME to a folder with room.",
-                self.name,
-                root,
-                first_line(cause),
-            )
-            return pack_in_memory(pack)
-
-    def _read(self) -> Parts | None:
-        """None if the entry is missing, stale or damaged."""
-        try:
-            index = read_json(self.folder / INDEX)
-            if index["key"] != digest(self.key) or index["checksum"] != _checksum(self.folder, index["parts"]):
-                return None
-            parts = _map_parts(self.folder / WEIGHTS, index["parts"])
-        except (UserError, OSError, KeyError):
-            return None
-        if os.access(self.folder, os.W_OK):
-            os.utime(self.folder)  # It was last used now.
+    `variant` tells this entry from the model's others. `key` is all else that it depends on, and another replaces it.
+    """
+    root = cache_folder() / "packed"
+    readable = re.sub(r"[^\w.-]", "_", Path(name).name)[:60]
+    folder = root / f"{readable}-{digest([name, variant])}"
+    if parts := _read(folder, digest(key)):
         return parts
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        # Of several processes that start together, one packs and the others read what it wrote.
+        with FileLock(root / ".lock"):
+            return _read(folder, digest(key)) or _write(folder, digest(key), name, pack)
+    except (OSError, UserError) as error:
+        cause = error.__cause__ if isinstance(error, UserError) else error
+        if not isinstance(cause, OSError):
+            raise
+    parts = pack_in_memory(pack)  # If it was the model's files that failed, this says so.
+    advice = "Set XDG_CACHE_HOME to a folder with room."
+    log.warning("Every start packs %s again, as %s cannot be written (%s). %s", name, root, first_line(cause), advice)
+    return parts
 
-    def _write(self, pack: Packer) -> Parts:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        _remove_unused(self.folder.parent)
-        log.info("Packing %s for this processor, once.", self.name)
-        places: dict[str, dict[str, Any]] = {}
-        with atomic(self.folder) as scratch:
-            scratch.mkdir()
-            with (scratch / WEIGHTS).open("wb") as handle:
 
-                def append(part: str, tensors: dict[str, Tensor]) -> None:
-                    places[part] = {}
-                    for name, tensor in tensors.items():
-                        if shutil.disk_usage(scratch).free < tensor.nbytes + SPARE_DISK_BYTES:
-                            raise OSError("the disk is too full")
-                        places[part][name] = [str(tensor.dtype).removeprefix("torch."), tensor.shape, handle.tell()]
-                        handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-                        handle.write(bytes(-handle.tell() % ALIGNMENT))
+def _read(folder: Path, key: str) -> Parts | None:
+    """None if the entry is missing, stale or damaged."""
+    try:
+        index = read_json(folder / INDEX)
+        if index["key"] != key or index["checksum"] != _checksum(folder, index["parts"]):
+            return None
+        parts = _map_parts(folder / WEIGHTS, index["parts"])
+    except (UserError, OSError, KeyError):
+        return None
+    if os.access(folder, os.W_OK):
+        os.utime(folder)  # It was last used now.
+    return parts
 
-                pack(append)
-            index = {"model": self.name, "key": digest(self.key), "checksum": _checksum(scratch, places)}
-            write_json(scratch / INDEX, index | {"parts": places})
-        log.info("The packed weights take %.2f GB in %s.", (self.folder / WEIGHTS).stat().st_size / 1e9, self.folder)
-        return _map_parts(self.folder / WEIGHTS, places)
+
+def _write(folder: Path, key: str, model: str, pack: Packer) -> Parts:
+    shutil.rmtree(folder, ignore_errors=True)
+    _remove_unused(folder.parent)
+    log.info("Packing %s for this processor, once.", model)
+    places: dict[str, dict[str, Any]] = {}
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        with (scratch / WEIGHTS).open("wb") as handle:
+
+            def append(part: str, tensors: dict[str, Tensor]) -> None:
+                places[part] = {}
+                for name, tensor in tensors.items():
+                    if shutil.disk_usage(scratch).free < tensor.nbytes + SPARE_DISK_BYTES:
+                        raise OSError("the disk is too full")
+                    places[part][name] = [str(tensor.dtype).removeprefix("torch."), tensor.shape, handle.tell()]
+                    handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                    handle.write(bytes(-handle.tell() % ALIGNMENT))
+
+            pack(append)
+        checksum = _checksum(scratch, places)
+        write_json(scratch / INDEX, {"model": model, "key": key, "checksum": checksum, "parts": places})
+    log.info("The packed weights take %.2f GB in %s.", (folder / WEIGHTS).stat().st_size / 1e9, folder)
+    return _map_parts(folder / WEIGHTS, places)
 
 
 def _checksum(folder: Path, places: dict[str, dict[str, Any]]) -> str:

@@ -17,7 +17,7 @@ from draftsmith.kernel.quantise import GROUP, quantise
 from draftsmith.ops.triton import why_not_triton
 from draftsmith.target.gguf.model import GgufModel
 from draftsmith.target.source import ModelSource
-from draftsmith.target.spec import fingerprint
+from draftsmith.target.spec import comes_quantised, fingerprint
 from draftsmith.terminal import log
 
 SCALE_BITS = 16 / GROUP
@@ -56,13 +56,13 @@ def load_quantised(source: ModelSource, bits: int) -> tuple[PreTrainedModel, str
             f"{setting} works on a model object only if the CPU kernel runs that model. "
             "Pass the model's name, or quantise it yourself."
         )
-    if getattr(source.config, "quantization_config", None):
+    if comes_quantised(source.config):
         raise UserError(f"{source.name} is quantised already, and runs as it is. Leave out {setting}.")
     if source.device.type != "cpu" and not _in_triton(source):
         torchao_config(bits, source.device, source.dtype)  # which refuses before any weights are read
     # Until it is quantised, the model may not fit on the device.
     spread = bool(source.settings.device_map)
-    model = source.load_model(None if spread else torch.device("cpu")).requires_grad_(False)
+    model = source.load_model(None if spread else torch.device("cpu"))
     original = fingerprint(model)
     quantise_model(model, source, bits, None if spread else source.device)
     return model, original
@@ -73,12 +73,9 @@ def quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, devic
     output = model.get_output_embeddings()
     # A vision tower runs once for an image, on many rows, so quantising would only round its embeddings.
     text = model.get_decoder() if source.image_processor.reads_images else model
-    linears = {
-        name: module
-        for name, module in text.named_modules()
-        if type(module) is nn.Linear and module is not output and module.in_features % GROUP == 0
-    }
-    if source.settings.quantization == "fp8":
+    linears = {name: one for name, one in text.named_modules() if type(one) is nn.Linear and one is not output}
+    linears = {name: linear for name, linear in linears.items() if not linear.in_features % GROUP}
+    if is_fp8 := source.settings.quantization == "fp8":
         linears = {name: linear for name, linear in linears.items() if not linear.out_features % FP8_OUTPUTS}
     _warn_of_the_rest(text, list(linears.values()))
     if _in_triton(source):
@@ -86,23 +83,18 @@ def quantise_model(model: PreTrainedModel, source: ModelSource, bits: int, devic
 
         while linears:  # One at a time, so the device never holds the whole model in floats.
             name, linear = linears.popitem()
-            is_fp8 = source.settings.quantization == "fp8"
             text.set_submodule(name, Fp8Linear(linear.to(device)) if is_fp8 else GroupedLinear(linear.to(device), bits))
         model.to(device)
-        return
-    if (device or model.device).type != "cpu":
+    elif (device or model.device).type != "cpu":
         swap_for_torchao(model, list(linears.values()), bits, device)
-        return
-    kernel = binding.library()
-    if kernel is None:
+    elif kernel := binding.library():
+        while linears:
+            name, linear = linears.popitem()
+            text.set_submodule(name, KernelLinear(kernel, quantise(linear.weight.data, bits), linear.bias))
+    else:
         log.warning("Without the CPU kernel the weights are rounded, but take the memory and the time of floats.")
-    while linears:
-        name, linear = linears.popitem()
-        weight = quantise(linear.weight.data, bits)
-        if kernel is None:
-            linear.weight.data = weight.float().to(linear.weight.dtype)
-        else:
-            text.set_submodule(name, KernelLinear(kernel, weight, linear.bias))
+        for linear in linears.values():
+            linear.weight.data = quantise(linear.weight.data, bits).float().to(linear.weight.dtype)
 
 
 def _warn_of_the_rest(model: PreTrainedModel, linears: list[nn.Linear]) -> None:
@@ -110,20 +102,14 @@ def _warn_of_the_rest(model: PreTrainedModel, linears: list[nn.Linear]) -> None:
     in_layers = sum(parameter.numel() for parameter in model.parameters() if parameter not in shared)
     share = sum(linear.weight.numel() for linear in linears) / in_layers
     if share < 0.9:
-        log.warning(
-            "Only %.0f%% of the layers' weights are quantised. The others, such as experts, are not plain linear "
-            "layers with a multiple of %d inputs.",
-            100 * share,
-            GROUP,
-        )
+        others = f"The others, such as experts, are not plain linear layers with a multiple of {GROUP} inputs."
+        log.warning("Only %.0f%% of the layers' weights are quantised. %s", 100 * share, others)
 
 
 def torchao_config(bits: int, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights alone are quantised, as a GPU that decodes waits for memory and not for arithmetic."""
-    try:
+    with explained(f"target.quantization on {device.type} needs torchao", "Install draftsmith[gpu].", ImportError):
         from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig, PerGroup
-    except ImportError as error:
-        raise UserError(f"target.quantization on {device.type} needs torchao. Install draftsmith[gpu].") from error
     if bits == 8:
         return Int8WeightOnlyConfig(granularity=PerGroup(GROUP), set_inductor_config=False)
     if device.type != "cuda" or dtype != torch.bfloat16:

@@ -55,9 +55,8 @@ class StaticRunner(ModelRunner):
         blocks = np.array([blocks_for(capacity + nodes) for capacity in capacities])
         super().__init__(backend, layers, CacheSize(len(blocks), int(blocks.sum()), nodes, prefill_rows), graphs)
         self.prefill_rows = prefill_rows
-        self.block_tables = (blocks.cumsum() - blocks)[:, None] + np.minimum(
-            np.arange(blocks.max()), blocks[:, None] - 1
-        )
+        first_blocks = blocks.cumsum() - blocks
+        self.block_tables = first_blocks[:, None] + np.minimum(np.arange(blocks.max()), blocks[:, None] - 1)
         self.lengths = np.zeros(len(blocks), dtype=np.int64)
         self.spans: list[Spans] = [{} for _ in capacities]
 

@@ -2,13 +2,12 @@
 
 import functools
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from draftsmith.errors import UserError
+from draftsmith.errors import explained
 from draftsmith.kernel.binding import BLOCK_SIZE
 from draftsmith.ops.batch import Output
 from draftsmith.target.backends.base import Backend
@@ -44,7 +43,6 @@ class SelfCheck:
 
     def __init__(self, model: PreTrainedModel, chat: Chat, spec: TargetSpec) -> None:
         self.model = model
-        self.spec = spec
         self.layers = (spec.num_layers // 2, spec.num_layers)
         tokens = [token % spec.vocab_size for token in [*chat.encode(TEXT), *SPARE_TOKENS]]
         #: What a quantised model is compared with its original on. The check itself reads only `text`, its start.
@@ -57,20 +55,17 @@ class SelfCheck:
         self.dtype: torch.dtype = model.dtype
         self.rounds_activations = any(getattr(module, "rounds_activations", False) for module in model.modules())
         self.has_experts = any(hasattr(module, "experts") for module in model.modules())
-        self.chosen_tolerance = _chosen_tolerance()
+        with explained(f"{TOLERANCE_VARIABLE} must be a relative error", "Give one such as 0.3.", ValueError):
+            self.chosen_tolerance = float(os.environ.get(TOLERANCE_VARIABLE) or 0)
 
     @functools.cached_property
     def expected(self) -> Output:
         """What one plain pass gives. It may be set instead, for a model that does not hold its weights."""
         input_ids = torch.tensor([self.text], device=self.model.device)
         with narrowed(self.model):
-            return self.expected_in(self.model(input_ids=input_ids, output_hidden_states=True))
-
-    def expected_in(self, output: Any) -> Output:
-        """The same, from transformers' output for a batch whose first sequence starts with `text`."""
-        end = len(self.text)
-        features = torch.stack([output.hidden_states[layer][0, :end].cpu() for layer in self.layers], dim=1)
-        return Output(output.logits[0, len(self.prompt) - 1 : end], features)
+            output = self.model(input_ids=input_ids, output_hidden_states=True)
+        features = torch.stack([output.hidden_states[layer][0].cpu() for layer in self.layers], dim=1)
+        return Output(output.logits[0, len(self.prompt) - 1 :], features)
 
     @torch.inference_mode()
     def compare(self, backend: Backend) -> str | None:
@@ -122,16 +117,7 @@ class SelfCheck:
         return None if passes else f"its results differ from transformers' by {error:.1%}"
 
 
-def _chosen_tolerance() -> float | None:
-    chosen = os.environ.get(TOLERANCE_VARIABLE)
-    try:
-        return float(chosen) if chosen else None
-    except ValueError:
-        raise UserError(f"{TOLERANCE_VARIABLE} must be a relative error such as 0.3, not {chosen!r}.") from None
-
-
 def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """One for each row."""
-    actual = actual.float().cpu()
-    expected = expected.float().cpu()
+    actual, expected = actual.float().cpu(), expected.float().cpu()
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-9)

@@ -58,7 +58,9 @@ def find_small_model(source: ModelSource, name: str = "auto") -> ModelSource | N
     """That model, or the one named, with its weights on disk. If it cannot be had, the log says why, and only once."""
     found = _found.setdefault(source, {})
     if name not in found:
-        found[name] = _find_in_family(source) if name == "auto" else _find_by_name(source, name)
+        if name != "auto" and not _is_at_hand(name):
+            log.info("Downloading the small model %s.", name)
+        found[name] = _find_in_family(source) if name == "auto" else _fetch(source, name)
     return found[name]
 
 
@@ -73,8 +75,7 @@ def open_small_model(source: ModelSource, name: str, trust_remote_code: bool = F
 def require_same_tokens(target: Chat, draft: Chat, target_name: str, draft_name: str) -> None:
     """Refuse a model whose token ids mean something else than the target's."""
     target_vocabulary = target.tokenizer.get_vocab()
-    draft_vocabulary = draft.tokenizer.get_vocab()
-    differing = target_vocabulary.items() ^ draft_vocabulary.items()
+    differing = target_vocabulary.items() ^ draft.tokenizer.get_vocab().items()
     if len(differing) > min(len(target_vocabulary) // 100, MAX_DIFFERING_TOKENS):
         raise OtherTokenizer(
             f"{draft_name} and {target_name} have different tokenizers, so neither can draft or train for the other. "
@@ -108,18 +109,10 @@ def _find_in_family(source: ModelSource) -> ModelSource | None:
     if source.in_memory or Path(str(source.settings.name)).is_absolute():
         log.info("A small model can train a head sooner, and draft too. To use one, add train.proxy=%s", small.name)
         return None
-    if _is_at_hand(small.name):
-        doing = f"Using {small.name}"
-    else:
-        doing = f"Downloading {small.name} (about {small.download_gb} GB)"
+    download = f"Downloading {small.name} (about {small.download_gb} GB)"
+    doing = f"Using {small.name}" if _is_at_hand(small.name) else download
     log.info("%s, the small model of this family. train.proxy=null turns that off.", doing)
     return _fetch(source, small.name)
-
-
-def _find_by_name(source: ModelSource, name: str) -> ModelSource | None:
-    if not _is_at_hand(name):
-        log.info("Downloading the small model %s.", name)
-    return _fetch(source, name)
 
 
 def _is_at_hand(name: str) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
-from accelerate.utils import set_module_tensor_to_device
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -35,7 +34,7 @@ from draftsmith.target.config import TargetConfig
 from draftsmith.target.devices import choose_device, choose_dtype
 from draftsmith.target.gguf.file import is_gguf, split_paths
 from draftsmith.target.gguf.model import GgufModel
-from draftsmith.target.spec import JOINER, UNNAMED, TargetSpec, fingerprint
+from draftsmith.target.spec import JOINER, UNNAMED, TargetSpec, comes_quantised, fingerprint
 from draftsmith.target.template import processor_template
 from draftsmith.target.vision.processor import ImageProcessor
 from draftsmith.terminal import log
@@ -132,9 +131,7 @@ class ModelSource:
     @property
     def device(self) -> torch.device:
         """Where the model is, or will be loaded. A `device_map` may put parts of it elsewhere."""
-        if self._model is not None:
-            return self._model.device
-        return choose_device(self.settings.device)
+        return choose_device(self.settings.device) if self._model is None else self._model.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -178,7 +175,7 @@ class ModelSource:
             with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
                 skeleton = self.auto_class.from_config(config, **options)
             skeleton.generation_config = self._generation_config()
-        return skeleton.eval()
+        return skeleton.requires_grad_(False).eval()
 
     def _generation_config(self) -> GenerationConfig:
         """As transformers reads it when it loads a model: from generation_config.json, or else from config.json."""
@@ -194,14 +191,15 @@ class ModelSource:
 
     def load_model(self, device: torch.device | None = None) -> PreTrainedModel:
         """The model with all its weights, and its adapter merged in. `device` stands in for its own."""
-        if self._model is not None:
+        if self._model is not None:  # It is not frozen, as its owner may go on training it.
             return self._model
         self.check_unchanged()
         device = device or self.device
         with self.explaining_errors():
             model = self._load_gguf(self.gguf, device) if self.gguf else self._load_pretrained(device)
-        adapter = self.settings.adapter
-        return adapters.merge_adapter(model, adapter) if adapter else model
+        if self.settings.adapter:
+            model = adapters.merge_adapter(model, self.settings.adapter)
+        return model.requires_grad_(False).eval()
 
     def _load_gguf(self, gguf: GgufModel, device: torch.device) -> PreTrainedModel:
         if gguf.quantised_kinds:
@@ -212,8 +210,8 @@ class ModelSource:
             return model.to(device)
         model = self.build_skeleton()
         gguf.check_tensors(model)
-        for name, _ in list(model.named_parameters()):
-            set_module_tensor_to_device(model, name, device, to_dtype(gguf.read(name), self.dtype))
+        tensors = {name: to_dtype(gguf.read(name), self.dtype).to(device) for name, _ in model.named_parameters()}
+        model.load_state_dict(tensors, strict=False, assign=True)
         model.tie_weights()
         return model.to(device)
 
@@ -226,7 +224,7 @@ class ModelSource:
             use_safetensors=True,
             use_kernels=settings.trust_remote_code,  # by default, transformers fetches code from the hub for a GPU
         )
-        if getattr(self.config, "quantization_config", None) and not getattr(model.config, "quantization_config", None):
+        if comes_quantised(self.config) and not comes_quantised(model.config):
             log.warning(
                 "%s is stored quantised, but this machine cannot run that format, so it is held in 16 bits or more. "
                 "MXFP4 needs an NVIDIA GPU and the packages triton and kernels.",
@@ -288,28 +286,23 @@ def _located(settings: TargetConfig) -> TargetConfig:
 def _locate(name: str | None, what: str) -> str | None:
     """A hub id as it is, or a path made absolute. A path that is missing is refused before the hub is asked."""
     name = anchored(name)
-    if name and (is_gguf(name) or _is_path(name)) and not Path(name).exists():
-        kind, other_way = (
-            ("file", HUB_FILE_ADVICE) if is_gguf(name) else ("folder", "A hub id has the form owner/name.")
-        )
-        raise UserError(
-            f"Could not open the {what} {name!r}: there is no {kind} {absolute(name)}. Correct the path. {other_way}"
-        )
+    if not name or Path(name).exists():
+        return name
+    problem = f"Could not open the {what} {name!r}: there is no"
+    if is_gguf(name):
+        raise UserError(f"{problem} file {absolute(name)}. Correct the path. {HUB_FILE_ADVICE}")
+    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1 or "\\" in name:
+        raise UserError(f"{problem} folder {absolute(name)}. Correct the path. A hub id has the form owner/name.")
     return name
-
-
-def _is_path(name: str) -> bool:
-    """Whether a name cannot be a hub id, which is `name` or `owner/name`."""
-    return name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1 or "\\" in name
 
 
 def _read_tokenizer(name: str, settings: TargetConfig) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        if len(tokenizer) < FEWEST_TOKENS:
+            raise FileNotFoundError("it has no tokenizer files")
     except Exception as error:
         raise _open_error(name, error) from error
-    if len(tokenizer) < FEWEST_TOKENS:
-        raise _open_error(name, FileNotFoundError("it has no tokenizer files"))
     tokenizer.chat_template = tokenizer.chat_template or processor_template(name)
     return tokenizer
 
@@ -334,7 +327,7 @@ def _stamps(settings: TargetConfig) -> list[tuple[str, int, int, int]]:
     files: list[Path | str | None] = []
     for name, config in ((settings.name, CONFIG_NAME), (settings.adapter, adapters.ADAPTER_CONFIG)):
         if name:
-            files += _weight_files(name) if is_gguf(name) else [adapters.find_file(name, config), *_weight_files(name)]
+            files += [adapters.find_file(name, config), *_weight_files(name)]
     stats = {str(file): Path(file).stat() for file in files if file and Path(file).exists()}
     return [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()]
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from draftsmith import migrations
 from draftsmith.errors import UserError, explained
@@ -187,9 +187,14 @@ def snapshot(model: nn.Module) -> object:
     return first.device, first.dtype, writes, values.view(torch.int32).tolist()
 
 
-def is_quantised(model: nn.Module) -> bool:
+def comes_quantised(config: PreTrainedConfig) -> bool:
+    """Whether a checkpoint is stored in a quantised format, which transformers loads."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def is_quantised(model: PreTrainedModel) -> bool:
     """Whether a transformers model came quantised, or has been made so."""
-    if getattr(model.config, "quantization_config", None) or any(map(is_wrapped, model.parameters())):
+    if comes_quantised(model.config) or any(map(is_wrapped, model.parameters())):
         return True
     return any(hasattr(module, "is_quantised") for module in model.modules())
 
@@ -215,8 +220,7 @@ def recorded_target(record: dict[str, Any], folder: Path) -> TargetSpec:
     with explained(f"The record of the target in {folder} is damaged", "Restore it.", KeyError, TypeError):
         spec = TargetSpec(**record["target"])
         origin: dict[str, Any] = record.get("origin") or migrations.target_origin(spec.name, absolute(folder))
-        model = origin["model"]
-        adapter = origin["adapter"]
+        model, adapter = origin["model"], origin["adapter"]
     if saved_in := origin.get("saved_in"):
         model = relocated(model, Path(saved_in), folder)
         adapter = adapter and relocated(adapter, Path(saved_in), folder)

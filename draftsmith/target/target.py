@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -10,30 +10,28 @@ from transformers import PreTrainedModel
 
 from draftsmith.errors import UserError
 from draftsmith.fallback import find_fault, passes
-from draftsmith.kernel.binding import Storage
 from draftsmith.ops import graphs
 from draftsmith.ops.batch import Output
 from draftsmith.ops.triton import why_not_triton
 from draftsmith.target.backends.base import Backend
 from draftsmith.target.backends.chains import ChainBackend
-from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
-from draftsmith.target.backends.generic import GenericBackend
-from draftsmith.target.backends.native_torch import TorchBackend, why_not_native
+from draftsmith.target.backends.families import LLAMA_FAMILY
+from draftsmith.target.backends.generic import GenericBackend, why_no_trees
+from draftsmith.target.backends.native_torch import TorchBackend
+from draftsmith.target.backends.parts import why_not_native
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.packed import Packed, WeightPacker, load_packed
 from draftsmith.target.quantisation import load_quantised, require_fp8
 from draftsmith.target.runner import StaticRunner
 from draftsmith.target.selfcheck import SelfCheck
 from draftsmith.target.source import ModelSource
-from draftsmith.target.spec import fingerprint, snapshot
+from draftsmith.target.spec import comes_quantised, fingerprint, snapshot
 from draftsmith.target.vision.tower import VisionTower
 from draftsmith.target.weights import load_vision_tower
 from draftsmith.terminal import log
 
 #: A narrower model repays neither compiling nor a second packing for data.
 TOY_WIDTH = 256
-
-BackendBuilder = Callable[[PreTrainedModel], Backend]
 
 
 class Target(TargetInfo):
@@ -49,7 +47,7 @@ class Target(TargetInfo):
             # cuDNN's attention builds a plan for each new shape, in up to 0.4 s, and decoding meets one at every step.
             torch.backends.cuda.enable_cudnn_sdp(False)
         with torch.no_grad():
-            self.backend: Backend = packed.backend if packed else self._choose_backend(self.source.settings.runtime)
+            self.backend: Backend = packed.backend if packed else self._choose_backend()
         if source.image_processor.reads_images:
             load_tower = functools.partial(load_vision_tower, source, model)
             self.backend.vision_tower = VisionTower(source.image_processor, load_tower)
@@ -65,13 +63,11 @@ class Target(TargetInfo):
             require_fp8(source)
         model = source.load_model().eval() if source.in_memory else None
         if packed := load_packed(source, bits):
-            _note_float32_merge(source, packed)
             return cls(source, packed.fingerprint, model, packed)
         if bits:
             model, original = load_quantised(source, bits)
             return cls(source, original, model, None)
-        if model is None:  # A caller may go on training their own.
-            model = source.load_model().requires_grad_(False).eval()
+        model = source.load_model()
         return cls(source, fingerprint(model), model, None)
 
     @property
@@ -84,7 +80,7 @@ class Target(TargetInfo):
                 with source.explaining_errors():
                     model = WeightPacker(backend.stack.kernel, source, source.settings.bits).quantised_model()
             else:
-                model = source.load_model().requires_grad_(False)
+                model = source.load_model()
             model.generation_config = self.generation_model.generation_config
             self._model = self.generation_model = model
             self._snapshot = snapshot(model)
@@ -143,65 +139,47 @@ class Target(TargetInfo):
         self._data_backend = weakref.ref(packed.backend)
         return packed.backend
 
-    def _choose_backend(self, runtime: str) -> Backend:
+    def _choose_backend(self) -> Backend:
         """The first runtime that agrees with transformers on a tree. With none, the model must at least do chains."""
         name = f"{self.spec.name} ({self.spec.model_type})"
-        if getattr(self.model.config, "quantization_config", None):
+        if comes_quantised(self.model.config):
             # compressed-tensors unpacks its weights in the model's first pass.
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device))
         check = SelfCheck(self.model, self.chat, self.spec)
-        for build in self._backend_builders(runtime):
-            try:
-                backend = build(self.model)
-            except NotImplementedError as error:
-                log.info("%s cannot verify trees: %s.", name, error)
-                continue
+        for backend in self._tree_backends(name):
             with_graphs = " with CUDA graphs" if backend.captures else ""
             warning = f"The {backend.name} runtime{with_graphs} failed its check on {name}, so falling back"
             if passes(functools.partial(check.compare, backend), warning):
                 return backend
         chains = ChainBackend(self.model)
-        fault = find_fault(functools.partial(check.compare, chains))
-        if fault:
-            raise UserError(
-                f"draftsmith cannot verify drafts correctly on {name}: {fault}. "
-                "Upgrade transformers, or choose another model."
-            )
+        if fault := find_fault(functools.partial(check.compare, chains)):
+            fix = "Upgrade transformers, or choose another model."
+            raise UserError(f"draftsmith cannot verify drafts correctly on {name}: {fault}. {fix}")
         log.warning("%s decodes chains, not trees.", name)
         return chains
 
-    def _backend_builders(self, runtime: str) -> list[BackendBuilder]:
-        """The runtimes to try, fastest first."""
-        if runtime == "generic":
-            return [GenericBackend]
-        reason = why_not_native(self.model, FAMILIES)
-        if reason:
-            log.info("Using the generic runtime: %s.", reason)
-            return [GenericBackend]
+    def _tree_backends(self, name: str) -> Iterator[Backend]:
+        """The runtimes to try, fastest first. Each is built only once those before it have failed."""
+        if self.source.settings.runtime != "generic":
+            if reason := why_not_native(self.model):
+                log.info("Using the generic runtime: %s.", reason)
+            else:
+                yield from self._native_backends(self.source.settings.runtime)
+        if reason := why_no_trees(self.model.config.get_text_config(decoder=True)):
+            log.info("%s cannot verify trees: %s.", name, reason)
+        else:
+            yield GenericBackend(self.model)
 
-        width = self.spec.hidden_size
-        # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
-        compiling_pays = width >= TOY_WIDTH and self.device.type == "cuda"
-        compiles = runtime == "compiled" or (runtime == "auto" and compiling_pays)
+    def _native_backends(self, runtime: str) -> Iterator[Backend]:
+        auto_on_cuda = runtime == "auto" and self.device.type == "cuda"
         captures = graphs.captures(self.device)
-        # Compiling is given up first, and then graphs.
-        options = dict.fromkeys([(compiles, captures), (False, captures), (False, False)])
-        builders: list[BackendBuilder] = [
-            functools.partial(TorchBackend, compiled=one, graphs=other) for one, other in options
-        ]
-        if runtime == "triton" or (
-            runtime == "auto" and self.device.type == "cuda" and not why_not_triton(self.device)
-        ):
+        if runtime == "triton" or (auto_on_cuda and not why_not_triton(self.device)):
             from draftsmith.target.backends.native_triton import TritonBackend
 
-            builders.insert(0, functools.partial(TritonBackend, graphs=captures))
-        return [*builders, GenericBackend]
-
-
-def _note_float32_merge(source: ModelSource, packed: Packed) -> None:
-    stored_in_16_bits = source.config.dtype in (torch.bfloat16, torch.float16)
-    if source.settings.adapter and stored_in_16_bits and Storage.FLOAT32 in packed.backend.stack.storages:
-        log.info(
-            "The adapter is merged exactly, in float32. Decoding then reads up to twice the bytes of the base model, "
-            "and is slower. target.dtype=bfloat16 rounds the merged weights instead, which can change answers."
-        )
+            yield TritonBackend(self.model, graphs=captures)
+        # Calling compiled code costs a CPU more than fusing saves. A CUDA graph pays that only once.
+        if runtime == "compiled" or (auto_on_cuda and self.spec.hidden_size >= TOY_WIDTH):
+            yield TorchBackend(self.model, compiled=True, graphs=captures)
+        if captures:
+            yield TorchBackend(self.model, graphs=True)
+        yield TorchBackend(self.model)

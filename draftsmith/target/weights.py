@@ -18,6 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from draftsmith.kernel.quantise import Weight, to_dtype
 from draftsmith.target.adapter import adapted_modules
 from draftsmith.target.source import ModelSource
+from draftsmith.target.spec import comes_quantised
 from draftsmith.terminal import log
 
 #: From this many values on, the matrices that heads share stay in the 16 bits that they are stored in.
@@ -52,7 +53,7 @@ def open_weights(source: ModelSource, skeleton: PreTrainedModel, names: Collecti
 
 def _open_safetensors(source: ModelSource, skeleton: PreTrainedModel, names: Collection[str]) -> WeightReader | None:
     """Of a sharded model on the hub, only the shards that are read are downloaded."""
-    is_quantised = getattr(source.config, "quantization_config", None)
+    is_quantised = comes_quantised(source.config)
     if is_quantised and not source.with_vision:  # A vision tower is usually spared.
         return None
     model = str(source.settings.name)
@@ -99,12 +100,8 @@ def embedding_names(model: PreTrainedModel) -> tuple[str, str]:
 
 def load_modules(source: ModelSource, skeleton: PreTrainedModel, modules: Collection[nn.Module]) -> None:
     """Give some modules of a skeleton the weights that they have in the loaded model, on the target's device."""
-    names = [
-        name
-        for prefix, module in skeleton.named_modules()
-        if module in modules
-        for name, _ in module.named_parameters(prefix)
-    ]
+    prefixes = tuple(f"{name}." for name, module in skeleton.named_modules() if module in modules)
+    names = [name for name, _ in skeleton.named_parameters(remove_duplicate=False) if name.startswith(prefixes)]
     embedding, output = embedding_names(skeleton)
     with source.explaining_errors():
         reader = open_weights(source, skeleton, names)
@@ -114,7 +111,8 @@ def load_modules(source: ModelSource, skeleton: PreTrainedModel, modules: Collec
             weight = reader.read(name)
             return to_dtype(weight, _held_dtype(source, weight)).to(source.device)
 
-        set_parameters(skeleton, {name: read(embedding if reader.tied and name == output else name) for name in names})
+        tensors = {name: read(embedding if reader.tied and name == output else name) for name in names}
+        skeleton.load_state_dict(tensors, strict=False, assign=True)
     for module in modules:
         module.to(source.device)  # for its buffers, such as Gemma's scale
 
@@ -136,10 +134,3 @@ def _held_dtype(source: ModelSource, weight: Weight) -> torch.dtype:
     if source.gguf and source.gguf.quantised_kinds:
         return torch.bfloat16
     return weight.dtype if isinstance(weight, Tensor) else source.dtype
-
-
-def set_parameters(skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
-    """Give a skeleton these tensors themselves, in their own precision."""
-    for name, tensor in tensors.items():
-        module, _, attribute = name.rpartition(".")
-        setattr(skeleton.get_submodule(module), attribute, nn.Parameter(tensor, requires_grad=False))

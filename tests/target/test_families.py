@@ -14,7 +14,7 @@ from draftsmith.ops.batch import ForwardBatch, Layout
 from draftsmith.ops.kv_cache import KVCache
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.proposer import Proposer
-from draftsmith.target.backends import generic, native_cpu
+from draftsmith.target.backends import generic, parts
 from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
 from draftsmith.target.runner import StaticRunner
 
@@ -161,7 +161,7 @@ def test_the_self_check_reaches_past_a_long_window(monkeypatch, caplog):
 def test_the_check_of_packed_weights_reaches_past_a_long_window(tmp_path, monkeypatch, caplog):
     folder = save_model(tmp_path, "mistral", sliding_window=300)
     assert draftsmith.load(folder, dtype="float32")._target.runtime == "native (CPU kernel)"
-    monkeypatch.setattr(native_cpu, "layer_windows", lambda config: [None] * config.num_hidden_layers)
+    monkeypatch.setattr(parts, "layer_windows", lambda config: [None] * config.num_hidden_layers)
     assert draftsmith.load(folder, dtype="float32")._target.runtime == "native"
     assert "failed its check" in caplog.text
 

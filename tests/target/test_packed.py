@@ -243,6 +243,13 @@ def test_without_room_for_the_cache_the_model_still_loads(cached, monkeypatch, c
     assert "too full" in caplog.text and not entries(cached)
 
 
+def test_missing_weights_are_not_blamed_on_the_cache(cached, caplog):
+    (cached / "model.safetensors").unlink()
+    with pytest.raises(draftsmith.UserError, match="Could not load"):
+        load_target(cached)
+    assert "cannot be written" not in caplog.text
+
+
 def test_entries_that_are_old_or_orphaned_are_removed(cached):
     moved = shutil.copytree(cached, cached.with_name("gone"))
     load_target(cached, quantization="int8")

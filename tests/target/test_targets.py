@@ -22,7 +22,7 @@ from draftsmith.heads.folder import save_head
 from draftsmith.kernel import binding
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.proposer import Proposer
-from draftsmith.target.backends import fused, native_torch
+from draftsmith.target.backends import native_torch
 from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
 from draftsmith.target.backends.generic import GenericBackend
 from draftsmith.target.runner import StaticRunner
@@ -76,9 +76,22 @@ def test_the_kernel_may_cut_a_context_into_parts(kind, threads, monkeypatch):
     torch.testing.assert_close(logits, model(torch.tensor([text])).logits[0, 398:], atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("activation", "runtime"), [("gelu_pytorch_tanh", "native"), ("relu", "generic")])
+def test_an_activation_without_an_operator_takes_the_generic_runtime(activation, runtime, caplog):
+    assert make_target(hidden_act=activation).runtime.startswith(runtime)
+    assert "failed its check" not in caplog.text
+
+
+def test_a_tolerance_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("DRAFTSMITH_TOLERANCE", "30%")
+    with pytest.raises(draftsmith.UserError, match=r"DRAFTSMITH_TOLERANCE must be .*'30%'.*such as 0\.3"):
+        make_target()
+
+
 def test_a_wrong_native_runtime_falls_back_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(binding, "library", lambda: None)
-    monkeypatch.setattr(fused, "swiglu", lambda both: both.chunk(2, dim=-1)[1].contiguous())
+    operators = native_torch.TorchBackend.operators
+    monkeypatch.setattr(operators, "swiglu", lambda both: both.chunk(2, dim=-1)[1].contiguous())
     assert make_target().runtime == "generic"
     assert "native runtime failed its check" in caplog.text
 

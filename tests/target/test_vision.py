@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import io
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 from pictures import FAMILIES, VisionModel, asking, data_url, encoded, picture
@@ -135,25 +138,43 @@ def test_an_image_may_come_in_any_usual_form(vision, decoder, tmp_path, monkeypa
     image = picture()
     image.save(tmp_path / "a.png")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     words = {"type": "text", "text": "What?"}
     parts = [
         {"type": "image", "image": image},
         {"type": "image", "image": encoded(image)},
         {"type": "image", "path": "a.png"},
         {"type": "image", "image": tmp_path / "a.png"},
+        {"type": "image", "image": "~/a.png"},
         {"type": "image_url", "image_url": {"url": data_url(image), "detail": "auto"}},
         {"type": "input_image", "image_url": data_url(image)},
         {"type": "image", "source": {"type": "base64", "data": data_url(image).partition(",")[2]}},
     ]
     messages = [{"content": [part, words]} for part in parts] + [{"content": "What?", "images": ["a.png"]}]
     answers = decoder.generate_batch([[{"role": "user", **message}] for message in messages], 12)
-    assert [answer.tokens for answer in answers] == [vision("qwen2_vl").answer(asking(image, "What?"))] * 8
+    assert [answer.tokens for answer in answers] == [vision("qwen2_vl").answer(asking(image, "What?"))] * 9
 
 
 def test_what_is_transparent_becomes_white():
     clear = picture().convert("RGBA")
     clear.putalpha(0)
     assert read_image(clear, None).decode().getcolors() == [(40 * 24, (255, 255, 255))]
+
+
+def test_grey_in_16_bits_keeps_its_shades():
+    grey = PIL.Image.fromarray(np.array([[0, 4 * 257, 100 * 257, 255 * 257]], np.uint16))
+    for form in (grey, encoded(grey)):
+        assert np.array(read_image(form, None).decode())[0, :, 0].tolist() == [0, 4, 100, 255]
+
+
+def test_a_picture_that_pillow_has_not_read_yet_is_refused_with_the_cause(decoder):
+    with PIL.Image.open(io.BytesIO(encoded(picture()))) as closed:
+        pass
+    cut = PIL.Image.open(io.BytesIO(encoded(picture())[:-40]))
+    huge = PIL.Image.open(io.BytesIO(encoded(PIL.Image.new("1", (8000, 8000)))[:100]))
+    for form, words in [(closed, "cannot be read"), (cut, "truncated"), (huge, "over 50,000,000 pixels")]:
+        with pytest.raises(draftsmith.UserError, match=words):
+            decoder.generate(asking(form, "?"))
 
 
 def test_a_photo_is_turned_upright(decoder):

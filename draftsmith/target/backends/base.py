@@ -60,13 +60,6 @@ class Backend(ABC):
         """Run the batch, with the hidden states `layers` as features."""
 
 
-def position_ids_for(rotary: torch.nn.Module, positions: Tensor) -> Tensor:
-    """As a model's rotary embedding takes them. With M-RoPE, a text's position is the same on all three axes."""
-    if positions.ndim == 2:
-        return positions.T[:, None]  # [3, 1, rows]
-    return positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
-
-
 def stack_features(states: list[Tensor], logits: Tensor, rows: int) -> Tensor:
     """Hidden states as `[rows, layers, width]`, on the device of the logits, as a model may span several."""
     if not states:

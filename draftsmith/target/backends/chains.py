@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 
 from draftsmith.errors import UserError
 from draftsmith.ops.batch import ForwardBatch, Output
 from draftsmith.ops.kv_cache import Cache, CacheSize
-from draftsmith.target.backends.base import Backend, Caches
-from draftsmith.target.backends.generic import call_model
+from draftsmith.target.backends.base import Caches
+from draftsmith.target.backends.generic import GenericBackend
 
 
 @dataclass
@@ -31,17 +31,12 @@ class ChainCache(Cache):
         self.sequences: dict[int, _OwnCache] = {}
 
 
-class ChainBackend(Backend):
+class ChainBackend(GenericBackend):
     """Runs one sequence after another, through the model's own cache and masks."""
 
     name = "generic (chains)"
     verifies_trees = False
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
-        self.device = model.device
-        self.embedding = model.get_input_embeddings()
-        self.windows = []
+    pads_trees = False
 
     def new_cache(self, size: CacheSize) -> Cache:
         return ChainCache()
@@ -52,6 +47,7 @@ class ChainBackend(Backend):
             raise UserError(f"The {self.name} runtime cannot let an image's tokens see each other. Leave images out.")
         layout = batch.layout
         table = np.stack([layout.indices, layout.first_rows, layout.starts, layout.counts, layout.logit_counts], axis=1)
+        inputs = self._inputs(batch)
         outputs = []
         for (index, first, start, count, logit_count), nodes in zip(table.tolist(), layout.tree_sizes, strict=True):
             if start == 0:
@@ -60,16 +56,11 @@ class ChainBackend(Backend):
             if own.recording:
                 own.cache.crop(start - own.length)  # With 0, this only drops the recorded states.
             if nodes:
-                _record_past(own.cache, count)
+                # An older transformers keeps no recurrent states, so a model that has such fails its self-check there.
+                keeps_states = hasattr(own.cache, "get_recurrent_states_to_keep")
+                own.cache.activate_past_recording(**{"recurrent_states_to_keep": count} if keeps_states else {})
                 own.recording = True
             own.length = start + count
-            inputs = (batch.tokens, batch.embeddings, batch.positions)
-            rows = (None if tensor is None else tensor[None, first : first + count] for tensor in inputs)
-            outputs.append(call_model(self.model, own.cache, layers, logit_count, *rows))
+            own_inputs = {name: rows[None, first : first + count] for name, rows in inputs.items()}
+            outputs.append(self._call_model(own_inputs, own.cache, layers, logit_count))
         return Output.join(outputs)
-
-
-def _record_past(cache: DynamicCache, tokens: int) -> None:
-    """Older versions of transformers keep no recurrent states, so a model that has such fails its self-check there."""
-    keeps_states = hasattr(cache, "get_recurrent_states_to_keep")
-    cache.activate_past_recording(**{"recurrent_states_to_keep": tokens} if keeps_states else {})

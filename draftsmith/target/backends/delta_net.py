@@ -24,9 +24,8 @@ from torch import Tensor
 
 from draftsmith.ops.attention import PaddedShape, PagedAttention, repeat_last
 from draftsmith.ops.batch import Layout
-from draftsmith.ops.recurrent_state import BLANK_SLOT, StateCache, Updates, decay, fold_into
-from draftsmith.target.backends import fused
-from draftsmith.target.backends.parts import ForwardContext, Recurrence, StateMetadata, Toolbox
+from draftsmith.ops.recurrent_state import BLANK_SLOT, StateCache, StateShape, Updates, decay, fold_into
+from draftsmith.target.backends.fused import fuse_in_place, rms_norm
 
 #: Under the root that brings keys and queries to unit length.
 UNIT_EPSILON = 1e-6
@@ -43,8 +42,8 @@ class DeltaInputs(NamedTuple):
     log_decays: Tensor  # the same
 
 
-def state_metadata(cache: StateCache, layout: Layout, shape: PaddedShape, step: int) -> StateMetadata:
-    """On the host. The earlier updates are padded to a multiple of `step`."""
+def state_metadata(cache: StateCache, layout: Layout, shape: PaddedShape, step: int) -> list[Tensor]:
+    """What `Recurrence` takes, on the host. The earlier updates are padded to a multiple of `step`."""
     sequences = repeat_last(len(layout), shape.sequences)
     table = cache.table(layout)[sequences]
     layout = layout.select(sequences)
@@ -55,51 +54,56 @@ def state_metadata(cache: StateCache, layout: Layout, shape: PaddedShape, step: 
     earlier_slots = np.where(places < earlier, table[:, places.clip(max=table.shape[1] - 1)], BLANK_SLOT)
     queries = earlier + np.minimum(np.arange(shape.queries), layout.counts[:, None] - 1)
     query_slots = np.take_along_axis(table, queries, axis=1)
-    return StateMetadata(*map(torch.from_numpy, (layout.indices, folded, earlier_slots, query_slots)))
+    return [torch.from_numpy(array) for array in (layout.indices, folded, earlier_slots, query_slots)]
 
 
-def recurrence_of(
-    cache: StateCache, metadata: StateMetadata, attention: PagedAttention, states_on_host: list[int] | None
-) -> Recurrence:
-    """Each query's path, as attention sees it. Padding is on no path."""
-    columns = attention.metadata.columns
-    earlier_columns = metadata.folded + torch.arange(metadata.earlier_slots.shape[1], device=columns.device)
-    is_token = torch.cat([metadata.earlier_slots != BLANK_SLOT, columns.diff(prepend=columns[:, :1] - 1) > 0], dim=1)
-    sees = attention.sees_columns(torch.cat([earlier_columns, columns], dim=1)) & is_token[:, None]
+class Recurrence:
+    """What the recurrent layers of one pass share: where its states lie, and each query's path as attention sees it."""
 
-    # Before a sequence's first token no step matches, and the convolution reads the blank slot's zeros.
-    steps_back = sees.flip(2).cumsum(2).flip(2) * sees  # 1 for the query itself
-    is_input = steps_back[..., None] == torch.arange(cache.shape.taps, 0, -1, device=columns.device)
-    slots = torch.cat([metadata.earlier_slots, metadata.query_slots], dim=1)
-    input_slots = (is_input * slots[:, None, :, None]).sum(2)  # [sequences, queries, taps]
-    return Recurrence(cache, metadata, states_on_host, sees, attention.as_rows(input_slots))
+    def __init__(
+        self, cache: StateCache, attention: PagedAttention, metadata: Sequence[Tensor], states_on_host: list[int] | None
+    ) -> None:
+        self.cache = cache
+        self.attention = attention
+        # [sequences], [sequences, 1], [sequences, updates pending from before this pass] and [sequences, queries]
+        self.states, folded, self.earlier_slots, query_slots = metadata
+        #: `states`, unless the pass is to be captured.
+        self.states_on_host = states_on_host
+
+        columns = attention.metadata.columns
+        earlier_columns = folded + torch.arange(self.earlier_slots.shape[1], device=columns.device)
+        is_token = torch.cat([self.earlier_slots != BLANK_SLOT, columns.diff(prepend=columns[:, :1] - 1) > 0], dim=1)
+        #: `[sequences, queries, earlier + queries]`: the path that ends with each query. Padding is on none.
+        self.sees = attention.sees_columns(torch.cat([earlier_columns, columns], dim=1)) & is_token[:, None]
+
+        # Before a sequence's first token no step matches, and the convolution reads the blank slot's zeros.
+        steps_back = self.sees.flip(2).cumsum(2).flip(2) * self.sees  # 1 for the query itself
+        is_input = steps_back[..., None] == torch.arange(cache.shape.taps, 0, -1, device=columns.device)
+        slots = torch.cat([self.earlier_slots, query_slots], dim=1)
+        #: `[rows, taps]`: the end of that path, which the convolution reads.
+        self.input_slots = attention.as_rows((is_input * slots[:, None, :, None]).sum(2))
 
 
 class GatedDeltaNet:
     """A short causal convolution, the gated delta rule, and a gated norm."""
 
-    def __init__(self, layer: Any, layer_type: str, earlier: Sequence[object], tools: Toolbox) -> None:
+    def __init__(self, module: Any, earlier: Sequence[object], epsilon: float) -> None:
         """`earlier` are the mixers of the layers before it."""
-        module = layer.linear_attn
         self.module = module
-        self.epsilon = tools.epsilon
+        self.epsilon = epsilon
         self.place = sum(isinstance(mixer, GatedDeltaNet) for mixer in earlier)
         self.key_heads: int = module.num_k_heads
-        assert tools.state_shape
-        self.shape = tools.state_shape
         #: Qwen3-Next orders its projections' outputs by key head, and Qwen3.5 by kind.
         self.interleaved = hasattr(module, "in_proj_qkvz")
         names = ("qkvz", "ba") if self.interleaved else ("qkv", "z", "b", "a")
-        self.project = tools.fuse(*(getattr(module, f"in_proj_{name}") for name in names))
-        self.out = tools.fuse(module.out_proj)
+        self.project = fuse_in_place(*(getattr(module, f"in_proj_{name}") for name in names))
+        self.out = fuse_in_place(module.out_proj)
         self.convolution = module.conv1d.weight.data[:, 0].T.float().contiguous()  # [taps, channels]
         self.decay_rates = -module.A_log.data.float().exp()  # [heads]
 
-    def __call__(self, normed: Tensor, context: ForwardContext) -> Tensor:
-        attention, recurrence = context.attention, context.recurrence
-        assert recurrence
-        shape = self.shape
-        inputs, gates, b, a = self._split(self.project(normed))
+    def __call__(self, normed: Tensor, recurrence: Recurrence) -> Tensor:
+        attention, shape = recurrence.attention, recurrence.cache.shape
+        inputs, gates, b, a = self._split(self.project(normed), shape)
         mixed = self._convolve(inputs, recurrence)
 
         queries_keys, values = mixed.split([shape.channels - gates.shape[1], gates.shape[1]], dim=1)
@@ -114,7 +118,7 @@ class GatedDeltaNet:
             return attention.as_padded(rows).movedim(1, -2).movedim(-3, 1)
 
         updates = recurrence.cache.updates[self.place]  # [heads, slots, update]
-        earlier_slots = recurrence.metadata.earlier_slots
+        earlier_slots = recurrence.earlier_slots
         earlier = updates.index_select(1, earlier_slots.flatten()).unflatten(1, earlier_slots.shape).transpose(0, 1)
         new = DeltaInputs(
             by_head(queries_keys).contiguous(),
@@ -122,19 +126,17 @@ class GatedDeltaNet:
             by_head(b.sigmoid().float()[..., None]),
             by_head(log_decays[..., None]),
         )
-        is_causal = attention.metadata.parents is None
-        results = self._run_rule(new, Updates(*earlier.split(shape.update_sizes, dim=-1)), recurrence, is_causal)
+        results = self._run_rule(new, Updates(*earlier.split(shape.update_sizes, dim=-1)), recurrence)
         written, outputs = (attention.as_rows(result.transpose(1, 2)) for result in results)  # [rows, heads, size]
         update = torch.cat([queries_keys[:, 1], written, log_decays[..., None]], dim=-1)
         updates.index_copy_(1, recurrence.input_slots[:, -1], update.transpose(0, 1))
 
         outputs = (outputs * shape.key_size**-0.5).to(normed.dtype)
-        outputs = fused.rms_norm(outputs, self.module.norm.weight.data, self.epsilon).flatten(1)
+        outputs = rms_norm(outputs, self.module.norm.weight.data, self.epsilon).flatten(1)
         return self.out((outputs * F.silu(gates.float())).to(normed.dtype))
 
-    def _split(self, projected: Tensor) -> Sequence[Tensor]:
+    def _split(self, projected: Tensor, shape: StateShape) -> Sequence[Tensor]:
         """The convolution's inputs, the output's gates, and the logits of each head's rate and of its decay."""
-        shape = self.shape
         value_width = shape.heads * shape.value_size
         if not self.interleaved:
             return projected.split([shape.channels, value_width, shape.heads, shape.heads], dim=1)
@@ -151,19 +153,17 @@ class GatedDeltaNet:
         windows = F.embedding(recurrence.input_slots, cached)  # [rows, taps, channels]
         return F.silu((windows * self.convolution).sum(1))
 
-    def _run_rule(
-        self, new: DeltaInputs, earlier: Updates, recurrence: Recurrence, is_causal: bool
-    ) -> tuple[Tensor, Tensor]:
+    def _run_rule(self, new: DeltaInputs, earlier: Updates, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         """As `delta_rule`, from each sequence's matrices."""
         matrices = recurrence.cache.matrices[:, self.place]  # [states, heads, key size, value size]
         states = recurrence.states_on_host
-        is_long = is_causal and recurrence.sees.shape[1] > CHUNK_TOKENS
+        is_long = recurrence.attention.metadata.parents is None and recurrence.sees.shape[1] > CHUNK_TOKENS
         probes = new.probes.flatten(2, 3)  # [sequences, heads, 2 * tokens, key size]
         if states is not None and not is_long and (probes.is_cpu or len(states) == 1):
             # Gathering the matrices first would move each of them three times.
             read = torch.stack([rows @ matrices[state] for rows, state in zip(probes, states, strict=True)])
             return delta_rule(new, read, earlier, recurrence.sees)
-        gathered = matrices.index_select(0, recurrence.metadata.states)
+        gathered = matrices.index_select(0, recurrence.states)
         if is_long:
             return delta_rule_in_chunks(new, gathered, earlier, recurrence.sees)
         return delta_rule(new, probes @ gathered, earlier, recurrence.sees)

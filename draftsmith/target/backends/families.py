@@ -1,11 +1,13 @@
 """The families that the native runtimes compute, each by how it differs from Llama."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
 class Family:
-    """What a layer does not tell. Its mixer follows from its type, and its feed-forward part from its modules."""
+    """What a layer does not tell. Its mixer and its feed-forward part follow from its modules."""
 
     #: Norms scale by 1 + weight.
     offset_norms: bool = False
@@ -20,33 +22,23 @@ class Family:
     #: Attention scores pass through a tanh.
     capped_scores: bool = False
 
+    def gain(self, norm: nn.Module) -> Tensor:
+        """What one of the model's norms multiplies by. In half precision, 1 + weight would round the weight away."""
+        weight = norm.get_parameter("weight").data
+        return 1 + weight.float() if self.offset_norms else weight
 
-LLAMA = Family()
-QWEN_HYBRID = Family(offset_norms=True, gated_attention=True)
-GEMMA = Family(offset_norms=True, sandwich_norms=True)
-GEMMA_4 = Family(sandwich_norms=True, rope_by_layer_type=True)
 
+LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+QWEN_HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+#: Those that the CPU kernel computes.
+KERNEL_FAMILIES = (*LLAMA_FAMILY, "gemma2", "gemma3_text", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_5_text")
 #: By the `model_type` of the text decoder.
 FAMILIES = {
-    "llama": LLAMA,
-    "mistral": LLAMA,
-    "qwen2": LLAMA,
-    "qwen3": LLAMA,
-    "qwen3_moe": LLAMA,
-    "qwen2_vl_text": LLAMA,
-    "qwen2_5_vl_text": LLAMA,
-    "qwen3_vl_text": LLAMA,
-    "qwen3_vl_moe_text": LLAMA,
-    "qwen3_next": QWEN_HYBRID,
-    "qwen3_5_text": QWEN_HYBRID,
-    "qwen3_5_moe_text": QWEN_HYBRID,
-    "gemma2": replace(GEMMA, capped_scores=True),
-    "gemma3_text": replace(GEMMA, rope_by_layer_type=True),
-    "gemma4_text": GEMMA_4,
-    "gemma4_unified_text": GEMMA_4,
+    **dict.fromkeys([*LLAMA_FAMILY, "qwen3_moe"], Family()),
+    **dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"], Family()),
+    **dict.fromkeys(QWEN_HYBRIDS, Family(offset_norms=True, gated_attention=True)),
+    "gemma2": Family(offset_norms=True, sandwich_norms=True, capped_scores=True),
+    "gemma3_text": Family(offset_norms=True, sandwich_norms=True, rope_by_layer_type=True),
+    **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], Family(sandwich_norms=True, rope_by_layer_type=True)),
     "gpt_oss": Family(half_rope_tables=True),
 }
-#: The CPU kernel packs these straight from their files.
-LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-#: It computes these, the others from a copy of the loaded model's weights.
-KERNEL_FAMILIES = (*LLAMA_FAMILY, "gemma2", "gemma3_text", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_5_text")

@@ -1,6 +1,7 @@
-"""The small operators between a layer's products, as functions that torch.compile turns into one kernel each.
+"""A layer's fused operators: its projections of one input as one product, and the small functions between products.
 
-They hold no weights and no cache, so all layers share them, and only the number of rows varies.
+torch.compile turns each of those into one kernel. They hold no weights and no cache, so all layers share them, and
+only the number of rows varies.
 """
 
 from collections.abc import Callable
@@ -8,9 +9,35 @@ from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from draftsmith.kernel.linear import FrozenLinear, fuse
+from draftsmith.target.spec import is_wrapped
 
 Result = TypeVar("Result")
+
+
+def is_plain(linear: nn.Module) -> bool:
+    """Whether its weight is an ordinary tensor, which can be copied and joined."""
+    weight = getattr(linear, "weight", None) if type(linear) is nn.Linear else None
+    # compressed-tensors keeps the class, but replaces the weight or the forward pass.
+    if weight is None or hasattr(linear, "quantization_scheme"):
+        return False
+    return not is_wrapped(weight) and weight.dtype.itemsize > 1
+
+
+def fuse_in_place(*linears: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The model keeps views of the fused matrix, so it is not held twice. Others' quantised layers run one by one."""
+    kind = type(linears[0])
+    if len(linears) > 1 and hasattr(kind, "join_projections") and all(type(linear) is kind for linear in linears):
+        return kind.join_projections(linears)
+    if not all(map(is_plain, linears)):
+        return linears[0] if len(linears) == 1 else lambda x: torch.cat([linear(x) for linear in linears], dim=-1)
+    weight, bias = fuse(*linears)
+    views = weight.split([linear.out_features for linear in linears])
+    for linear, view in zip(linears, views, strict=True):
+        linear.weight.data = view
+    return FrozenLinear(weight, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -1,9 +1,6 @@
 """The native runtime in the CPU kernel."""
 
 import ctypes
-import functools
-import itertools
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,35 +10,30 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from draftsmith.kernel import binding
 from draftsmith.kernel.binding import Storage
 from draftsmith.kernel.linear import PanelLinear
-from draftsmith.kernel.stack import KernelStack, LayerParts, Sizes
+from draftsmith.kernel.stack import KernelStack, Sizes
 from draftsmith.ops.attention import capped
 from draftsmith.ops.batch import ForwardBatch, Output
 from draftsmith.ops.cpu_cache import CpuCache, describe_states, integers
 from draftsmith.ops.kv_cache import Cache, CacheSize
 from draftsmith.ops.recurrent_state import StateShape
-from draftsmith.target.backends.base import Backend, Caches, position_ids_for
+from draftsmith.target.backends.base import Backend, Caches
 from draftsmith.target.backends.families import FAMILIES
-from draftsmith.target.backends.feed_forward import GATES, activation_of
-from draftsmith.target.backends.windows import layer_windows
+from draftsmith.target.backends.parts import Rotary, gate_of
 from draftsmith.transfers import CPU
 
 #: What a runtime is called after, the coarsest first.
-ROUNDINGS = {
-    Storage.GROUPED4: "int4",
-    Storage.GROUPED8: "int8",
-    Storage.INT16: "16-bit",
-}
+ROUNDINGS = {Storage.GROUPED4: "int4", Storage.GROUPED8: "int8", Storage.INT16: "16-bit"}
 
 
 def sizes_of(config: PreTrainedConfig) -> Sizes:
-    """From the text config of one of `KERNEL_FAMILIES`."""
+    """Of one of `KERNEL_FAMILIES`."""
+    config = config.get_text_config(decoder=True)
     family = FAMILIES[config.model_type]
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     state = None
     if shape := StateShape.of(config, torch.float32):
-        state = binding.StateShape(
-            shape.heads, config.linear_num_key_heads, shape.key_size, shape.value_size, shape.taps
-        )
+        key_heads = config.linear_num_key_heads
+        state = binding.StateShape(shape.heads, key_heads, shape.key_size, shape.value_size, shape.taps)
     return Sizes(
         width=config.hidden_size,
         heads=config.num_attention_heads,
@@ -53,32 +45,10 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
         score_divisor=getattr(config, "query_pre_attn_scalar", None),
         score_cap=config.attn_logit_softcapping if family.capped_scores else None,
         gated_attention=family.gated_attention,
-        gelu=GATES.get(activation_of(config)) == "geglu",
+        gelu=gate_of(config) == "geglu",
         offset_norms=family.offset_norms,
         state=state,
     )
-
-
-def _rope_types(config: PreTrainedConfig) -> list[str]:
-    """The types of layer that have a rotary table of their own, in the order of the tables."""
-    return sorted(set(config.layer_types)) if FAMILIES[config.model_type].rope_by_layer_type else []
-
-
-def layer_parts(model: PreTrainedModel) -> list[LayerParts]:
-    config = model.config.get_text_config(decoder=True)
-    rope_types = _rope_types(config)
-
-    def parts_of(index: int, layer: Any, window: int | None) -> LayerParts:
-        mixer = getattr(layer, "linear_attn", None) or layer.self_attn
-        parts = LayerParts(mixer, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm, window=window)
-        if FAMILIES[config.model_type].sandwich_norms:
-            parts.mlp_norm = layer.pre_feedforward_layernorm
-            parts.output_norms = (layer.post_attention_layernorm, layer.post_feedforward_layernorm)
-        if rope_types:
-            parts.rope_table = rope_types.index(config.layer_types[index])
-        return parts
-
-    return list(map(parts_of, itertools.count(), model.get_decoder().layers, layer_windows(config)))
 
 
 class CpuBackend(Backend):
@@ -93,7 +63,7 @@ class CpuBackend(Backend):
         self.quantised = rounding in ("int4", "int8")
         config = model.config.get_text_config(decoder=True)
         self.state_shape = StateShape.of(config, torch.float32)
-        self.rope_types = _rope_types(config)
+        self.rotary = Rotary(model)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
         self.body = model.get_decoder()
         self.stack = stack
@@ -109,12 +79,7 @@ class CpuBackend(Backend):
             layer.window = window or 0
 
     def _rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        position_ids = position_ids_for(self.body.rotary_emb, positions)
-        # The first argument gives only the dtype and the device of the tables.
-        rotary = functools.partial(self.body.rotary_emb, positions.float(), position_ids)
-        if not self.rope_types:
-            return rotary()
-        cos, sin = zip(*map(rotary, self.rope_types), strict=True)
+        cos, sin = zip(*self.rotary.tables(positions, like=positions.float()), strict=True)
         return torch.cat(cos), torch.cat(sin)
 
     def new_cache(self, size: CacheSize) -> Cache:

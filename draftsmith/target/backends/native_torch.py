@@ -1,90 +1,33 @@
 """The native runtime in torch: fused projections and operators, a paged cache, CUDA graphs."""
 
 import functools
-import re
-from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from draftsmith.kernel.linear import FrozenLinear, fuse
 from draftsmith.ops.attention import AttentionMetadata, PaddedShape, PagedAttention, attention_metadata, capped
 from draftsmith.ops.batch import SHORT_CHUNK, ForwardBatch, Output
 from draftsmith.ops.graphs import bucket, run_eagerly, span_bucket
 from draftsmith.ops.kv_cache import Cache, CacheSize, KVCache
 from draftsmith.ops.recurrent_state import StateShape
-from draftsmith.target.backends.attention import Attention
-from draftsmith.target.backends.base import Backend, Caches, position_ids_for, stack_features
-from draftsmith.target.backends.delta_net import recurrence_of, state_metadata
-from draftsmith.target.backends.families import FAMILIES, LLAMA_FAMILY
-from draftsmith.target.backends.feed_forward import GATES, GatedMlp, activation_of, experts_can_be_captured
-from draftsmith.target.backends.fused import Operators
-from draftsmith.target.backends.layer import Layer
-from draftsmith.target.backends.parts import ForwardContext, StateMetadata, Toolbox
+from draftsmith.target.backends.base import Backend, Caches, stack_features
+from draftsmith.target.backends.delta_net import Recurrence, state_metadata
+from draftsmith.target.backends.families import FAMILIES
+from draftsmith.target.backends.fused import Operators, fuse_in_place
+from draftsmith.target.backends.layer import ForwardContext, Layer
+from draftsmith.target.backends.parts import Rotary, layer_parts
 from draftsmith.target.backends.windows import layer_windows
-from draftsmith.target.spec import is_quantised, is_wrapped
 from draftsmith.transfers import send
-
-#: These kinds of RoPE change their frequencies with the length of the text.
-LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
-PROJECTION = re.compile(r"(_proj|in_proj_[a-z]+)$")
 
 #: A captured tree has one row or a multiple of this many, which costs a GPU hardly more, and needs few graphs.
 ROW_STEP = 16
 #: A captured pass of a hybrid reads a multiple of this many earlier updates. One step covers all but a draft model's.
 UPDATE_STEP = 32
-
-
-def why_not_native(model: PreTrainedModel, families: Collection[str] = LLAMA_FAMILY) -> str | None:
-    """Why a native runtime for these `families` cannot run this model, or None if it can."""
-    config = model.config.get_text_config(decoder=True)
-    if config.model_type not in families:
-        return f"there is no native one for {config.model_type}"
-    activations = ("silu",) if config.model_type in LLAMA_FAMILY else GATES
-    rope = config.rope_parameters
-    rope_types = [
-        part["rope_type"] for part in (rope, *rope.values()) if isinstance(part, dict) and "rope_type" in part
-    ]
-    if activation_of(config) not in activations or set(rope_types) & set(LENGTH_DEPENDENT_ROPE):
-        return "its activation or rotary scaling is unusual"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        return "it is spread over several devices"
-    if not has_plain_projections(model) and not is_quantised(model):
-        return "its projections are wrapped"
-    return None
-
-
-def _is_plain(linear: nn.Module) -> bool:
-    """compressed-tensors keeps the class, but replaces the weight or the forward pass."""
-    weight = getattr(linear, "weight", None) if type(linear) is nn.Linear else None
-    if weight is None or hasattr(linear, "quantization_scheme"):
-        return False
-    return not is_wrapped(weight) and weight.dtype.itemsize > 1
-
-
-def has_plain_projections(model: PreTrainedModel) -> bool:
-    """Whether the layers' weights are ordinary tensors, which can be copied and joined."""
-    return all(_is_plain(module) for name, module in model.get_decoder().named_modules() if PROJECTION.search(name))
-
-
-def _fuse_in_place(*linears: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """Several projections of one input as one. The model keeps views of the fused matrix, so it is not held twice.
-
-    Other libraries' quantised projections run as they are, one after another.
-    """
-    kind = type(linears[0])
-    if len(linears) > 1 and hasattr(kind, "join_projections") and all(type(linear) is kind for linear in linears):
-        return kind.join_projections(linears)
-    if not all(map(_is_plain, linears)):
-        return linears[0] if len(linears) == 1 else lambda x: torch.cat([linear(x) for linear in linears], dim=-1)
-    weight, bias = fuse(*linears)
-    views = weight.split([linear.out_features for linear in linears])
-    for linear, view in zip(linears, views, strict=True):
-        linear.weight.data = view
-    return FrozenLinear(weight, bias)
+#: torch multiplies by all experts in one kernel on these generations of GPU. Elsewhere it asks the host for each.
+GROUPED_PRODUCT_CAPABILITIES = (9, 10)
 
 
 def _padded(rows: Tensor | None, size: int) -> Tensor | None:
@@ -95,43 +38,39 @@ def _padded(rows: Tensor | None, size: int) -> Tensor | None:
 
 
 class TorchBackend(Backend):
-    """Runs any of `FAMILIES` on any device, on the model's own weights.
+    """Runs any of `FAMILIES` on any device, on the model's own weights. With `graphs`, all but prompts replay those."""
 
-    With `graphs`, all passes but those of prompts replay CUDA graphs.
-    """
-
+    name = "native"
+    operators = Operators(compiled=False)
     #: All passes but those of prompts are padded to at least this many rows.
     least_rows = 1
     #: Of prompts, only short chunks are captured, as a graph gives every logit.
     most_captured_rows = 512
 
     def __init__(self, model: PreTrainedModel, compiled: bool = False, graphs: bool = False) -> None:
-        self.name = "native (compiled)" if compiled else "native"
+        if compiled:
+            self.name = "native (compiled)"
+            self.operators = Operators(compiled=True)
         self.body = model.get_decoder()
         self.embedding = self.body.embed_tokens
         self.config = config = model.config.get_text_config(decoder=True)
         self.family = FAMILIES[config.model_type]
         self.device = model.device
-        self.dtype = model.dtype
         self.windows = layer_windows(config)
-        self.operators = self._new_operators(compiled)
-        self.state_shape = StateShape.of(config, self.dtype)
-        tools = Toolbox(config, self.family, self.state_shape, self.operators, _fuse_in_place)
+        self.rotary = Rotary(model)
+        self.state_shape = StateShape.of(config, model.dtype)
 
         self.layers: list[Layer] = []
-        layer_types = getattr(config, "layer_types", None) or ["full_attention"] * len(self.body.layers)
-        for module, layer_type in zip(self.body.layers, layer_types, strict=True):
-            self.layers.append(Layer(module, layer_type, self.layers, tools))
-        self.attention_types = {layer.mixer.layer_type for layer in self.layers if isinstance(layer.mixer, Attention)}
-        is_dense = all(isinstance(layer.feed_forward, GatedMlp) for layer in self.layers)
-        self.captures = graphs and (is_dense or experts_can_be_captured(self.device, self.dtype))
-
-        self.final_norm = tools.gain(self.body.norm)
-        self.unembed = _fuse_in_place(model.lm_head)
+        for module, parts in zip(self.body.layers, layer_parts(model), strict=True):
+            self.layers.append(Layer(module, parts, self.layers, config, self.operators))
+        self.final_norm = self.family.gain(self.body.norm)
+        self.unembed = fuse_in_place(model.lm_head)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
 
-    def _new_operators(self, compiled: bool) -> Operators:
-        return Operators(compiled)
+        self.captures = graphs
+        if graphs and self.device.type == "cuda" and any(layer.has_experts for layer in self.layers):
+            major, _ = torch.cuda.get_device_capability(self.device)
+            self.captures = model.dtype == torch.bfloat16 and major in GROUPED_PRODUCT_CAPABILITIES
 
     def new_cache(self, size: CacheSize) -> Cache:
         return KVCache(size, self.device)
@@ -217,12 +156,13 @@ class TorchBackend(Backend):
         attention = self._attention(caches.kv, AttentionMetadata(*metadata[:fields]), span)
         embeddings = self.body.embed_tokens(tokens) if embeddings is None else embeddings
         state, *deepstack = (part.contiguous() for part in embeddings.split(self.config.hidden_size, dim=1))
-        cos_sin = self._rotary_tables(state, attention.positions if positions is None else positions)
+        tables = self.rotary.tables(attention.positions if positions is None else positions, like=state)
+        cos_sin = [torch.stack([cos[0], sin[0]], dim=1) for cos, sin in tables]  # each [rows, 2, rotated size]
+        if self.family.half_rope_tables:
+            cos_sin = [table.repeat(1, 1, 2) for table in cos_sin]
         context = ForwardContext(attention, cos_sin, self.windows)
         if caches.states:
-            context.recurrence = recurrence_of(
-                caches.states, StateMetadata(*metadata[fields:]), attention, states_on_host
-            )
+            context.recurrence = Recurrence(caches.states, attention, metadata[fields:], states_on_host)
         if hasattr(self.body, "embed_tokens_per_layer"):
             per_layer = self.body.get_per_layer_inputs(tokens, state)
             context.layer_inputs = self.body.project_per_layer_inputs(state, per_layer)
@@ -245,16 +185,3 @@ class TorchBackend(Backend):
         logits = self.unembed(final if logit_rows is None else final.index_select(0, logit_rows))
         logits = capped(logits, self.logit_cap)
         return Output(logits, stack_features([tapped[index] for index in layers], logits, rows=len(state)))
-
-    def _rotary_tables(self, state: Tensor, positions: Tensor) -> dict[str, Tensor]:
-        """For each type of attention layer, cosines and sines as `[rows, 2, rotated size]`."""
-        position_ids = position_ids_for(self.body.rotary_emb, positions)
-
-        def tables(*layer_type: str) -> Tensor:
-            cos, sin = self.body.rotary_emb(state, position_ids, *layer_type)  # each [1, rows, size]
-            cos_sin = torch.stack([cos[0], sin[0]], dim=1)
-            return cos_sin.repeat(1, 1, 2) if self.family.half_rope_tables else cos_sin
-
-        if self.family.rope_by_layer_type:
-            return {layer_type: tables(layer_type) for layer_type in self.attention_types}
-        return dict.fromkeys(self.attention_types, tables())

@@ -15,7 +15,7 @@ from draftsmith.ops.triton.operators import TritonOperators
 from draftsmith.target.backends.base import Caches
 from draftsmith.target.backends.fused import Operators
 from draftsmith.target.backends.native_torch import TorchBackend
-from draftsmith.target.spec import is_wrapped
+from draftsmith.target.spec import comes_quantised, is_wrapped
 from draftsmith.transfers import to_device
 
 
@@ -30,6 +30,8 @@ class TritonCache(KVCache):
 class TritonBackend(TorchBackend):
     """The layers are `TorchBackend`'s. Attention and the small operators are kernels of our own."""
 
+    name = "native (Triton)"
+    operators = cast(Operators, TritonOperators())
     #: cuBLAS picks its kernel, and so its rounding, by the number of rows. While memory is the limit, these are free.
     least_rows = 64
     most_captured_rows = 1024
@@ -37,12 +39,8 @@ class TritonBackend(TorchBackend):
 
     def __init__(self, model: PreTrainedModel, graphs: bool = False) -> None:
         super().__init__(model, graphs=graphs)
-        self.name = "native (Triton)"
-        if any(map(is_wrapped, model.parameters())) or getattr(model.config, "quantization_config", None):
+        if any(map(is_wrapped, model.parameters())) or comes_quantised(model.config):
             self.least_rows = 1  # Other libraries' kernels pay for each row.
-
-    def _new_operators(self, compiled: bool) -> Operators:
-        return cast(Operators, TritonOperators())
 
     def _compute(self, *inputs: Any) -> Output:
         with torch.accelerator.device_index(self.device.index):  # Triton launches on the current device.

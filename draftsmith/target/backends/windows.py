@@ -52,32 +52,22 @@ def _is_declared(config: PreTrainedConfig, name: str) -> bool:
     return hasattr(kind, name) or name in inspect.signature(kind.__init__).parameters
 
 
-def wide_windows(config: PreTrainedConfig) -> list[str]:
-    """The settings of the windows that `narrowed` changes."""
-    text = config.get_text_config(decoder=True)
-    sizes = {name: getattr(text, name, None) for name in LIVE_SETTINGS if _is_declared(text, name)}
-    return [name for name, size in sizes.items() if isinstance(size, int) and size > NARROW_WINDOW]
-
-
 @contextlib.contextmanager
 def narrowed(model: PreTrainedModel, backend: Backend | None = None) -> Iterator[None]:
     """Meanwhile, the model's windows are `NARROW_WINDOW` long. So a few tokens reach past what may be thousands."""
     config = model.config.get_text_config(decoder=True)
-    # Attention modules keep copies of the config's value.
-    originals: list[tuple[object, str, object]] = [
-        (holder, name, getattr(config, name))
-        for name in wide_windows(config)
-        for holder in (config, *model.modules())
-        if getattr(holder, name, None) == getattr(config, name)
-    ]
-    changes: list[tuple[object, str, object]] = [(holder, name, NARROW_WINDOW) for holder, name, _ in originals]
-    if backend and originals:
-        originals.append((backend, "windows", backend.windows))
-        changes.append((backend, "windows", [window and min(window, NARROW_WINDOW) for window in backend.windows]))
-    try:
-        for change in changes:
-            setattr(*change)
+    with contextlib.ExitStack() as undo:
+
+        def change(holder: object, name: str, value: object) -> None:
+            undo.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+
+        for name in LIVE_SETTINGS:
+            size = getattr(config, name, None)
+            if _is_declared(config, name) and isinstance(size, int) and size > NARROW_WINDOW:
+                for holder in (config, *model.modules()):  # Attention modules keep copies of the config's value.
+                    if getattr(holder, name, None) == size:
+                        change(holder, name, NARROW_WINDOW)
+                if backend:
+                    change(backend, "windows", [window and min(window, NARROW_WINDOW) for window in backend.windows])
         yield
-    finally:
-        for original in originals:
-            setattr(*original)

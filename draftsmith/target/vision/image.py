@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MOST_BYTES = 20 * 2**20
 MOST_PIXELS = 50_000_000
+TOO_MANY_PIXELS = f"has over {MOST_PIXELS:,} pixels. Scale it down"
 #: Pillow knows many more, some of which it hands to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
@@ -63,17 +64,16 @@ class Image:
             raise UserError("Images need Pillow. Install draftsmith with its extra `images`.") from None
         if self.fault:
             raise self.error(self.fault)
-        too_large = self.error(f"has over {MOST_PIXELS:,} pixels. Scale it down")
         try:
             picture = PIL.Image.open(io.BytesIO(self.data), formats=FORMATS)
             # A camera's JPEG may hold a second picture, such as a preview.
             is_animated = picture.format != "MPO" and getattr(picture, "is_animated", False)
         except PIL.Image.DecompressionBombError:
-            raise too_large from None
+            raise self.error(TOO_MANY_PIXELS) from None
         except Exception:  # Each format's reader raises its own kinds.
             raise self.error(f"is broken, or of an unknown format. Use one of {', '.join(FORMATS)}") from None
         if picture.width * picture.height > MOST_PIXELS:
-            raise too_large
+            raise self.error(TOO_MANY_PIXELS)
         if is_animated:
             raise self.error("is animated, and draftsmith reads no video. Give one frame")
         return picture
@@ -84,10 +84,16 @@ class Image:
         import PIL.ImageOps
 
         try:
-            upright = PIL.ImageOps.exif_transpose(picture).convert("RGBA")
+            upright = _as_rgba(PIL.ImageOps.exif_transpose(picture))
             return PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
         except Exception as error:
             raise self.error(f"is broken ({first_line(error)}). Replace it") from None
+
+
+def _as_rgba(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    if picture.mode.startswith("I;16"):  # Pillow would clip 16-bit grey, and so make nearly all of it white.
+        picture = picture.convert("I").point(lambda level: level / 257 + 0.5)
+    return picture.convert("RGBA")
 
 
 def source_in(part: Any) -> Any:
@@ -108,26 +114,28 @@ def read_image(part: Any, folder: Path | None) -> Image:
     source = source_in(part)
     if isinstance(source, Image):
         return source
-    if is_picture(source):
-        file = io.BytesIO()
-        source.convert("RGBA").save(file, "PNG", compress_level=1, exif=source.getexif())
-        return Image(file.getvalue())
     is_encoded = isinstance(source, str) and bool(DATA_URL.match(source) or BASE64.fullmatch(source))
     path = str(source) if isinstance(source, str | Path) and not is_encoded else None
     try:
+        if is_picture(source):
+            if source.width * source.height > MOST_PIXELS:
+                raise BadImage(TOO_MANY_PIXELS)
+            file = io.BytesIO()
+            _as_rgba(source).save(file, "PNG", compress_level=1, exif=source.getexif())
+            return Image(file.getvalue())
         if is_encoded:
-            data = base64.b64decode(source.rpartition(",")[2])
-        else:
-            data = source if path is None else _read_file(path, folder)
-        if not isinstance(data, bytes):
+            source = base64.b64decode(source.rpartition(",")[2])
+        elif path is not None:
+            source = _read_file(path, folder)
+        if not isinstance(source, bytes):
             raise BadImage("is missing. Give it as a data: URL, a path, bytes or a PIL image")
-        if len(data) > MOST_BYTES:
+        if len(source) > MOST_BYTES:
             raise BadImage(f"has over {MOST_BYTES // 2**20} MiB. Scale it down")
     except BadImage as error:
         return Image(path=path, fault=str(error))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Pillow reads a picture only now, and its file may be cut off or closed.
         return Image(path=path, fault=f"cannot be read ({first_line(error)}). Replace it")
-    return Image(data, path)
+    return Image(source, path)
 
 
 def _read_file(path: str, folder: Path | None) -> bytes:
@@ -135,7 +143,7 @@ def _read_file(path: str, folder: Path | None) -> bytes:
         raise BadImage("is not a data: URL in base64, and nothing is fetched or opened for it. Give it as one")
     if URL.match(path):
         raise BadImage("is a URL, and draftsmith fetches nothing. Download it, and give its path")
-    file = folder / path
+    file = Path(path).expanduser() if path.startswith("~/") else folder / path
     if not file.is_file():  # Reading a pipe or a device might never end.
         raise BadImage(f"is no file in {folder.absolute()}. Correct its path")
     with file.open("rb") as handle:
