@@ -291,7 +291,8 @@ def _locate(name: str | None, what: str) -> str | None:
     problem = f"Could not open the {what} {name!r}: there is no"
     if is_gguf(name):
         raise UserError(f"{problem} file {absolute(name)}. Correct the path. {HUB_FILE_ADVICE}")
-    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1 or "\\" in name:
+    is_no_hub_id = name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1 or "\\" in name
+    if is_no_hub_id:
         raise UserError(f"{problem} folder {absolute(name)}. Correct the path. A hub id has the form owner/name.")
     return name
 
