@@ -11,6 +11,12 @@ class UserError(ValueError):
     """Names a cause and its fix. The command line prints it without a traceback."""
 
 
+def with_advice(error: UserError | OSError) -> str:
+    """The system's errors name a cause, but no fix."""
+    advice = ". Check the path, its permissions and free disk space." if isinstance(error, OSError) else ""
+    return f"{error}{advice}"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=MIN_SIMILARITY)

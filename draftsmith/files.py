@@ -6,14 +6,14 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError, explained
 
 DIGEST_LENGTH = 16
 
@@ -37,28 +37,14 @@ def _finish(path: Path, mode: int) -> None:
                 file.chmod(mode)
 
 
-def _new_file_mode(unused: Path) -> int:
-    """The mode that the umask gives a new file. Asking `os.umask` would change it for other threads meanwhile."""
-    unused.touch()
-    mode = stat.S_IMODE(unused.stat().st_mode)
-    unused.unlink()
-    return mode
-
-
-def _unwritable(path: Path, error: Exception) -> UserError:
-    return UserError(
-        f"Could not write {path}: {first_line(error)}. Earlier files are intact. "
-        "Free disk space or check permissions, then run the same command again."
-    )
+def _writing(path: Path) -> AbstractContextManager[None]:
+    fix = "Earlier files are intact. Free disk space or check permissions, then run the same command again."
+    return explained(f"Could not write {path}", fix, OSError, SafetensorError)
 
 
 def cache_folder() -> Path:
     """Where this user's compiled kernel and packed weights are kept. All of it can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
-
-
-def os_error_advice(error: OSError) -> str:
-    return f"{error}. Check the path, its permissions and free disk space."
 
 
 def _aside(path: Path) -> Path:
@@ -78,18 +64,20 @@ def atomic(path: Path) -> Iterator[Path]:
     path = path.resolve()
     scratch = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove(scratch)
-        mode = _new_file_mode(scratch)
-        yield scratch
-        _finish(scratch, mode)
-        if path.is_dir() and scratch.is_dir():
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove(scratch)
+            # A new file shows the umask. Asking `os.umask` would change it for other threads meanwhile.
+            scratch.touch()
+            mode = stat.S_IMODE(scratch.stat().st_mode)
+            scratch.unlink()
+            yield scratch
+            _finish(scratch, mode)
+            if path.is_dir() and scratch.is_dir():
+                _remove(_aside(path))
+                path.rename(_aside(path))
+            scratch.replace(path)
             _remove(_aside(path))
-            path.rename(_aside(path))
-        scratch.replace(path)
-        _remove(_aside(path))
-    except (OSError, SafetensorError) as error:
-        raise _unwritable(path, error) from error
     finally:
         if scratch.exists():
             _remove(scratch)
@@ -106,10 +94,8 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
     """Read a JSON object; with `version`, refuse formats newer than that."""
-    try:
+    with explained(f"Could not read {path}", "Check the path, or restore the file.", OSError, ValueError):
         content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"Could not read {path}: {first_line(error)}. Check the path, or restore the file.") from error
     if not isinstance(content, dict) or (version is not None and "format_version" not in content):
         raise UserError(f"{path} is not a file that draftsmith wrote. Check the path.")
     if version is not None and content["format_version"] > version:
@@ -118,11 +104,8 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
 
 
 def append_line(path: Path, record: Any) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as log:
-            log.write(json.dumps(record) + "\n")
-    except OSError as error:
-        raise _unwritable(path, error) from error
+    with _writing(path), path.open("a", encoding="utf-8") as log:
+        log.write(json.dumps(record) + "\n")
 
 
 def read_lines(path: Path) -> list[Any]:
@@ -166,16 +149,10 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     return found
 
 
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path) -> AbstractContextManager[object]:
     """Keep other runs out of `folder`. The system releases the lock when a process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(timeout=0)
+        return FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise UserError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,8 +1,10 @@
 """Messages and progress bars, on standard error so that results can be piped."""
 
+import io
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -22,11 +24,39 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+class _Messages(logging.Handler):
+    """Prints the package's log on standard error, warnings in yellow."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        try:
+            if record.levelno >= logging.WARNING:
+                console.print(f"Warning: {message}", style="yellow")
+            else:
+                console.print(message)
+        except (OSError, SystemExit):  # a full disk or a closed pipe, at which rich exits, must not end the work
+            self.handleError(record)
+
+
+def set_up_messages() -> None:
+    """Print the package's log, and keep its libraries quiet. For commands only: a program has its own logging."""
+    from transformers.utils import logging as transformers_logging
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot show
+    log.handlers = [_Messages()]
+    log.propagate = False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers_logging.set_verbosity_error()
+    if not console.is_terminal:
+        transformers_logging.disable_progress_bar()
+
+
 @contextmanager
 def progress(title: str, start: float = 0.0) -> Iterator[Callable[[float, str], None]]:
     """Yield `show(share done, note)`. Without a terminal it logs a line at every tenth."""
-    is_main_process = os.environ.get("RANK", "0") == "0"
-    drawn = console.is_terminal and is_main_process
+    drawn = console.is_terminal and os.environ.get("RANK", "0") == "0"
     bar = Progress(
         TextColumn(title),
         BarColumn(),

@@ -1,13 +1,16 @@
 """Each command calls a stage of the run, prints what it returns, and gives the exit status."""
 
 import itertools
+import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
 from draftsmith.conf.loader import Settings
+from draftsmith.conf.sweep import Sweep
 from draftsmith.data.preview import preview
 from draftsmith.doctor.checks import run_checks
 from draftsmith.doctor.machine import describe_machine, speed_table
@@ -15,42 +18,49 @@ from draftsmith.engine.generation import Generation, sourced_tokens
 from draftsmith.engine.params import SamplingParams
 from draftsmith.engine.prompt import check_prompt
 from draftsmith.engine.streaming import text_pieces
-from draftsmith.errors import UserError
-from draftsmith.eval.report.render import print_report, report_of, write_report
+from draftsmith.errors import UserError, explained
+from draftsmith.eval.report.render import print_report, rendered, report_of, write_report
 from draftsmith.eval.results import Results
 from draftsmith.files import read_json
 from draftsmith.layout import RunFolder
-from draftsmith.memory import share_one_heap
+from draftsmith.memory import out_of_memory_advice, share_one_heap
 from draftsmith.ownership import refuse_foreign
-from draftsmith.run import decoding, exporting, proxy
+from draftsmith.run import decoding, exporting
 from draftsmith.run import run as stages
 from draftsmith.run.comparing import names_of
 from draftsmith.run.drafters import serving_commands
-from draftsmith.run.estimate import Estimate
+from draftsmith.run.dry_run import dry_run_lines
 from draftsmith.run.settings import for_command
 from draftsmith.run.summary import summary
+from draftsmith.run.sweep import run_jobs
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.devices import choose_device
 from draftsmith.terminal import console, log, printable
+from draftsmith.train.tracking import log_report, start_wandb
 
 COLOURS = {"head": "cyan", "lookup": "yellow", "model": "green", "grammar": "magenta"}
 
 
-def _say(text: str) -> None:
-    print(printable(text))
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
 
 
+@out_of_memory_advice("target")
 def execute(command: str, settings: Settings, files: list[str]) -> int:
     makes_data = command in ("run", "data", "train")
     workspace = Workspace(for_command(settings, command) if makes_data else settings)
-    config = workspace.settings.config
+    config = workspace.config
     if config.dry_run:
-        estimate = Estimate(workspace)
-        _say("\n".join([*estimate.lines(), *proxy.dry_run_lines(workspace, estimate.source)]))
+        _say(*dry_run_lines(workspace))
     elif makes_data and config.data.preview:
         Console(soft_wrap=True).print(preview(lambda: workspace.target, workspace.resolve_data(config), config.seed))
-    elif command == "run":
-        return run(workspace)
+    elif command in ("run", "train"):
+        results = stages.run(workspace) if command == "run" else stages.train(workspace)
+        status = _print_evaluation(results, workspace) if isinstance(results, Results) else 0
+        if workspace.processes.is_main:
+            _say(f"Head: {workspace.folder.head}")
+        return status
     elif command == "eval":
         return _print_evaluation(decoding.evaluate(workspace), workspace)
     elif command == "doctor":
@@ -62,23 +72,29 @@ def execute(command: str, settings: Settings, files: list[str]) -> int:
     return 0
 
 
-def train(workspace: Workspace) -> None:
-    trained = stages.train(workspace)
-    if workspace.processes.is_main:
-        _say(f"Head: {trained.head}")
-
-
-def run(workspace: Workspace) -> int:
-    results = stages.run(workspace)
-    if results is None:
-        return 0
-    status = _print_evaluation(results, workspace)
-    _say(f"Head: {workspace.folder.head}")
-    return status
+def run_sweep(command: str, sweep: Sweep) -> int:
+    """Run the jobs, and end with one table and one report."""
+    runs, errors, shortfalls = run_jobs(command, sweep)
+    folder, track = RunFolder(sweep.folder), sweep.common.config.track
+    page = summary(runs, by_evaluation=command == "eval")
+    page = page._replace(notes=errors + shortfalls + page.notes)
+    write_report(page, folder)
+    if track.wandb:
+        tracker = start_wandb(replace(track, group=track.group or folder.root.resolve().name), folder.root, {})
+        tables = {table.title: table.rows for table in page.tables}
+        log_report(tracker, "sweep", tables, rendered(page._replace(examples=None)))
+        tracker.finish()
+    print()
+    print_report(summary(runs, for_page=False, by_evaluation=command == "eval"))
+    if command != "eval" and len(runs) > 1:
+        words = ["draftsmith", "eval", f"eval.compare={folder.root}", f"output_dir={folder.root / 'compared'}"]
+        _say(f"Time the heads: {shlex.join(words)}")
+    _end_report(folder, errors + shortfalls)
+    return 2 if errors else int(bool(shortfalls))
 
 
 def export(workspace: Workspace) -> None:
-    exported = exporting.export(workspace, workspace.settings.config.export)
+    exported = exporting.export(workspace, workspace.config.export)
     _say(f"Exported to {exported.folder}.")
     _say("Checked: the head was read back, and on made-up input computes what its source does, up to rounding.\n")
     _say(f"{exported.advice}\n")
@@ -87,7 +103,7 @@ def export(workspace: Workspace) -> None:
 
 
 def generate(workspace: Workspace) -> None:
-    config = workspace.settings.config
+    config = workspace.config
     options = config.generate
     params = SamplingParams(**{key: value for key, value in vars(options).items() if key != "images"}, seed=config.seed)
     chat = workspace.source.chat
@@ -116,7 +132,8 @@ def generate(workspace: Workspace) -> None:
 
 def _prompt_text(prompt: str | None) -> str:
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read().strip()
+        with explained("The piped prompt cannot be read", "Save it as UTF-8.", UnicodeError):
+            prompt = sys.stdin.read().removeprefix("\N{BYTE ORDER MARK}").strip()
     if not prompt:
         raise UserError("There is no prompt. Add 'prompt=<your text>', or pipe it in.")
     return prompt
@@ -139,7 +156,7 @@ def report(folder: RunFolder, files: list[str]) -> None:
     refuse_foreign(folder, folder.report, folder.markdown)
     write_report(page, folder)
     print_report(summary(runs, for_page=False))
-    _say(f"Report: {folder.report}")
+    _end_report(folder, [])
 
 
 def _finished_jobs(path: Path) -> list[Path]:
@@ -157,23 +174,25 @@ def doctor(device_name: str) -> int:
     for title, (state, detail) in run_checks(device):
         failed |= state == "FAILED"
         _say(f"{state:<8}{title}. {detail}".rstrip().replace(str(Path.home()), "~"))
-    _say("\n".join(["", *speed_table(device)]))
+    _say("", *speed_table(device))
     return int(failed)
 
 
 def _print_evaluation(results: Results, workspace: Workspace) -> int:
     print_report(report_of({"": results}, for_page=False))
-    for line in serving_commands(workspace, results):
-        _say(line)
-    _say(f"Report: {workspace.folder.report}, and {workspace.folder.markdown.name} beside it")
-    for shortfall in results.shortfalls:
-        console.print(printable(shortfall), style="red")
-    return 1 if results.shortfalls else 0
+    _say(*serving_commands(workspace, results))
+    _end_report(workspace.folder, results.shortfalls)
+    return int(bool(results.shortfalls))
+
+
+def _end_report(folder: RunFolder, failures: list[str]) -> None:
+    _say(f"Report: {folder.report}, and {folder.markdown.name} beside it")
+    for failure in failures:
+        console.print(printable(failure), style="red")
 
 
 STAGES: dict[str, Callable[[Workspace], object]] = {
     "data": stages.make_data,
-    "train": train,
     "tune": decoding.tune,
     "export": export,
     "generate": generate,

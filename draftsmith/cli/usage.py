@@ -2,13 +2,13 @@
 
 import argparse
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import draftsmith
 from draftsmith.conf.reference import all_settings
 from draftsmith.conf.schema import is_under
+from draftsmith.errors import UserError
 
 MODEL = "target.name=HuggingFaceTB/SmolLM2-135M-Instruct"
 HELP_WIDTH = 94
@@ -17,6 +17,7 @@ COMMON_KEYS = ("output_dir", "seed", "target")
 DATA_KEYS = (*COMMON_KEYS, "head", "recipe", "budget", "dry_run", "data")
 TRAINING_KEYS = (*DATA_KEYS, "train", "track")
 DECODING_KEYS = (*COMMON_KEYS, "drafter", "tree")
+WANDB_KEYS = ("track.wandb", "track.project", "track.name", "track.group", "track.tags")
 
 
 class Command(NamedTuple):
@@ -52,16 +53,7 @@ COMMANDS = {
     ),
     "eval": Command(
         "time tree decoding beside plain decoding",
-        (
-            *DECODING_KEYS,
-            "train.proxy",
-            "eval",
-            "track.wandb",
-            "track.project",
-            "track.name",
-            "track.group",
-            "track.tags",
-        ),
+        (*DECODING_KEYS, "train.proxy", "eval", *WANDB_KEYS),
         [
             "output_dir=runs/a eval.path=questions.jsonl",
             f"{MODEL} drafter.head=runs/a/head 'eval.nodes=[4,8,16]' eval.min_speedup=1.2",
@@ -95,6 +87,15 @@ COMMANDS = {
 }
 
 
+class _OnePath(argparse.Action):
+    """argparse would keep the last of several, and drop the others without a word."""
+
+    def __call__(self, parser: Any, options: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest):
+            raise UserError(f"Give {flag} once. A config includes others with `defaults: [team, _self_]`.")
+        setattr(options, self.dest, Path(value).expanduser())
+
+
 def build_parser(chosen: str | None) -> argparse.ArgumentParser:
     as_written = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
@@ -116,16 +117,17 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
             epilog=_settings_help(command) if name == chosen else None,
             formatter_class=as_written,
         )
-        _add_options(subparser.add_argument)
+        _add_options(subparser)
     return parser
 
 
-def _add_options(add: Callable[..., object]) -> None:
+def _add_options(parser: argparse.ArgumentParser) -> None:
     """Hydra's, under its own names."""
-    add("--config", metavar="FILE", type=Path, help="a YAML file of settings; the command line wins")
-    add("--config-dir", "-cd", metavar="DIR", type=Path, help="a folder with your own configs and groups")
-    add("--config-path", "-cp", metavar="DIR", type=Path, help="the same, and its config.yaml is read by default")
-    add("--config-name", "-cn", metavar="NAME", help="the config in that folder to start from")
+    add = parser.add_argument
+    add("--config", metavar="FILE", action=_OnePath, help="a YAML file of settings; the command line wins")
+    add("--config-dir", "-cd", metavar="DIR", action=_OnePath, help="a folder with your own configs and groups")
+    add("--config-path", "-cp", metavar="DIR", action=_OnePath, help="the same, and its config.yaml is read by default")
+    add("--config-name", "-cn", metavar="NAME", action=_OnePath, help="the config in that folder to start from")
     add("--multirun", "-m", action="store_true", help="sweep run, train or eval, as in train.lr=1e-3,3e-3")
     add("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings, and do nothing")
     add("--resolve", action="store_true", help="with --cfg, resolve interpolations")

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 from draftsmith.conf.schema import DEFAULT_HEAD, Config, choices_of
 from draftsmith.errors import UserError, suggest
 
-RECIPE = "Ready-made settings."
-
 
 class Setting(NamedTuple):
     """One key, with its default as it would be typed."""
@@ -29,7 +27,7 @@ def all_settings() -> list[Setting]:
     head, *others = sorted(_settings_of(Config()), key=lambda setting: "." in setting.key)
     return [
         Setting("head", DEFAULT_HEAD, f"{head.meaning} {_one_of('head')}"),
-        Setting("recipe", "null", f"{RECIPE} {_one_of('recipe')}"),
+        Setting("recipe", "null", f"Ready-made settings. {_one_of('recipe')}"),
         *others,
     ]
 

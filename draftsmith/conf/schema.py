@@ -60,15 +60,21 @@ def without(values: Mapping[str, Any], *sections: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not is_under(key, *sections)}
 
 
+def declared_type(key: str) -> Any:
+    """None for a key that the schema does not declare."""
+    declared: Any = Config
+    for name in key.split("."):
+        declared = getattr(declared, "__annotations__", {}).get(name)
+    return declared
+
+
 def parse_duration(text: str) -> float:
     """The seconds in a text such as `90s`, `10m` or `1h30m`."""
     number = r"(\d+(?:\.\d+)?)"
     match = re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s)?", text.lower().replace(" ", ""))
-    if match:
-        hours, minutes, seconds = (float(part or 0) for part in match.groups())
-        total = hours * 3600 + minutes * 60 + seconds
-        if total > 0:
-            return total
+    hours, minutes, seconds = map(float, match.groups("0") if match else (0, 0, 0))
+    if total := hours * 3600 + minutes * 60 + seconds:
+        return total
     raise UserError(f"budget={text} is not a length of time. Write it with a unit, as in 90s, 10m or 1h30m.")
 
 
@@ -125,6 +131,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.budget is not None:
             parse_duration(self.budget)
+        if self.dry_run in ("true", "false"):  # as an environment variable gives them
+            self.dry_run = self.dry_run == "true"
         if self.dry_run == "":
             raise UserError("dry_run is empty. Set it to true, false, or a GPU such as h100.")
         if abs(self.seed) >= SEED_LIMIT:

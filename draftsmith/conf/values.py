@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 from hydra import initialize_config_dir
@@ -22,11 +22,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from draftsmith.conf import schema
 from draftsmith.conf.reference import unknown_setting
-from draftsmith.conf.schema import DEFAULT_HEAD, FOLDER, GROUPS, Config, choices_of, flatten, nested, within, without
+from draftsmith.conf.schema import DEFAULT_HEAD, FOLDER, GROUPS, Config, choices_of, flatten, nested, without
 from draftsmith.errors import UserError, explained, first_line, require_choice
 from draftsmith.paths import absolute
 from draftsmith.redaction import redact
@@ -76,7 +77,14 @@ def from_file(path: str | Path) -> Values:
         content = unresolved(OmegaConf.create(Path(path).expanduser().read_text(encoding="utf-8-sig")))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold settings such as `budget: 10m`, not a list or text.")
-    return dict(flatten(without(content, "hydra"))) | within(content, "hydra")
+    hydra = {"hydra": content.pop("hydra")} if "hydra" in content else {}
+    # A section whose lines are all commented out reads as null.
+    return {key: value for key, value in flatten(content) if value is not None or not _is_section(key)} | hydra
+
+
+def _is_section(key: str) -> bool:
+    declared = schema.declared_type(key)
+    return is_dataclass(declared) or get_origin(declared) is dict
 
 
 def from_command_line(words: list[str]) -> Values:
@@ -87,7 +95,7 @@ def values_of(composed: DictConfig) -> Values:
     """What the user has set. A built-in head is there by its name too."""
     hydra = HydraConfig.get()
     chosen = hydra.runtime.choices.get("head")
-    with read_write(hydra):  # type: ignore[arg-type]
+    with read_write(hydra), open_dict(hydra):  # type: ignore[arg-type]
         hydra.runtime.choices["head"] = chosen or DEFAULT_HEAD
     given = {
         key: value for key, value in unresolved(composed).items() if value != {} and not str(value).startswith(UNSET)
@@ -113,8 +121,9 @@ class CommandLine:
 
     def compose(self) -> DictConfig:
         """It also becomes what `${hydra:...}` refers to. In a sweep, it lacks what is swept."""
-        with self.hydra() as hydra:
-            mode = RunMode.MULTIRUN if self.sweeps else RunMode.RUN
+        mode = RunMode.MULTIRUN if self.sweeps else RunMode.RUN
+        # Hydra meets a value of the wrong kind with errors of every type.
+        with explained("The settings cannot be composed", "Check their keys and values."), self.hydra() as hydra:
             composed = hydra.compose_config(PRIMARY, self.overrides, mode)
         node = dict(flatten(unresolved(composed.hydra)))
         for key, value in HYDRA_DEFAULTS.items():
@@ -162,9 +171,8 @@ class CommandLine:
                 OmegaConf.set_struct(base[key], False)  # Keys are checked later, with a better message.
             elif key not in content:
                 base[key] = UNSET + json.dumps(default) + "}"
-        with explained("The config cannot be read", "Check its YAML.", OmegaConfBaseException):
-            ConfigStore.instance().store(BASE, base)
-            ConfigStore.instance().store(PRIMARY, content)
+        ConfigStore.instance().store(BASE, base)
+        ConfigStore.instance().store(PRIMARY, content)
 
 
 def quoted(text: str) -> str:
@@ -183,12 +191,12 @@ def _as_override(word: str, sweeps: bool) -> str:
     name = key.lstrip("+")
     if name == "head" and text.startswith("["):
         raise UserError(f"A run has one head. To sweep, write head={text.strip('[]')} and add --multirun.")
-    declared: Any = Config
-    for part in name.split("."):
-        declared = getattr(declared, "__annotations__", {}).get(part)
-    if declared not in (str, str | None) and ".columns." not in name:
+    if name in GROUPS and text == "null":
+        return f"{key}=[]"  # Hydra's way to choose none
+    is_column = ".columns." in name
+    if schema.declared_type(name) not in (str, str | None) and not is_column:
         return word
-    is_prose = name.endswith(PROSE) and ".columns." not in name
+    is_prose = name.endswith(PROSE) and not is_column
     with suppress(HydraException):
         parsed = OverridesParser.create().parse_override(word)
         is_quoted = text.startswith(("'", '"'))
@@ -215,4 +223,5 @@ def _in_our_words(error: Exception) -> UserError:
     if "full_key: head\n" in message:
         return UserError(f"{message.partition(':')[0]}: choose a head as in `defaults: [{{override /head: medusa}}]`.")
     cause = f": {first_line(error.__cause__)}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
-    return UserError(message + cause)
+    fix = ". A section takes keys, as in target.name=<model>." if " to dict[str, Any]" in message + cause else ""
+    return UserError(message + cause + fix)

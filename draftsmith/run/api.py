@@ -1,7 +1,7 @@
 """`Run`: one draft head, from its data to its export."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +13,9 @@ from draftsmith.conf.schema import flatten, without
 from draftsmith.data.given import given_prompts_folder
 from draftsmith.engine.decoder import Decoder
 from draftsmith.engine.params import SamplingParams
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, with_advice
 from draftsmith.eval.results import Results
 from draftsmith.eval.tuner import Tuning
-from draftsmith.files import os_error_advice
 from draftsmith.heads.base import Head
 from draftsmith.layout import RunFolder
 from draftsmith.memory import out_of_memory_advice
@@ -90,7 +89,7 @@ class Run:
                 return run.make_data(self._workspace)
             earlier = self._workspace
             kept_in = str(given_prompts_folder(earlier.store_folder))
-            if earlier.settings.config.data.path != kept_in:
+            if earlier.config.data.path != kept_in:
                 others = without(earlier.settings.overrides, "data.split", "data.subset", "data.mix")
                 settings = load_settings(values.from_python(others | {"data.path": kept_in}))
                 self._workspace = Workspace(settings, earlier.model, earlier.tokenizer)
@@ -106,8 +105,18 @@ class Run:
 
         `on_step` is called with each line of `metrics.jsonl`, as a dict. If it raises, training saves and stops.
         """
-        with self._stage():
-            return run.train(self._workspace, _guarded(on_step) if on_step else None)
+        their_errors: list[OSError] = []
+
+        def call(line: dict[str, Any]) -> None:
+            try:
+                if on_step:
+                    on_step(line)
+            except OSError as error:
+                their_errors.append(error)
+                raise
+
+        with self._stage(their_errors):
+            return run.train(self._workspace, call)
 
     def tune(self) -> Tuning:
         """Find the fastest tree size on this machine, which `tree.nodes=auto` then uses."""
@@ -121,7 +130,7 @@ class Run:
 
     def export(self, format: str | None = None) -> Export:
         """Write the head for a serving engine. None takes `export.format`."""
-        config = self._workspace.settings.config.export
+        config = self._workspace.config.export
         with self._stage():
             return exporting.export(self._workspace, replace(config, format=format or config.format))
 
@@ -131,40 +140,24 @@ class Run:
             return Decoder(decoding.open_llm(self._workspace))
 
     @contextmanager
-    def _stage(self) -> Iterator[None]:
+    def _stage(self, their_errors: Container[OSError] = ()) -> Iterator[None]:
         workspace = self._workspace
         if workspace.has_loaded_model:
             # The caller may have trained their model since the last call, and the runtime holds copies of its weights.
             self._workspace = Workspace(workspace.settings, workspace.model, workspace.tokenizer)
-        with _user_errors(), out_of_memory_advice("target"):
+        with _user_errors(their_errors), out_of_memory_advice("target"):
             yield
 
 
-class _CallbackError(Exception):
-    """Carries an OSError of the caller's own past the handling of ours."""
-
-    def __init__(self, error: OSError) -> None:
-        self.error = error
-
-
-def _guarded(on_step: StepCallback) -> StepCallback:
-    def call(line: dict[str, Any]) -> None:
-        try:
-            on_step(line)
-        except OSError as error:
-            raise _CallbackError(error) from error
-
-    return call
-
-
 @contextmanager
-def _user_errors() -> Iterator[None]:
+def _user_errors(their_errors: Container[OSError] = ()) -> Iterator[None]:
+    """An OSError becomes a `UserError`, unless the caller's own code raised it."""
     try:
         yield
-    except _CallbackError as wrapper:
-        raise wrapper.error from None
     except OSError as error:
-        raise UserError(os_error_advice(error)) from error
+        if error in their_errors:
+            raise
+        raise UserError(with_advice(error)) from error
 
 
 def _head_setting(head: object) -> dict[str, Any]:

@@ -126,40 +126,15 @@ class Pace:
         return f"{forecast} That is too few for a good head: raise budget." if steps < FEW_STEPS else forecast
 
 
-@dataclass(frozen=True)
-class ProxySplit:
-    """How much of a budget a proxy should get. Seconds are those of all processes together."""
-
-    #: On SmolLM2-1.7B, a token of the 135M model teaches a head about this much of what one of its own does.
-    TOKEN_WORTH = 0.3
-    #: The target writes at least this many tokens for each of its channels, to fit the move, and has this share.
-    TOKENS_PER_CHANNEL = 5
-    TARGET_SHARE = 0.25
-    #: With this many of the target's own tokens, a head as wide as the target should be the better one. A guess.
-    PLENTY = 10_000_000
-    #: For a proxy that was asked for, and is not expected to pay.
-    SHORT_SHARE = 0.25
-
-    target: Pace
-    proxy: Pace
-    target_width: int
-    #: What answering all prompts would yield.
-    tokens: float
-
-    def seconds(self, total: float, spent: float = 0.0) -> float:
-        """0 where the target's own tokens are the better buy. The proxy has had `spent` seconds before `total`."""
-        on_target = max(self.TARGET_SHARE * total, self.TOKENS_PER_CHANNEL * self.target_width / self.target.writing)
-        is_cheaper = self.proxy.token_seconds < self.TOKEN_WORTH * self.target.token_seconds
-        is_starved = total / self.target.token_seconds < min(self.PLENTY, self.tokens / 2)
-        # Where the prompts run out, twice the usual epochs still help.
-        useful = self.tokens * (self.proxy.token_seconds + PLANNED_EPOCHS / self.proxy.training) - spent
-        return max(0.0, min(total - on_target, useful)) if is_cheaper and is_starved and on_target < total / 2 else 0.0
-
-
 def flops_per_token(target: TargetSpec) -> float:
     """Of the target's pass, roughly."""
     width = target.hidden_size
     return 2 * width * (target.num_layers * (4 * width + 3 * target.intermediate_size) + target.vocab_size)
+
+
+def drafts_per_token(head: Head, config: ResolvedTrainConfig) -> float:
+    """How many predictions training makes for each supervised token."""
+    return sum(config.anchor_share * config.depth_keep**depth for depth in range(head.trained_depth))
 
 
 def _training_flops(head: Head, config: ResolvedTrainConfig) -> float:
@@ -171,8 +146,7 @@ def _training_flops(head: Head, config: ResolvedTrainConfig) -> float:
     if config.samples_softmax(rows, is_trained):
         rows = min(rows, SOFTMAX_GROWTH * config.softmax_size)
     readout = (6 if is_trained else 4) * head.target.hidden_size * rows
-    drafts = sum(config.anchor_share * config.depth_keep**depth for depth in range(head.trained_depth))
-    return drafts * (6 * weights + readout)
+    return drafts_per_token(head, config) * (6 * weights + readout)
 
 
 def _matmul_flops(width: int, precision: str, device: torch.device) -> float:

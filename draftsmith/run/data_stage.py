@@ -54,14 +54,12 @@ def plan_data_job(
 ) -> DataJob | None:
     """The rows to make, or None if the store is taken as it is. All that can be refused is refused here."""
     data = workspace.resolve_data(config)
-    budget = TimeBudget.of(config, checkpoint, for_training)
     store = workspace.existing_store()
     if store and is_recording(store):
         _check_recording(workspace, store, data)
         return None
     if not store or not store.entries:  # One without rows counts as none, so that other settings can be tried.
-        backlog = _first_backlog(workspace, data, for_training)
-        return DataJob(workspace, config, data, config.seed, budget, backlog, for_training)
+        return DataJob(workspace, config, checkpoint, for_training, data, _first_backlog(workspace, data, for_training))
 
     data = as_in_store(data, config.data, store.key)
     inputs = _inputs(workspace, data, for_training)
@@ -70,6 +68,7 @@ def plan_data_job(
     sources = inputs.identity_beside(store, parts)
     if data.path and absolute(data.path) == absolute(given_prompts_folder(store.folder)):
         sources = store.key["data"]["sources"]  # Prompts that are handed over join any store.
+    budget = TimeBudget.of(config, checkpoint, for_training)
     goal = data_goal(workspace, config, data, budget, parts)
     has_filled = workspace.has_own_store or record.run_id(workspace.folder) in store.manifest.filled_by
     request = DataRequest(
@@ -88,7 +87,11 @@ def plan_data_job(
     state = {"key": store.key, "finished": store.manifest.finished if store.is_finished else None}
     plan = plan_data(store.manifest.model_copy(update=state), request)
 
-    _refuse(store, plan.conflicts)
+    if changes := "; ".join(plan.conflicts):
+        raise UserError(
+            f"The data in {store.folder}, made with {store.spec.name}, does not fit this run: {changes}. "
+            "Choose another output_dir or data.store for new data, or go back to what it was made with."
+        )
     if plan.warning:
         log.warning("%s", plan.warning)
     if config.seed != store.key["seed"] and workspace.settings.is_set("seed") and not for_training:
@@ -101,18 +104,21 @@ def plan_data_job(
     backlog = Backlog(inputs, parts, store)
     if store.is_finished and backlog.size == 0:
         return None
-    return DataJob(workspace, config, data, store.key["seed"], budget, backlog, for_training)
+    return DataJob(workspace, config, checkpoint, for_training, data, backlog)
 
 
 def ensure_data(workspace: Workspace, job: DataJob | None, for_training: bool) -> Store:
     """Make the planned rows, if there are any, and return the store, checked and summed up."""
     workspace.processes.wait_for_all()
-    store = job.with_features().run() if job else Store(workspace.store_folder)
-    if is_recording(store):
-        store = _recorded_so_far(workspace, store)
+    store = job.run() if job else Store(workspace.store_folder)
+    if is_recording(store) and os.access(store.folder, os.W_OK):
+        # The server goes on adding rows. All processes must take the same ones, and find them again to resume.
+        workspace.processes.on_main(store.remember_rows)
+        current = Store(store.folder)
+        store = current.as_of(next(reversed(current.manifest.earlier_rows))) or store
     _report(workspace, store)
     store.check_ahead()
-    if for_training and not store.spec.fingerprint and workspace.settings.config.data.features != "vllm":
+    if for_training and not store.spec.fingerprint and workspace.config.data.features != "vllm":
         # A store that was made without the target's weights learns them when training first loads them.
         store.spec = replace(store.spec, fingerprint=workspace.target.spec.fingerprint)
         target = store.manifest.target | {"fingerprint": store.spec.fingerprint}
@@ -181,19 +187,11 @@ def _key_beside(workspace: Workspace, store: Store, data: ResolvedDataConfig, so
     return key
 
 
-def _refuse(store: Store, changes: tuple[str, ...]) -> None:
-    if changes:
-        raise UserError(
-            f"The data in {store.folder}, made with {store.spec.name}, does not fit this run: {'; '.join(changes)}. "
-            "Choose another output_dir or data.store for new data, or go back to what it was made with."
-        )
-
-
 def _check_recording(workspace: Workspace, store: Store, data: ResolvedDataConfig) -> None:
     """Only its server adds to a recording."""
     if not store.entries:
         raise UserError(f"{store.folder} has recorded no conversation yet. Train when it has served some.")
-    if _describes_rows(workspace.settings.config, store):
+    if _describes_rows(workspace.config, store):
         raise UserError(
             f"{store.folder} is a server's recording, and is trained on as it is. Leave out the other data.* "
             "settings, or choose another data.store."
@@ -208,15 +206,6 @@ def _check_recording(workspace: Workspace, store: Store, data: ResolvedDataConfi
         log.warning("data.rows is ignored, as a recording is trained on whole.")
 
 
-def _recorded_so_far(workspace: Workspace, store: Store) -> Store:
-    """The server goes on adding rows. All processes must take the same ones, and find them again to resume."""
-    if not os.access(store.folder, os.W_OK):
-        return store
-    workspace.processes.on_main(store.remember_rows)
-    current = Store(store.folder)
-    return current.as_of(next(reversed(current.manifest.earlier_rows))) or store
-
-
 def _report(workspace: Workspace, store: Store) -> None:
     summary = DataSummary.of(store)
     tally = f"{summary.rows_read} rows read, {summary.rows_kept} kept, {sum(summary.rows_dropped.values())} dropped"
@@ -224,7 +213,7 @@ def _report(workspace: Workspace, store: Store) -> None:
         tally += f" ({reasons_in_words(summary.rows_dropped)})"
     if summary.rows_cut:
         tally += f", {summary.rows_cut} cut by the deadline"
-    if not summary.rows_read and workspace.settings.config.data.server.url:
+    if not summary.rows_read and workspace.config.data.server.url:
         raise UserError("The server at data.server.url gave no answer within the budget. Check it, or raise budget.")
     if not store.entries:
         advice = "Check the rows with data.preview=true, or raise data.max_length."

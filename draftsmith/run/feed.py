@@ -16,11 +16,9 @@ from draftsmith.heads.base import Head
 from draftsmith.memory import free_memory, release_freed_memory
 from draftsmith.run.budget import MOST_DATA_SHARE, Pace
 from draftsmith.run.data_job import DataJob
-from draftsmith.run.data_stage import charged_seconds
 from draftsmith.run.workspace import Workspace
 from draftsmith.terminal import log
 from draftsmith.train.config import ResolvedTrainConfig
-from draftsmith.train.plan import resolve_training
 from draftsmith.transfers import CPU
 
 #: No row is begun that is expected to end beyond this share of the buffer.
@@ -39,7 +37,7 @@ class Feed:
         self.workspace = workspace
         self.processes = processes = workspace.processes
         self.job = job
-        source, config = workspace.source, job.config if job else workspace.settings.config
+        source, config = workspace.source, workspace.config
         layers = tuple(sorted({*head.taps, source.spec.num_layers}))
         token_bytes = buffer_bytes(source.spec, len(layers), config.data.top_k)
         capacity = config.data.buffer_tokens or default_buffer_tokens(token_bytes, source.device, processes.count)
@@ -50,30 +48,13 @@ class Feed:
         log.info("Streaming through a replay buffer of %s tokens, or %s.", f"{capacity:,}", size)
         if job:
             locks.enter_context(job.locked())
-            self.goal = replace(job.goal, spare_disk=job.spare_disk(head))
-            self.builder, self.rows, self.last_row = job.begin(layers, stored_layers=())
-        self.buffer = ReplayBuffer(Store(workspace.store_folder), workspace.target, layers, capacity)
-        processes.wait_for_all()
+        store = job.begin(layers, stored_layers=()) if job else workspace.read_store()
+        self.buffer = ReplayBuffer(store, workspace.target, layers, capacity)
         #: Estimates at first. Each turn replaces them with what it measured.
         self.pace = Pace.measure(head, train, source.device, runs_target=False)
         #: Whether the last rows were ended by the time, so that what is left of it is for training on them.
         self.met_deadline = False
         self._has_rows = True
-
-    @classmethod
-    def for_new_run(cls, workspace: Workspace, job: DataJob | None, locks: ExitStack) -> "Feed | None":
-        """With its first turn written. None if the run does not stream."""
-        source, config = workspace.source, workspace.settings.config
-        if not (job.data.features == "stream" if job else Store(workspace.store_folder).is_streamed):
-            return None
-        tokens = job.forecast()[0] if job else Store(workspace.store_folder).counts()["supervised_tokens"]
-        head = workspace.sketch_head(source.spec, tokens or None)
-        train = resolve_training(config.train, source.device, source.spec, type(head), tokens or None)
-        feed = cls(workspace, job, head, train, locks)
-        if job:
-            spent = charged_seconds(workspace, feed.store, config.seconds, resumed=False)
-            feed.write(config.seconds and config.seconds - spent, waiting=feed.store.entries)
-        return feed
 
     @property
     def store(self) -> Store:
@@ -85,42 +66,38 @@ class Feed:
     def write(self, seconds_left: float | None, waiting: list[Entry]) -> None:
         """Add rows until the buffer is full beside those `waiting`, or data has had its share of `seconds_left`."""
         assert self.job
-        processes, before = self.processes, self.store.seconds
+        job, processes, before = self.job, self.processes, self.store.seconds
         waiting_tokens = sum(entry.length for entry in waiting if entry.row % processes.count == processes.rank)
-        goal = replace(self.goal, rows=self.last_row, seconds=None)
+        goal = replace(job.goal, rows=job.last_row, seconds=None)
         if seconds_left is not None:
             left = max(seconds_left, 1e-3)
-            goal = replace(
-                goal,
-                seconds=before + left * MOST_DATA_SHARE,
-                seconds_at_rate=lambda rate: before + left * self.data_share(rate),
-            )
-        writer = StoreWriter(self.store, self.builder, goal, processes.rank, processes.count, SHARD_SECONDS)
+            most = before + left * MOST_DATA_SHARE
+            goal = replace(goal, seconds=most, seconds_at_rate=lambda rate: before + left * self.data_share(rate))
+        writer = StoreWriter(self.store, job.builder, goal, processes.rank, processes.count, SHARD_SECONDS)
         room = FILL * self.buffer.capacity - waiting_tokens
         release_freed_memory()  # The steps have left it, and the KV cache would come on top.
         # Until some rows have shown their length, few are begun. So the first ones may leave much room.
-        writer.fill(self._rows_that_fit(writer, room), self.buffer.keep)
+        writer.fill(self._rows_that_fit(job, writer, room), self.buffer.keep)
         if not self.store.entries and not writer.must_stop:
-            writer.fill(self._rows_that_fit(writer, room), self.buffer.keep)
+            writer.fill(self._rows_that_fit(job, writer, room), self.buffer.keep)
         if writer.supervised_tokens:
             self.pace = replace(self.pace, writing=writer.supervised_tokens / (time.monotonic() - writer.started))
         endings = processes.from_all((self._has_rows, writer.is_out_of_time, writer.disk_is_low))
         has_rows, self.met_deadline, disk_is_low = map(any, zip(*endings, strict=True))
-        self.buffer.store = Store(self.workspace.store_folder)
-        processes.wait_for_all()
+        self.buffer.store = self.workspace.read_store()
         gc.collect()  # The engine's cache makes way for training.
         release_freed_memory()
         if self.met_deadline or disk_is_low or not has_rows:
             self.finish(disk_is_low)
 
-    def _rows_that_fit(self, writer: StoreWriter, room: float) -> NumberedRows:
+    def _rows_that_fit(self, job: DataJob, writer: StoreWriter, room: float) -> NumberedRows:
         counts, processes = self.store.counts(), self.processes.count
         while True:
             rows, tokens = writer.rows_done - len(self.store.dropped), counts["tokens"] + writer.new_tokens
-            length = tokens / rows if rows else self.builder.config.max_length
-            if writer.new_tokens / processes + self.builder.rows_under_way * length >= room:
+            length = tokens / rows if rows else job.data.max_length
+            if writer.new_tokens / processes + job.builder.rows_under_way * length >= room:
                 return
-            if (row := next(self.rows, None)) is None:
+            if (row := next(job.rows, None)) is None:
                 self._has_rows = False
                 return
             yield row
@@ -129,16 +106,16 @@ class Feed:
         """No more rows are to come."""
         job, self.job = self.job, None
         if job:
-            self.buffer.store = job.finish(self.goal, self.last_row, self.store.seconds, disk_is_low)
+            self.buffer.store = job.finish(self.store.seconds, disk_is_low)
 
     def tokens_to_come(self, seconds_left: float | None = None) -> float:
         """The supervised tokens that are yet to be written, roughly."""
         if not self.job:
             return 0.0
         limits = []
-        if self.last_row:
+        if last_row := self.job.last_row:
             counts = self.store.counts()
-            limits.append((self.last_row / max(1, counts["rows_read"]) - 1) * counts["supervised_tokens"])
+            limits.append((last_row / max(1, counts["rows_read"]) - 1) * counts["supervised_tokens"])
         if seconds_left is not None:
             rate = self.pace.writing
             limits.append(max(0.0, seconds_left) * self.data_share(rate) * rate * self.processes.count)

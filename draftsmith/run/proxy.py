@@ -5,7 +5,6 @@ This file plans the two phases, and gives each its workspace.
 
 import copy
 import math
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -23,9 +22,8 @@ from draftsmith.layout import RunFolder
 from draftsmith.ownership import refuse_foreign
 from draftsmith.paths import anchored
 from draftsmith.run import record
-from draftsmith.run.budget import Pace, ProxySplit
-from draftsmith.run.estimate import Estimate
-from draftsmith.run.settings import has_rows
+from draftsmith.run.budget import PLANNED_EPOCHS, Pace
+from draftsmith.run.settings import has_begun
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.small_model import find_small_model, open_small_model, small_model_name
 from draftsmith.target.source import ModelSource
@@ -35,6 +33,15 @@ from draftsmith.train.move import Move
 from draftsmith.train.plan import resolve_training
 from draftsmith.train.start import new_head
 
+#: On SmolLM2-1.7B, a token of the 135M model teaches a head about this much of what one of its own does.
+TOKEN_WORTH = 0.3
+#: The target writes at least this many tokens for each of its channels, to fit the move, and has this share.
+TOKENS_PER_CHANNEL = 5
+TARGET_SHARE = 0.25
+#: With this many of the target's own tokens, a head as wide as the target should be the better one. A guess.
+PLENTY = 10_000_000
+#: For a proxy that was asked for, and is not expected to pay.
+SHORT_SHARE = 0.25
 #: A new move discards the steps on the target. That pays if the budget grows at least this much.
 LEAST_GROWTH = 1.5
 #: Each phase's own defaults. Neither makes enough epochs to overfit, so its last head is its best.
@@ -73,30 +80,25 @@ class ProxyPhase:
 
     @classmethod
     def of(cls, workspace: Workspace) -> "ProxyPhase | None":
-        folder = workspace.folder
-        has_checkpoint = Checkpoints(folder.checkpoints).exist()
-        recorded = record.read_proxy(folder)
-        if recorded and (has_checkpoint or has_rows(RunFolder(folder.proxy))):
+        recorded = record.read(workspace.folder).get("proxy")
+        if recorded and has_begun(workspace.folder):
             plan = _resumed_plan(workspace, ProxyPlan(**recorded))
-        elif not has_checkpoint:
+        elif not workspace.checkpoints.exist():
             plan = _first_plan(workspace)
-        elif workspace.named_proxy and not workspace.settings.config.train.init_from:
+        elif workspace.named_proxy and not workspace.config.train.init_from:
             raise _other_proxy(workspace, "no proxy")
         else:
-            plan = None
+            return None
         return cls(workspace, plan) if plan else None
 
     @property
     def is_due(self) -> bool:
         """Once the target has a checkpoint, the proxy's folder may be deleted."""
-        is_needed = not Checkpoints(self.workspace.folder.checkpoints).exist()
-        return self.plan.steps is None or (is_needed and not self.folder.head.exists())
+        return self.plan.steps is None or not (self.folder.head.exists() or self.workspace.checkpoints.exist())
 
     def save(self, steps: int | None = None) -> None:
         self.plan = replace(self.plan, steps=steps)
-        workspace = self.workspace
-        plan = asdict(self.plan)
-        workspace.processes.on_main(lambda: record.save_settings(workspace.folder, workspace.overrides, proxy=plan))
+        self.workspace.save_settings(proxy=asdict(self.plan))
 
     def on_proxy(self) -> Workspace:
         """It has the run's own settings, so that the head learns the user's prompts there too."""
@@ -111,19 +113,19 @@ class ProxyPhase:
             "budget": _duration(self.plan.seconds),
             "train.max_steps": self.plan.max_steps,
         }
-        config = self.workspace.settings.config
+        config = self.workspace.config
         if config.head.get("vocab_size") == "auto":  # What a draft may cost follows from the target.
             own["head.vocab_size"] = Eagle3.auto_vocab_size(self.workspace.source.spec, None, frozen_output=True)
         if config.data.features in ("stored", "stream", "online"):
             own["data.features"] = config.data.features
         settings = load_settings(values.from_python(overrides | own))
-        workspace = Workspace(replace(settings, config=self._with_defaults(settings.config)))
+        workspace = Workspace(replace(settings, config=_with_defaults(settings.config)))
         workspace.source = source
         return workspace
 
     def on_target(self) -> Workspace:
         """The run itself, with what the proxy leaves of its budget. It remembers the settings that it was given."""
-        config = self._with_defaults(self.workspace.settings.config)
+        config = _with_defaults(self.workspace.config)
         if config.seconds:
             config = replace(config, budget=_duration(config.seconds - (self.plan.seconds or 0)))
         workspace = copy.copy(self.workspace)
@@ -133,31 +135,16 @@ class ProxyPhase:
     def move(self) -> Move | None:
         return Move.find(str(self.folder.head), self.workspace.source, _open(self.workspace, self.plan.model))
 
-    def _with_defaults(self, config: Config) -> Config:
-        usual = Config().train
-        unset = {name: value for name, value in PHASE_DEFAULTS.items() if vars(config.train)[name] == vars(usual)[name]}
-        return replace(config, train=replace(config.train, **unset))  # type: ignore[arg-type]
+
+def _with_defaults(config: Config) -> Config:
+    usual = Config().train
+    unset = {name: value for name, value in PHASE_DEFAULTS.items() if vars(config.train)[name] == vars(usual)[name]}
+    return replace(config, train=replace(config.train, **unset))  # type: ignore[arg-type]
 
 
-def dry_run_lines(workspace: Workspace, target: ModelSource) -> Iterator[str]:
-    """No weights are fetched. `target` needs only its config."""
-    train = workspace.settings.config.train
-    if not train.proxy or train.init_from:
-        return
-    if workspace.named_proxy and (phase := ProxyPhase.of(workspace)):
-        yield f"Proxy: {phase.plan.in_words()} The figures above are for a head as wide as the target. On the proxy:"
-        yield from (f"  {line}" for line in Estimate(phase.on_proxy()).lines())
-    elif name := small_model_name(target):
-        reason = _why_no_proxy(workspace)
-        if Path(str(target.settings.name)).exists():
-            reason = reason or "the target is local"
-        choice = f"none, as {reason}" if reason else f"{name}, if the measured rates favour it"
-        yield f"Proxy: {choice}. train.proxy={name} asks for that model, and shows what it needs."
-
-
-def _why_no_proxy(workspace: Workspace) -> str | None:
+def why_no_proxy(workspace: Workspace) -> str | None:
     """What keeps `auto` from a proxy phase, whatever the rates. It leaves alone what the user has shaped."""
-    config = workspace.settings.config
+    config = workspace.config
     data = config.data
     store = workspace.existing_store()
     reasons = {
@@ -172,7 +159,7 @@ def _why_no_proxy(workspace: Workspace) -> str | None:
 
 
 def _first_plan(workspace: Workspace) -> ProxyPlan | None:
-    config = workspace.settings.config
+    config = workspace.config
     if not config.train.proxy or config.train.init_from:
         return None
     source = workspace.named_proxy or _auto_proxy(workspace)
@@ -181,7 +168,7 @@ def _first_plan(workspace: Workspace) -> ProxyPlan | None:
     if head_class(config.head["_target_"]) is not Eagle3:
         raise UserError("Only head=eagle3 can move from a proxy. Use that head, or leave out train.proxy.")
     workspace.sketch_head(workspace.source.spec)
-    seconds = config.seconds and _proxy_seconds(workspace, source, config.seconds, _prompt_tokens(workspace))
+    seconds = config.seconds and _proxy_seconds(workspace, source, config.seconds)
     if seconds == 0:
         log.info("No proxy phase, as the measured rates favour the target's own tokens.")
         return None
@@ -194,16 +181,15 @@ def _auto_proxy(workspace: Workspace) -> ModelSource | None:
     name = small_model_name(workspace.source)
     if name is None:
         return None
-    reason = _why_no_proxy(workspace)
-    total = workspace.settings.config.seconds or 0
-    if not reason and not _proxy_seconds(workspace, None, total, _prompt_tokens(workspace)):
+    reason = why_no_proxy(workspace)
+    if not reason and not _proxy_seconds(workspace, None, workspace.config.seconds or 0):
         reason = "the target's own tokens are the better use of this budget"
     if reason:
         log.info("No proxy phase, as %s. To have one, add train.proxy=%s", reason, name)
         return None
     source = find_small_model(workspace.source)
     if source and workspace.source.image_processor.reads_images and not source.image_processor.reads_images:
-        data = workspace.resolve_data(workspace.settings.config)
+        data = workspace.resolve_data(workspace.config)
         if any(has_images(one) for one in data.sources if one.path):
             log.info("No proxy phase, as %s reads no images.", name)
             source = None
@@ -213,9 +199,9 @@ def _auto_proxy(workspace: Workspace) -> ModelSource | None:
 
 def _resumed_plan(workspace: Workspace, plan: ProxyPlan) -> ProxyPlan | None:
     """Added time is split as a new budget would be."""
-    config = workspace.settings.config
+    config = workspace.config
     total, max_steps = config.seconds, config.train.max_steps
-    if not config.train.proxy and not Checkpoints(workspace.folder.checkpoints).exist():
+    if not config.train.proxy and not workspace.checkpoints.exist():
         return None
     if config.train.proxy != "auto" and anchored(config.train.proxy) != plan.model:
         named = workspace.named_proxy
@@ -241,30 +227,38 @@ def _resumed_plan(workspace: Workspace, plan: ProxyPlan) -> ProxyPlan | None:
     if has_more_steps:
         return _resumed_plan(workspace, replace(plan, steps=None))
     assert total and plan.total and plan.seconds
-    source = _open(workspace, plan.model)
-    added = _proxy_seconds(workspace, source, total - plan.total, _prompt_tokens(workspace), plan.seconds)
+    added = _proxy_seconds(workspace, _open(workspace, plan.model), total - plan.total, plan.seconds)
     return ProxyPlan(plan.model, total, plan.seconds + added, None) if added else plan
 
 
-def _proxy_seconds(
-    workspace: Workspace, proxy: ModelSource | None, total: float, tokens: float, spent: float = 0.0
-) -> float:
+def _proxy_seconds(workspace: Workspace, proxy: ModelSource | None, total: float, spent: float = 0.0) -> float:
     """A proxy that the user names always gets a phase, if a short one. With None, it is as fast as any can be."""
-    count = workspace.processes.count
-    fastest = Pace(training=math.inf, writing=math.inf)
-    paces = _pace(workspace, workspace.source), _pace(workspace, proxy) if proxy else fastest
-    split = ProxySplit(*paces, workspace.source.spec.hidden_size, tokens)
-    seconds = split.seconds(total * count, spent * count) / count
-    if not seconds and workspace.named_proxy and not spent:
-        log.info("The proxy is not expected to pay here, so its phase is short. train.proxy=null leaves it out.")
+    source, count, tokens = workspace.source, workspace.processes.count, _prompt_tokens(workspace)
+    paces = _pace(workspace, source), _pace(workspace, proxy) if proxy else Pace(training=math.inf, writing=math.inf)
+    seconds = split_budget(*paces, source.spec.hidden_size, tokens, total * count, spent * count) / count
     if not seconds and workspace.named_proxy:
-        seconds = total * split.SHORT_SHARE
+        seconds = total * SHORT_SHARE
+        if not spent:
+            log.info("The proxy is not expected to pay here, so its phase is short. train.proxy=null leaves it out.")
     return workspace.processes.as_on_main(round(seconds, 3))
+
+
+def split_budget(target: Pace, proxy: Pace, width: int, tokens: float, total: float, spent: float = 0.0) -> float:
+    """The proxy's part of `total` seconds of all processes, or 0 where the target's own tokens are the better buy.
+
+    `width` is the target's, and all prompts would yield `tokens`. The proxy has had `spent` seconds before.
+    """
+    on_target = max(TARGET_SHARE * total, TOKENS_PER_CHANNEL * width / target.writing)
+    is_cheaper = proxy.token_seconds < TOKEN_WORTH * target.token_seconds
+    is_starved = total / target.token_seconds < min(PLENTY, tokens / 2)
+    # Where the prompts run out, twice the usual epochs still help.
+    useful = tokens * (proxy.token_seconds + PLANNED_EPOCHS / proxy.training) - spent
+    return max(0.0, min(total - on_target, useful)) if is_cheaper and is_starved and on_target < total / 2 else 0.0
 
 
 def _pace(workspace: Workspace, source: ModelSource) -> Pace:
     """Of a run on that model alone, with the little data that makes a proxy worth having."""
-    train = workspace.settings.config.train
+    train = workspace.config.train
     with torch.device("meta"):
         head = new_head(load_settings({}).config.head, source.spec, train, supervised_tokens=0)
     return Pace.measure(head, resolve_training(train, source.device, source.spec, Eagle3, 0), source.device, False)
@@ -272,11 +266,11 @@ def _pace(workspace: Workspace, source: ModelSource) -> Pace:
 
 def _prompt_tokens(workspace: Workspace) -> float:
     """What answering all prompts would yield. Synthetic prompts, and files too large to count, have no end."""
-    data = workspace.resolve_data(workspace.settings.config)
+    data = workspace.resolve_data(workspace.config)
     try:
         rows = count_rows(data.sources, data.skips_broken_rows)
     except UserError:
-        if Checkpoints(workspace.folder.checkpoints).exist():  # Prompts that are answered may be deleted.
+        if workspace.checkpoints.exist():  # Prompts that are answered may be deleted.
             return 0
         raise
     return min(rows or math.inf, data.rows or math.inf) * row_tokens(data)
@@ -289,7 +283,7 @@ def _open(workspace: Workspace, name: str) -> ModelSource:
 def _other_proxy(workspace: Workspace, was: str) -> UserError:
     return UserError(
         f"{workspace.folder.root} holds a run that began with {was}, and now has "
-        f"train.proxy={workspace.settings.config.train.proxy or 'null'}. Leave that out, or choose another output_dir."
+        f"train.proxy={workspace.config.train.proxy or 'null'}. Leave that out, or choose another output_dir."
     )
 
 

@@ -42,12 +42,10 @@ FOLDERS = ("output_dir", "data.store", "export.path")
 
 def read_settings(folder: RunFolder) -> Values:
     """The overrides of the run in `folder`, with their paths as they are today."""
-    if folder.record.exists():
-        refuse_foreign(folder, folder.record)
-        record = _read(folder)
-        return _moved_along(
-            without(with_recipe(record["settings"]), *NEVER_SAVED), record.get("saved_in", folder.root), folder
-        )
+    refuse_foreign(folder, folder.record)
+    if record := read(folder):
+        overrides = without(with_recipe(record["settings"]), *NEVER_SAVED)
+        return _moved_along(overrides, record.get("saved_in", folder.root), folder)
     if not _wrote_config_yaml(folder):
         return {}
     in_force = without(values.from_file(folder.config), *NEVER_SAVED)
@@ -62,14 +60,9 @@ def save_settings(folder: RunFolder, overrides: Values, **more: Any) -> None:
     _update(folder, saved_in=str(absolute(folder.root)), settings=settings, **more)
 
 
-def read_proxy(folder: RunFolder) -> dict[str, Any] | None:
-    """The plan of the run's proxy phase, which `save_settings` keeps under `proxy`."""
-    return _read(folder).get("proxy")
-
-
 def run_id(folder: RunFolder) -> str | None:
     """What a shared store knows the run by, wherever its folder is."""
-    return _read(folder).get("id")
+    return read(folder).get("id")
 
 
 def write_config_yaml(folder: RunFolder, config: Config) -> None:
@@ -86,7 +79,7 @@ def read_config_file(path: Path, typed: Values) -> Values:
     """The values of `--config path`. A run's own config.yaml stands for that run, wherever its folder is now."""
     from_file = values.from_file(path)
     folder = RunFolder(absolute(path).parent)
-    saved_in = _read(folder).get("config_saved_in") if absolute(path) == folder.config else None
+    saved_in = read(folder).get("config_saved_in") if absolute(path) == folder.config else None
     if saved_in is None or from_file.get("output_dir") != values.literal(saved_in):
         return from_file
     from_file = _moved_along(from_file, saved_in, folder) | {"output_dir": values.literal(folder.root)}
@@ -121,15 +114,15 @@ def _with_paths(overrides: Values, change: Callable[[str], str]) -> Values:
 def _wrote_config_yaml(folder: RunFolder) -> bool:
     if not folder.config.is_file():
         return False
-    if written := _read(folder).get("config_digest"):
+    if written := read(folder).get("config_digest"):
         return written == file_digest(folder.config)
     return folder.checkpoints.exists() and migrations.is_written_config(folder.config.read_bytes())
 
 
-def _read(folder: RunFolder) -> dict[str, Any]:
+def read(folder: RunFolder) -> dict[str, Any]:
     return read_json(folder.record, FORMAT_VERSION) if folder.record.exists() else {}
 
 
 def _update(folder: RunFolder, **changes: Any) -> None:
     blank = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "settings": {}}
-    write_json(folder.record, blank | _read(folder) | changes)
+    write_json(folder.record, blank | read(folder) | changes)

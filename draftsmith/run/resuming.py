@@ -10,7 +10,7 @@ from draftsmith.data.recording import is_recording
 from draftsmith.data.store import Store
 from draftsmith.errors import UserError
 from draftsmith.files import differences
-from draftsmith.heads.folder import build_head, find_head, head_class, load_head, require_trust, weights_digest
+from draftsmith.heads.folder import find_head, head_class, load_head, weights_digest
 from draftsmith.heads.recipe import resolve_options
 from draftsmith.ownership import refuse_foreign
 from draftsmith.paths import anchored
@@ -65,11 +65,9 @@ class Resumption:
         if self.has_new_length or progress.share < 1 or not saved_head(workspace.folder.head):
             refuse_foreign(workspace.folder, workspace.folder.head)  # It is about to be written again.
 
-    def go_on(self, whole_store: Store) -> tuple[Store, Start, TrainingPlan]:
+    def go_on(self, whole_store: Store, move: Move | None) -> tuple[Store, Start, TrainingPlan]:
         """The rows to train on, the state that training starts from, and its plan."""
-        workspace = self.workspace
-        checkpoint = self.checkpoint
-        train = self.config.train
+        workspace, checkpoint, train = self.workspace, self.checkpoint, self.config.train
         store = whole_store.as_of(checkpoint.data)
         if store is None:
             raise self._other_settings(["its training data has changed"])
@@ -93,16 +91,14 @@ class Resumption:
                 "or train.max_steps.",
                 newer_rows,
             )
-        require_trust(plan.head_options["_target_"], checkpoint.folder, self.config.target.trust_remote_code)
-        return store, Start(build_head(spec, plan.head_options), progress, checkpoint.tensors()), plan
-
-    def moved_again(self, start: Start, plan: TrainingPlan, move: Move) -> tuple[Start, TrainingPlan]:
-        """Its proxy has trained on, so the head starts anew, in the time and the steps that are left."""
-        schedule = plan.schedule
-        progress = Progress(start.progress.step, share=start.progress.share if schedule.max_steps else 0.0)
-        seconds = schedule.seconds and schedule.seconds - start.progress.seconds
-        schedule = Schedule(seconds, schedule.max_steps, self.config.train.max_epochs, progress.step, progress.share)
-        return Start(start.head, progress, move=move), replace(plan, schedule=schedule)
+        head = workspace.planned_head(spec, plan, checkpoint)
+        if not move:
+            return store, Start(head, progress, checkpoint.tensors()), plan
+        # Its proxy has trained on, so the head starts anew, in the time and the steps that are left.
+        seconds, max_steps = plan.schedule.seconds, plan.schedule.max_steps
+        share = progress.share if max_steps else 0.0
+        schedule = Schedule(seconds and seconds - progress.seconds, max_steps, train.max_epochs, progress.step, share)
+        return store, Start(head, Progress(progress.step, share=share), move=move), replace(plan, schedule=schedule)
 
     def _extended(self, store: Store, data_seconds: float) -> tuple[Schedule, Progress]:
         """The new schedule, and the run's place in it. The learning rate warms up to that of a run so long."""

@@ -23,6 +23,7 @@ from draftsmith.ownership import can_hold_store, refuse_foreign
 from draftsmith.run import decoding, record, resuming
 from draftsmith.run.budget import TimeBudget
 from draftsmith.run.data_stage import DataSummary, charged_seconds, ensure_data, plan_data_job
+from draftsmith.run.estimate import count_parameters
 from draftsmith.run.feed import Feed
 from draftsmith.run.processes import refuse_launcher_plugins
 from draftsmith.run.proxy import ProxyPhase
@@ -33,7 +34,7 @@ from draftsmith.run.validation import validation_entries, validation_rows
 from draftsmith.run.workspace import Workspace
 from draftsmith.target.info import FinalLayers
 from draftsmith.terminal import log
-from draftsmith.train.checkpoints import Checkpoint, Checkpoints
+from draftsmith.train.checkpoints import Checkpoint
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.plan import Progress, Schedule, TrainingPlan, resolve_training
 from draftsmith.train.tracking import check_trackers
@@ -62,28 +63,27 @@ def run(workspace: Workspace) -> Results | None:
 
 def train(workspace: Workspace, on_step: StepCallback | None = None) -> TrainResult:
     """Make the data that is missing, and train a new head or go on from the newest checkpoint."""
-    folder = workspace.folder
     _check_before_training(workspace)
-    paths = [source.path for source in workspace.settings.config.data.sources]
+    paths = [source.path for source in workspace.config.data.sources]
     # A program that calls us keeps its own random state.
     with (
-        workspace.processes.locked(folder.root),
+        workspace.processes.locked(workspace.folder.root),
         kept_whole(workspace.store_folder, *paths),
         torch.random.fork_rng(devices=[]),
+        ExitStack() as locks,
     ):
         proxy = ProxyPhase.of(workspace)
         if proxy and proxy.is_due:
             _train_on_proxy(proxy, on_step)
-        with ExitStack() as locks:
-            return _train_on_target(workspace, proxy, on_step, locks)
+        return _train_on_target(workspace, proxy, on_step, locks)
 
 
 def _train_on_proxy(proxy: ProxyPhase, on_step: StepCallback | None) -> None:
     on_proxy = proxy.on_proxy()
     # What either phase would refuse is refused before the plan is saved, and before any long work.
     for workspace in (proxy.on_target(), on_proxy):
-        checkpoint = Checkpoints(workspace.folder.checkpoints).newest()
-        config = Resumption(workspace, checkpoint).config if checkpoint else workspace.settings.config
+        checkpoint = workspace.checkpoints.newest()
+        config = Resumption(workspace, checkpoint).config if checkpoint else workspace.config
         if workspace.existing_store() or not workspace.has_own_store:
             plan_data_job(workspace, config, checkpoint, for_training=True)
         if config.data.features == "vllm":
@@ -102,8 +102,8 @@ def _train_on_target(
 ) -> TrainResult:
     folder = given.folder
     workspace = proxy.on_target() if proxy else given
-    config = workspace.settings.config
-    checkpoint = Checkpoints(folder.checkpoints).newest()
+    config = workspace.config
+    checkpoint = workspace.checkpoints.newest()
     # A checkpoint knows which of the proxy's heads it came from.
     origin = {"proxy_steps": proxy.plan.steps} if proxy else {}
     move = None
@@ -113,28 +113,26 @@ def _train_on_target(
         resumption = Resumption(workspace, checkpoint)
         config = resumption.config
         job = plan_data_job(workspace, config, checkpoint, for_training=True, is_extended=resumption.is_extended)
-        in_turns = job if job and job.backlog.store and job.backlog.store.is_streamed else None
+        in_turns = job if job and job.backlog.store and job.data.features == "stream" else None
         store = ensure_data(workspace, None if in_turns else job, for_training=True)
-        store, start, plan = resumption.go_on(store)
-        feed = Feed(workspace, in_turns, start.head, plan.config, locks) if store.is_streamed else None
-        if move:
-            start, plan = resumption.moved_again(start, plan, move)
+        store, start, plan = resumption.go_on(store, move)
+        feed = in_turns and Feed(workspace, in_turns, start.head, plan.config, locks)
     else:
         store, start, plan, feed = _begin(workspace, locks)
 
     validation = validation_entries(workspace, store)
-    if feed:
+    if store.is_streamed:
+        feed = feed or Feed(workspace, None, start.head, plan.config, locks)
         data: TrainingData = Stream(feed, plan, start.progress, validation)
     else:
         features = training_features(workspace, store, start.head.taps)
         data = TrainingData(store, features, workspace.source.device, validation)
+    workspace.save_settings(**({} if proxy else {"proxy": None}))
     if workspace.processes.is_main:
-        record.save_settings(folder, workspace.overrides, **({} if proxy else {"proxy": None}))
-        in_force = given.settings.config if proxy else config
+        in_force = given.config if proxy else config
         record.write_config_yaml(folder, replace(in_force, target=workspace.source.settings))
         folder.checkpoints.mkdir(exist_ok=True)
-    parameters = sum(parameter.numel() for parameter in start.head.parameters())
-    log.info("Training %s, %.1f M parameters.", type(start.head).__name__, parameters / 1e6)
+    log.info("Training %s, %.1f M parameters.", type(start.head).__name__, count_parameters(start.head) / 1e6)
     Trainer(start, data, plan, folder, resuming.checkpoint_settings(config) | origin).train(config.track, on_step)
     if feed:
         feed.finish()
@@ -144,7 +142,7 @@ def _train_on_target(
 
 def _begin(workspace: Workspace, locks: ExitStack) -> tuple[Store, Start, TrainingPlan, Feed | None]:
     """Check the head, make the data or a stream's first turn, and resolve all that is `auto` into a plan."""
-    config = workspace.settings.config
+    config = workspace.config
     sketch = workspace.sketch_head(workspace.source.spec)
     for warning in portability_warnings(sketch):
         log.warning(warning)
@@ -155,10 +153,12 @@ def _begin(workspace: Workspace, locks: ExitStack) -> tuple[Store, Start, Traini
     job = plan_data_job(workspace, config, checkpoint=None, for_training=True)
     if config.data.features == "vllm":
         connect_vllm(workspace, sketch.taps, config.data.top_k)  # A wrong server shows before any data is made.
-    if workspace.processes.is_main:
-        record.save_settings(workspace.folder, workspace.overrides)
-    job = job and job.with_features()
-    feed = Feed.for_new_run(workspace, job, locks)
+    workspace.save_settings()
+    feed = None
+    if job and job.data.features == "stream":
+        feed = Feed(workspace, job, job.head, job.train, locks)
+        spent = charged_seconds(workspace, feed.store, config.seconds, resumed=False)
+        feed.write(config.seconds and config.seconds - spent, waiting=feed.store.entries)
     store = ensure_data(workspace, None if feed else job, for_training=True)
 
     spec = workspace.spec_of(store)
@@ -177,10 +177,10 @@ def _begin(workspace: Workspace, locks: ExitStack) -> tuple[Store, Start, Traini
 
 def make_data(workspace: Workspace, prompts: Iterable[Any] | None = None) -> DataSummary:
     """`draftsmith data`: the first stage alone. `prompts` are added to the folder that `data.path` names."""
-    config = workspace.settings.config
+    config = workspace.config
     _check_data_folders(workspace)
     with workspace.processes.locked(workspace.folder.root), kept_whole(*(one.path for one in config.data.sources)):
-        checkpoint = Checkpoints(workspace.folder.checkpoints).newest()
+        checkpoint = workspace.checkpoints.newest()
         if not checkpoint:
             workspace.sketch_head(workspace.source.spec)
         kept = None
@@ -212,7 +212,7 @@ def _save_data_settings(workspace: Workspace, checkpoint: Checkpoint | None) -> 
 def _check_data_folders(workspace: Workspace) -> None:
     folder = workspace.folder
     workspace.source  # noqa: B018 (a model that cannot be found is the first thing to say)
-    validation_rows(workspace.settings.config.data)
+    validation_rows(workspace.config.data)
     refuse_foreign(folder, folder.record)
     beside = [folder.record.name] if workspace.store_folder == folder.root else []
     if not can_hold_store(workspace.store_folder, FROZEN, GIVEN_PROMPTS, *beside):
@@ -223,7 +223,7 @@ def _check_data_folders(workspace: Workspace) -> None:
 
 
 def _check_before_training(workspace: Workspace) -> None:
-    config = workspace.settings.config
+    config = workspace.config
     folder = workspace.folder
     _check_data_folders(workspace)
     check_trackers(config.track)
@@ -235,13 +235,13 @@ def _check_before_training(workspace: Workspace) -> None:
             f"{folder.root} holds a head and no checkpoint of it. Choose another output_dir, or move the head."
         )
     refuse_foreign(folder, folder.checkpoints, folder.metrics)
-    if not Checkpoints(folder.checkpoints).exist():
+    if not workspace.checkpoints.exist():
         refuse_foreign(folder, folder.head)
 
 
 def training_features(workspace: Workspace, store: Store, taps: tuple[int, ...]) -> FeatureSource:
     """The target stays in memory only if training runs it."""
-    from_vllm = workspace.settings.config.data.features == "vllm"
+    from_vllm = workspace.config.data.features == "vllm"
     if store.layers or from_vllm:
         workspace.release_target()
     if from_vllm and not store.layers:
@@ -255,7 +255,7 @@ def connect_vllm(workspace: Workspace, taps: tuple[int, ...], top_k: int) -> Vll
     spec = workspace.source.spec
     layers = tuple(sorted({*taps, spec.num_layers}))
     log.info("Hidden states come from a vLLM server, started as: %s", serve_command(spec, layers))
-    server = workspace.resolve_data(workspace.settings.config).server
+    server = workspace.resolve_data(workspace.config).server
     extractor = VllmExtractor(server, FinalLayers(workspace.source), layers, top_k)
     extractor.check()
     return extractor

@@ -52,9 +52,9 @@ def for_command(settings: Settings, command: str) -> Settings:
         settings = replace(settings, overrides=without(settings.overrides, *unset))
     for_training = command != "data"
     folder = RunFolder(settings.config.folder)
-    if Checkpoints(folder.checkpoints).exist() or has_rows(RunFolder(folder.proxy)):
+    if has_begun(folder):
         remembered = within(read_settings(folder), *TRAINING_KEYS)
-    elif not settings.config.data.store and has_rows(folder):
+    elif not settings.config.data.store and _has_rows(folder):
         remembered = within(read_settings(folder), "target", "data")
         if remembered.get("data.store"):
             return settings  # They are of another store than the folder's own.
@@ -67,7 +67,12 @@ def for_command(settings: Settings, command: str) -> Settings:
     return reopen(remembered, settings.overrides | {"output_dir": settings.config.output_dir})
 
 
-def has_rows(folder: RunFolder) -> bool:
+def has_begun(folder: RunFolder) -> bool:
+    """Whether a run has anything that its training settings have shaped."""
+    return Checkpoints(folder.checkpoints).exist() or _has_rows(RunFolder(folder.proxy))
+
+
+def _has_rows(folder: RunFolder) -> bool:
     """Whether a run's own store holds anything to train on."""
     return any(folder.store.glob(SHARDS)) and bool(Store(folder.store).entries)
 

@@ -45,9 +45,8 @@ class Stream(TrainingData):
 
     @property
     def epoch_documents(self) -> float:
-        if not self.feed.job:
-            return self.training_documents
-        return max(self.training_documents, self.feed.last_row or math.inf)
+        job = self.feed.job
+        return max(self.training_documents, job.last_row or math.inf) if job else self.training_documents
 
     def save_seconds(self, progress: Progress) -> float:
         return SAVE_SECONDS

@@ -28,7 +28,7 @@ def validation_rows(data: DataConfig) -> Backlog | None:
 
 def validation_entries(workspace: Workspace, store: Store) -> list[Entry]:
     """Entries that `store` can read. Their rows count down from -1. The first call answers the prompts."""
-    config = workspace.settings.config
+    config = workspace.config
     backlog = validation_rows(config.data)
     if backlog is None:
         return []
@@ -54,7 +54,7 @@ def validation_entries(workspace: Workspace, store: Store) -> list[Entry]:
 def _answer_once(workspace: Workspace, store: Store, backlog: Backlog, name: str) -> None:
     if (store.folder / name).exists():
         return
-    config = workspace.settings.config
+    config = workspace.config
     data = replace(workspace.resolve_data(config), path=config.data.validation_path, mix=[], rows=MOST_DOCUMENTS)
     data = replace(as_in_store(data, config.data, store.key), top_k=store.key["data"]["top_k"])
     target = workspace.target if needs_weights(data, store.layers) else TargetInfo.read(workspace.source)

@@ -17,10 +17,11 @@ from draftsmith.data.store import Store
 from draftsmith.errors import UserError, suggest
 from draftsmith.files import recover
 from draftsmith.heads.base import Head
-from draftsmith.heads.folder import find_head, head_class
+from draftsmith.heads.folder import build_head, find_head, head_class, require_trust
 from draftsmith.heads.own_layer import find_own_layer, names_own_layer
 from draftsmith.layout import RunFolder
 from draftsmith.paths import absolute
+from draftsmith.run import record
 from draftsmith.run.processes import Processes
 from draftsmith.run.settings import merge, target_of_head, target_of_store
 from draftsmith.target.config import TargetConfig
@@ -31,7 +32,9 @@ from draftsmith.target.source import ModelSource
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
 from draftsmith.terminal import log
+from draftsmith.train.checkpoints import Checkpoint, Checkpoints
 from draftsmith.train.move import Move
+from draftsmith.train.plan import TrainingPlan
 from draftsmith.train.start import moved_head, new_head, warm_head
 
 
@@ -48,7 +51,15 @@ class Workspace:
         store = settings.config.data.store
         self.store_folder = Path(store).expanduser() if store else self.folder.store
         self.has_own_store = absolute(self.store_folder) == absolute(self.folder.store)
+        self.checkpoints = Checkpoints(self.folder.checkpoints)
         self.processes = Processes()
+
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
+    def save_settings(self, **more: Any) -> None:
+        self.processes.on_main(lambda: record.save_settings(self.folder, self.overrides, **more))
 
     # The target
 
@@ -59,7 +70,7 @@ class Workspace:
 
     @functools.cached_property
     def source(self) -> ModelSource:
-        settings = self.settings.config.target
+        settings = self.config.target
         if settings.device_map and self.processes.count > 1:
             raise UserError("target.device_map spreads one process over the GPUs. Start it without torchrun.")
         self.processes.connect(on_cpu=choose_device(settings.device).type == "cpu")
@@ -86,7 +97,7 @@ class Workspace:
     def target_settings(self) -> TargetConfig:
         if self.has_loaded_model:
             return self.source.settings
-        return replace(self.settings.config.target, **nested(self._inherited_target()).get("target", {}))
+        return replace(self.config.target, **nested(self._inherited_target()).get("target", {}))
 
     @property
     def overrides(self) -> Values:
@@ -103,7 +114,7 @@ class Workspace:
         if not inherited and "target.name" not in given:
             if store := self.existing_store():
                 inherited = target_of_store(store)
-            elif origin := self.settings.config.train.init_from:
+            elif origin := self.config.train.init_from:
                 inherited = target_of_head(find_head(origin), given, is_own=False)
         if self.processes.count > 1:
             inherited.pop("target.device_map", None)
@@ -114,6 +125,12 @@ class Workspace:
 
     def existing_store(self) -> Store | None:
         return Store(self.store_folder) if Store.exists(self.store_folder) else None
+
+    def read_store(self) -> Store:
+        """All processes see the same rows, as none goes on to add any before all have read."""
+        store = Store(self.store_folder)
+        self.processes.wait_for_all()
+        return store
 
     def require_store(self, otherwise: str) -> None:
         """A mistyped `data.store` must not pass for one that is yet to be made."""
@@ -142,13 +159,13 @@ class Workspace:
     @property
     def _named_head(self) -> str | None:
         """`drafter.head`, unless only the target can tell what that is."""
-        name = self.settings.config.drafter.head
+        name = self.config.drafter.head
         return None if names_own_layer(name) else name
 
     @functools.cached_property
     def own_layer(self) -> Path | None:
         """The folder with the target's own drafting layer, if that is the kind of head that the settings choose."""
-        config = self.settings.config
+        config = self.config
         is_chosen = names_own_layer(config.drafter.head) or head_class(config.head["_target_"]).ships_with_target
         return find_own_layer(self.source.spec) if is_chosen else None
 
@@ -157,14 +174,14 @@ class Workspace:
         if self._named_head:
             return find_head(self._named_head)
         if self.settings.is_set("drafter.head"):
-            return self.own_layer if self.settings.config.drafter.head else None
+            return self.own_layer if self.config.drafter.head else None
         own = self.own_head()
         return find_head(own) if own else self.own_layer
 
     @functools.cached_property
     def named_proxy(self) -> ModelSource | None:
         """The model that `train.proxy` names, if it names one. It is refused unless it has the target's tokenizer."""
-        config = self.settings.config
+        config = self.config
         if config.train.proxy in (None, "auto"):
             return None
         return open_small_model(self.source, str(config.train.proxy), config.target.trust_remote_code)
@@ -172,12 +189,12 @@ class Workspace:
     @functools.cached_property
     def move(self) -> Move | None:
         """Another model's head that training begins with. A proxy phase sets its own."""
-        name = self.settings.config.train.init_from
+        name = self.config.train.init_from
         return Move.find(name, self.source, self.named_proxy) if name else None
 
     def starting_head(self, target: TargetSpec, supervised_tokens: int | None) -> Head:
         """The head that training begins with: a new one, or a warm start."""
-        config = self.settings.config
+        config = self.config
         options = {key: value for key, value in config.head.items() if self.settings.is_set(f"head.{key}")}
         stored_layers = Manifest.read(self.store_folder).layers if Store.exists(self.store_folder) else ()
         if self.move:
@@ -188,8 +205,15 @@ class Workspace:
             return warm_head(str(origin), target, options, config.target.trust_remote_code)
         return new_head(config.head, target, config.train, supervised_tokens, stored_layers)
 
-    def sketch_head(self, target: TargetSpec, supervised_tokens: int | None = None) -> Head:
-        """The starting head without new weights, to check its options before any long work."""
-        is_trained = self.move or self.settings.config.train.init_from or self.own_layer
+    def planned_head(self, target: TargetSpec, plan: TrainingPlan, checkpoint: Checkpoint) -> Head:
+        require_trust(plan.head_options["_target_"], checkpoint.folder, self.config.target.trust_remote_code)
+        return build_head(target, plan.head_options)
+
+    def sketch_head(self, target: TargetSpec, tokens: int | None = None, checkpoint: Checkpoint | None = None) -> Head:
+        """The starting head, or the checkpoint's, without new weights: to check and size it before any long work."""
+        if checkpoint and checkpoint.plan:  # The head that it started from may be gone.
+            with torch.device("meta"):
+                return self.planned_head(target, checkpoint.plan, checkpoint)
+        is_trained = self.move or self.config.train.init_from or self.own_layer
         with torch.device("cpu" if is_trained else "meta"):
-            return self.starting_head(target, supervised_tokens)
+            return self.starting_head(target, tokens)

@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ from conftest import load_config
 from tiny import reference, save_model, write_rows
 
 import draftsmith
+from draftsmith.cli.commands import _prompt_text
 from draftsmith.cli.main import main
 from draftsmith.cli.usage import COMMANDS
 from draftsmith.conf.reference import all_settings
@@ -94,6 +96,16 @@ def test_generate_streams_what_the_model_would_say(trained, target, cli):
     )
     assert said.out == target.chat.decode(reference(target.model, target.chat.prompt_tokens(AWKWARD), 20)) + "\n"
     assert "acceptance length" in said.err
+
+
+def test_a_piped_prompt_loses_its_byte_order_mark_and_must_be_utf8(monkeypatch):
+    def piped(encoding):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Café\n".encode(encoding)), "utf-8"))
+        return _prompt_text(None)
+
+    assert piped("utf-8-sig") == "Café"
+    with pytest.raises(draftsmith.UserError, match="Save it as UTF-8"):
+        piped("utf-16")
 
 
 def test_tuning_is_stored_and_used(model_dir, tmp_path, cli):

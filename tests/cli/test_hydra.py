@@ -25,6 +25,9 @@ CONFIGS = {
     "includes.yaml": "defaults: [named]",
     "needs.yaml": "output_dir: ???",
     "typo.yaml": "trian: {lr: 1}",
+    "sparse.yaml": "recipe: qwen3-8b\ntrain:\n  # lr: 1\ndata:\n  columns:\n  rows: 5",
+    "yes.yaml": "on: 1",
+    "number.yaml": "head: 3",
 }
 
 
@@ -49,6 +52,10 @@ def here(tmp_path, monkeypatch):
         ("train.lr=1e-3 output_dir=runs/lr${train.lr}", {"output_dir": "runs/lr0.001"}),
         ("output_dir=${hydra:runtime.choices.head}-${seed}-${head.shape}", {"output_dir": "eagle3-0-auto"}),
         ("recipe=qwen3-8b target.template_args.mode=x", {"head.steps": "5", "target.template_args.mode": "x"}),
+        ("--config conf/sparse.yaml train.lr=0.5", {"train.lr": "0.5", "data.rows": "5", "budget": "4h"}),
+        ("--config conf/sparse.yaml recipe=null", {"data.rows": "5", "budget": "None"}),
+        ("--config conf/named.yaml head=null recipe=null", {"head._target_": ".*Eagle3"}),
+        ("dry_run=${oc.env:NO_SUCH_VARIABLE,'false'}", {"dry_run": "False"}),
     ],
 )
 def test_configs_compose_as_in_any_hydra_program(words, expected, cli):
@@ -74,6 +81,11 @@ def test_cfg_keeps_interpolations_unless_asked(cli):
         ("--config conf/needs.yaml", "Bad value for output_dir"),
         ("--config conf/typo.yaml", "Did you mean train.lr?"),
         ("--config conf/team.yaml --config conf/exp.yaml", "Give --config once"),
+        ("-cd conf/data --config-dir conf", "Give --config-dir once"),
+        ("--package train", "Add --cfg job"),
+        ("--config conf/yes.yaml", "There is no setting True"),
+        ("--config conf/number.yaml", "cannot be composed"),
+        ("target=org/model", "as in target.name="),
         ("-cd conf -cn exp data=suport", "Did you mean support?"),
         ("train.lr=1e-3,3e-3", "add --multirun"),
         ("head=eagle3,medusa", "add --multirun"),

@@ -16,7 +16,7 @@ from draftsmith.data.features import FeatureSource
 from draftsmith.data.store import Store
 from draftsmith.heads.folder import load_head, save_head
 from draftsmith.run import proxy
-from draftsmith.run.budget import Pace, ProxySplit
+from draftsmith.run.budget import Pace
 from draftsmith.target.config import TargetConfig
 from draftsmith.target.small_model import open_small_model
 from draftsmith.target.source import ModelSource
@@ -220,7 +220,7 @@ SLOW, FAST = Pace(training=300, writing=90), Pace(training=2200, writing=900)
 
 def test_the_split_follows_the_rates():
     def seconds(total, target=SLOW, small=FAST, tokens=math.inf):
-        return ProxySplit(target, small, 2048, tokens).seconds(total)
+        return proxy.split_budget(target, small, 2048, tokens, total)
 
     assert 0.6 * 900 < seconds(900) < 0.9 * 900
     assert seconds(60) == 0  # too short to fit the move

@@ -233,9 +233,11 @@ def test_a_run_goes_on_without_its_first_head_and_its_files(train, cli):
     train("data.path=logs", "train.init_from=base/head", "train.lora_rank=2", "train.max_steps=2", "output_dir=a")
     train("data.path=logs", "train.max_steps=2", "output_dir=other")
     assert "train.init_from was" in train("train.init_from=other/head", "output_dir=a", status=2).err
-    for folder in ("base", "logs"):
-        shutil.rmtree(folder)
-    assert "Resuming from step 2" in cli("train", "output_dir=a", "train.max_steps=3").err
+    shutil.rmtree("base")
+    write_day(2)
+    assert "16 rows read" in cli("train", "output_dir=a", "train.max_steps=3").err
+    shutil.rmtree("logs")
+    assert "Resuming from step 3" in cli("train", "output_dir=a", "train.max_steps=4").err
 
 
 @pytest.mark.parametrize(
