@@ -64,6 +64,7 @@ class DataJob:
         tokens = expected_tokens(source.spec, self.data, source.device, rows, seconds)
         #: The head that is to train on the rows, and its settings, as far as they can be told yet.
         self.head = workspace.sketch_head(source.spec, tokens, self.checkpoint if self.for_training else None)
+        self.head.to("meta")  # A warm start comes with weights, which a stream would hold to its end.
         self.train = resolve_training(self.config.train, source.device, source.spec, type(self.head), tokens)
         self.goal = replace(goal, spare_disk=SAVED_BYTES * count_parameters(self.head) if self.for_training else 0)
         if self.data.features == "auto":

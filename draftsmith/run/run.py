@@ -20,14 +20,14 @@ from draftsmith.export.portability import portability_warnings
 from draftsmith.heads.own_layer import OWN_LAYER, OWN_LAYER_TITLE, shipped_layer
 from draftsmith.layout import GIVEN_PROMPTS
 from draftsmith.ownership import can_hold_store, refuse_foreign
-from draftsmith.run import decoding, record, resuming
+from draftsmith.run import decoding, record
 from draftsmith.run.budget import TimeBudget
 from draftsmith.run.data_stage import DataSummary, charged_seconds, ensure_data, plan_data_job
 from draftsmith.run.estimate import count_parameters
 from draftsmith.run.feed import Feed
 from draftsmith.run.processes import refuse_launcher_plugins
 from draftsmith.run.proxy import ProxyPhase
-from draftsmith.run.resuming import Resumption
+from draftsmith.run.resuming import Resumption, checkpoint_settings
 from draftsmith.run.settings import merge
 from draftsmith.run.stream import Stream
 from draftsmith.run.validation import validation_entries, validation_rows
@@ -106,7 +106,7 @@ def _train_on_target(
     checkpoint = workspace.checkpoints.newest()
     # A checkpoint knows which of the proxy's heads it came from.
     origin = {"proxy_steps": proxy.plan.steps} if proxy else {}
-    move = None
+    move = feed = in_turns = None
     if proxy and (not checkpoint or checkpoint.settings.get("proxy_steps") != proxy.plan.steps):
         move = workspace.move = proxy.move()
     if checkpoint:
@@ -116,13 +116,12 @@ def _train_on_target(
         in_turns = job if job and job.backlog.store and job.data.features == "stream" else None
         store = ensure_data(workspace, None if in_turns else job, for_training=True)
         store, start, plan = resumption.go_on(store, move)
-        feed = in_turns and Feed(workspace, in_turns, start.head, plan.config, locks)
     else:
         store, start, plan, feed = _begin(workspace, locks)
 
     validation = validation_entries(workspace, store)
     if store.is_streamed:
-        feed = feed or Feed(workspace, None, start.head, plan.config, locks)
+        feed = feed or Feed(workspace, in_turns, start.head, plan.config, locks)
         data: TrainingData = Stream(feed, plan, start.progress, validation)
     else:
         features = training_features(workspace, store, start.head.taps)
@@ -133,7 +132,9 @@ def _train_on_target(
         record.write_config_yaml(folder, replace(in_force, target=workspace.source.settings))
         folder.checkpoints.mkdir(exist_ok=True)
     log.info("Training %s, %.1f M parameters.", type(start.head).__name__, count_parameters(start.head) / 1e6)
-    Trainer(start, data, plan, folder, resuming.checkpoint_settings(config) | origin).train(config.track, on_step)
+    trainer = Trainer(start, data, plan, folder, checkpoint_settings(config) | origin)
+    start.state = None  # or a second copy of the weights and the optimizer's state would stay for the whole run
+    trainer.train(config.track, on_step)
     if feed:
         feed.finish()
     workspace.processes.wait_for_all()
