@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -54,25 +55,15 @@ def release_freed_memory() -> None:
         glibc.malloc_trim(0)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception of its own for it."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    signs = ("out of memory", "can't allocate memory")
-    return type(error) is RuntimeError and any(sign in str(error) for sign in signs)
-
-
-def out_of_memory_error(work: str, cause: BaseException) -> UserError:
-    doing, advice = ADVICE[work]
-    return UserError(f"Out of memory while {doing}. {advice} ({first_line(cause)})")
-
-
 @contextmanager
 def out_of_memory_advice(work: str) -> Iterator[None]:
     """Running out of memory becomes a `UserError` with the advice for `work`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        # Only CUDA has an exception of its own for it.
+        says_so = type(error) is RuntimeError and re.search("out of memory|can't allocate memory", str(error))
+        if not (says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
-        raise out_of_memory_error(work, error) from error
+        doing, advice = ADVICE[work]
+        raise UserError(f"Out of memory while {doing}. {advice} ({first_line(error)})") from error

@@ -26,7 +26,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest
 from draftsmith.kernel.quantise import to_dtype
-from draftsmith.memory import is_out_of_memory, out_of_memory_error
+from draftsmith.memory import out_of_memory_advice
 from draftsmith.paths import absolute, anchored
 from draftsmith.target import adapter as adapters
 from draftsmith.target.chat import Chat
@@ -245,12 +245,11 @@ class ModelSource:
     def explaining_errors(self) -> Iterator[None]:
         """For building the model or reading its weights. The hub client, JSON and safetensors raise their own kinds."""
         try:
-            yield
+            with out_of_memory_advice("target"):
+                yield
         except UserError:
             raise
         except Exception as error:
-            if is_out_of_memory(error):
-                raise out_of_memory_error("target", error) from error
             raise UserError(f"Could not load {self.name} as a causal model: {first_line(error)}") from error
 
 
