@@ -21,6 +21,6 @@ def training_logits(head, documents):
     batch = Collator(list(head.taps), head.depth, torch.device("cpu")).pack(documents)
     return {
         (row, depth): logits
-        for depth, (level, state) in enumerate(unroll(head, batch))
+        for depth, (level, state) in enumerate(zip(batch.levels, unroll(head, batch), strict=True))
         for row, logits in zip(level.rows.tolist(), head.logits(state, depth), strict=True)
     }

@@ -293,7 +293,9 @@ class Head(HeadRecipe, nn.Module):
         linears = self.readout(depth)
         if len(linears) == 1:
             return linears[0](state)
-        slices = state.split([width_of(linear) for linear in linears], dim=-1)
+        # The target's matrix has no `in_features`, and a packed one no `weight`.
+        widths = [getattr(linear, "in_features", None) or linear.weight.shape[1] for linear in linears]
+        slices = state.split(widths, dim=-1)
         first, *others = (linear(part) for linear, part in zip(linears, slices, strict=True))
         if self.shortlist:
             listed = first.topk(self.shortlist).indices  # [rows, shortlist]
@@ -315,11 +317,6 @@ def hidden_linears(head: Head) -> dict[str, nn.Linear]:
     """Its linear layers other than the readouts, by name."""
     readouts = readouts_of(head)
     return {name: part for name, part in head.named_modules() if isinstance(part, nn.Linear) and part not in readouts}
-
-
-def width_of(linear: Any) -> int:
-    """How many inputs a linear map takes. A packed one has no `weight`."""
-    return linear.in_features if hasattr(linear, "in_features") else linear.weight.shape[1]
 
 
 def copy_head(head: Head) -> Head:

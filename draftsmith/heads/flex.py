@@ -17,7 +17,7 @@ Kernel = Callable[..., Any]
 
 # The kernel visits or skips scores in squares of this size.
 BLOCK = 128
-# The relative error that the self-check allows. It leaves room for half precision, and a wrong mask is far beyond it.
+# The relative error that a self-check allows. It leaves room for half precision, and a wrong mask is far beyond it.
 TOLERANCE = 0.05
 
 
@@ -140,11 +140,17 @@ def flex_error(
         results = [mixed]
         if like.requires_grad:
             results += torch.autograd.grad(mixed.float().square().sum(), [queries, memory, own])
-        return [result.detach().float() for result in results]
+        return results
 
     fused = with_gradients(attend_pack(kernel, queries, memory, starts, pack.positions, own, mask))
     plain = with_gradients(attend_by_document(queries, memory, pack, own, mask))
-    errors = [(found - expected).norm() / expected.norm() for found, expected in zip(fused, plain, strict=True)]
+    return largest_error(fused, plain)
+
+
+@torch.no_grad()
+def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """Relative to each expected tensor's norm."""
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(found, expected, strict=True)]
     return float(torch.stack(errors).max())
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 
 from draftsmith.errors import UserError, require_choice
 from draftsmith.heads.attention import SlotMask
@@ -134,19 +134,6 @@ class AttentionProjections(nn.Module):
         return torch.stack([keys, values], dim=1)  # [rows, 2, slots, key heads, head size]
 
 
-class Mlp(nn.Module):
-    """Llama's gated MLP (SwiGLU)."""
-
-    def __init__(self, shape: LayerShape) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
 class DecoderLayer(nn.Module):
     """A Llama layer on states `[rows, slots, width]`. `head_norms` makes it a Qwen3 layer.
 
@@ -168,7 +155,8 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = shape.norm() if input_norm else nn.Identity()
         self.self_attn = AttentionProjections(shape, inputs * shape.hidden_size, head_norms)
         self.post_attention_layernorm = shape.norm()
-        self.mlp = Mlp(shape)
+        sizes = {"hidden_size": shape.hidden_size, "intermediate_size": shape.intermediate_size}
+        self.mlp = LlamaMLP(LlamaConfig(**sizes, num_attention_heads=1, head_dim=shape.head_dim))
 
     def split(self, state: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What attention reads, and the residual."""

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from draftsmith.paths import without_folders
 from draftsmith.spec.config import TreeConfig
 from draftsmith.spec.drafters.head_runtime import HeadRuntime
 from draftsmith.spec.proposer import Proposer
+from draftsmith.train.batches import signals_of
 from draftsmith.train.config import LossConfig
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
@@ -69,8 +70,7 @@ def replayed(
     proposer = Proposer([runtime.drafter()], tree)
     counts = []
     for document in documents:
-        assert document.signals is not None
-        features = document.signals.features[:, data.tap_columns(proposer.taps)].to(data.device)
+        features = signals_of(document).features[:, data.tap_columns(proposer.taps)].to(data.device)
         is_synthetic = document.row >= 0 and document.row not in data.store.digests
         answers = [document.last_answer] if is_synthetic else document.answers
         rounds = [
@@ -127,18 +127,16 @@ def saved_head(folder: Path) -> Head | None:
         return None
 
 
+@dataclass
 class BestHead:
     """The `head/` folder of a run in training."""
 
-    def __init__(
-        self, folder: Path, data: TrainingData, plan: TrainingPlan, writes: Background, proxy: RunFolder | None = None
-    ) -> None:
-        #: The run that the head was moved from, if it had a proxy phase.
-        self.proxy = proxy
-        self.folder = folder
-        self.data = data
-        self.plan = plan
-        self.writes = writes
+    folder: Path
+    data: TrainingData
+    plan: TrainingPlan
+    writes: Background
+    #: The run that the head was moved from, if it had a proxy phase.
+    proxy: RunFolder | None
 
     def offer(self, head: Head, progress: Progress) -> dict[str, Any]:
         """Score `head`, and save it if it is the best so far. It takes `head` over, and returns its figures."""

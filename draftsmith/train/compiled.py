@@ -6,26 +6,24 @@ import torch
 from torch import Tensor
 
 from draftsmith.heads.base import Head
+from draftsmith.heads.flex import TOLERANCE, largest_error
 from draftsmith.train.batches import Batch
-from draftsmith.train.objective import unrolled_states
-
-#: The relative error that the check allows. It leaves room for half precision.
-TOLERANCE = 0.05
+from draftsmith.train.objective import unroll
 
 
 class CompiledStates:
-    """`unrolled_states`. A batch that has outgrown `shape` runs uncompiled, so nothing is ever compiled again."""
+    """`unroll`. A batch that has outgrown `shape` runs uncompiled, so nothing is ever compiled again."""
 
     def __init__(self, shape: list[int]) -> None:
         self.shape = shape
-        self._graph = torch.compile(unrolled_states, fullgraph=True, dynamic=False)
+        self._graph = torch.compile(unroll, fullgraph=True, dynamic=False)
 
     def fits(self, batch: Batch) -> bool:
         return [len(batch.roots), *(len(level.rows) for level in batch.levels)] == self.shape
 
     def __call__(self, head: Head, batch: Batch) -> list[Tensor]:
         if not self.fits(batch):
-            return unrolled_states(head, batch)
+            return unroll(head, batch)
         # The fused attention does not read the documents' sizes, and a graph would hold for these alone.
         levels = [replace(level, counts=[]) for level in batch.levels]
         return self._graph(head, replace(batch, lengths=[], levels=levels))
@@ -38,8 +36,7 @@ class CompiledStates:
             joined = torch.cat([state.flatten() for state in states]).float()
             # A normed state's square would have no gradient.
             gradients = torch.autograd.grad(joined.sin().sum(), parameters, materialize_grads=True)
-            return [joined.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+            return [joined, torch.cat([gradient.flatten() for gradient in gradients])]
 
-        pairs = zip(with_gradients(unrolled_states(head, batch)), with_gradients(self(head, batch)), strict=True)
-        error = float(torch.stack([(found - plain).norm() / plain.norm() for plain, found in pairs]).max())
+        error = largest_error(with_gradients(self(head, batch)), with_gradients(unroll(head, batch)))
         return None if error < TOLERANCE else f"its results differ by {error:.0%}"

@@ -1,7 +1,5 @@
 """One optimizer step on a batch. It knows nothing of folders, clocks or signals."""
 
-import functools
-import math
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ from draftsmith.heads import flex
 from draftsmith.heads.base import Head, copy_head, hidden_linears
 from draftsmith.target.signals import TargetSignals
 from draftsmith.terminal import log
-from draftsmith.train.batches import Shares
+from draftsmith.train.batches import Shares, signals_of
 from draftsmith.train.compiled import CompiledStates
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
@@ -82,7 +80,11 @@ class Learner:
         self._bare_objective = Objective(head, config.loss)
         self.objective = self._distribute(self._bare_objective)
         self.optimizers = build_optimizers(head, config)
-        self._restore_optimizers(state or {})
+        held = self._optimizer_states()
+        for key, tensor in (state or {}).items():
+            name, _, kind = key.partition(":")
+            if kind:
+                held[name][kind] = placed_like(tensor.clone(), head.get_parameter(name))
 
     def compile(self, sample: list[Shares]) -> None:
         """Pad batches to a shape that suits those of `sample`, and compile the head for it."""
@@ -98,9 +100,7 @@ class Learner:
         if batch is None:
             return
         with computing_in(self.config.precision, self.head, self.device):
-            if passes(
-                functools.partial(compiled.compare, self.head, batch), "Training without compiling, which failed"
-            ):
+            if passes(lambda: compiled.compare(self.head, batch), "Training without compiling, which failed"):
                 self.collator = collator
                 self._bare_objective.states_of = compiled
 
@@ -110,13 +110,12 @@ class Learner:
         own_entries = shares[self.accelerator.process_index]
         documents = self.data.features.fetch(own_entries or batch[:1])
         for document in documents:
-            assert document.signals is not None
-            document.signals = TargetSignals(*(pinned_for(part, self.device) for part in document.signals))
+            document.signals = TargetSignals(*(pinned_for(part, self.device) for part in signals_of(document)))
         stats = list(self.data.features.token_stats(batch)) if self._sampler else []
         return StepInput(documents, stats, idle=not own_entries, global_documents=len(batch))
 
     def step(self, inputs: StepInput, number: int, learning_rate: float) -> Tensor:
-        """It does not wait for the device, and returns figures of all processes for `read_figures`.
+        """It does not wait for the device, and returns all processes' loss, gradient norm and accuracy by depth.
 
         `number` counts steps from 0, and seeds the step's random draws.
         """
@@ -156,10 +155,8 @@ class Learner:
     def state(self) -> State:
         """All that a resumed run needs, whole and on the CPU. Every process must call this."""
         tensors = dict(self.head.state_dict())
-        for name, parameter in self.head.named_parameters():
-            for optimizer in self.optimizers:
-                for kind, tensor in sorted(optimizer.state.get(parameter, {}).items()):
-                    tensors[f"{name}:{kind}"] = tensor
+        for name, held in self._optimizer_states().items():
+            tensors |= {f"{name}:{kind}": held[kind] for kind in sorted(held)}
         return {name: whole(tensor).detach().cpu().contiguous() for name, tensor in tensors.items()}
 
     def snapshot(self) -> Head | None:
@@ -183,33 +180,11 @@ class Learner:
 
         return fully_shard(objective, mesh=init_device_mesh(self.device.type, (self.accelerator.num_processes,)))
 
-    def _restore_optimizers(self, state: State) -> None:
-        parameters = dict(self.head.named_parameters())
-        optimizer_of = {
-            parameter: optimizer
-            for optimizer in self.optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        }
-        for key, tensor in state.items():
-            name, _, kind = key.partition(":")
-            if kind:
-                parameter = parameters[name]
-                optimizer_of[parameter].state[parameter][kind] = placed_like(tensor.clone(), parameter)
-
-
-def read_figures(steps: dict[int, Tensor]) -> list[dict[str, Any]]:
-    """What `Learner.step` returned for these steps, by one wait for the device."""
-    lines = []
-    for step, (loss, norm, *accuracy) in zip(steps, torch.stack(list(steps.values())).tolist(), strict=True):
-        if not math.isfinite(norm + loss):
-            raise UserError(
-                f"The loss is not finite at step {step}. The last checkpoint is untouched. "
-                "Train in another output_dir with a lower train.lr, or with train.precision=float32."
-            )
-        # The accuracy is by depth: how often the head's top token was the teacher's.
-        lines.append({"step": step, "loss": loss, "accuracy": accuracy, "gradient_norm": norm})
-    return lines
+    def _optimizer_states(self) -> dict[str, State]:
+        """For each trained weight, by its name, the very dict that its optimizer keeps for it."""
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.head.named_parameters()}
+        groups = [(optimizer, group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
+        return {names[weight]: optimizer.state[weight] for optimizer, weights in groups for weight in weights}
 
 
 def add_lora(head: Head, rank: int) -> None:

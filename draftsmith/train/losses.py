@@ -4,7 +4,7 @@ p is the teacher's distribution and q the draft's. Their overlap, the sum of min
 sampling accepts a token drawn from q. The LK losses (arXiv 2602.23881) train for it directly.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,12 +23,9 @@ MIN_PROBABILITY = 1e-17
 class Teacher(NamedTuple):
     """What the target says that each draft should predict."""
 
-    columns: Tensor
-    """`[rows, top_k + 1]`: its likeliest tokens and then the label, as columns of the logits, or -1 for none."""
-    probabilities: Tensor
-    """`[rows, top_k]`: its probabilities of those likeliest tokens."""
-    weights: Tensor
-    """`[rows]`: the factor on each row's loss."""
+    columns: Tensor  # [rows, top_k + 1]: its likeliest tokens and then the label, as columns of the logits, or -1
+    probabilities: Tensor  # [rows, top_k]: its probabilities of those likeliest tokens
+    weights: Tensor  # [rows]: the factor on each row's loss
 
 
 def output_loss(
@@ -37,8 +34,44 @@ def output_loss(
     """The loss of the logits `states @ matrix.T + offsets`.
 
     Returns its weighted sum over the rows, each row's overlap with the teacher, and whether their first choices agree.
+    Each piece's gradients are found while its logits are at hand, so that none is stored or recomputed.
     """
-    return _PiecewiseLoss.apply(states.float(), matrix.float(), teacher, config, offsets, torch.is_grad_enabled())
+    device = states.device.type
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(device) else torch.float32
+    trains = torch.is_grad_enabled()
+    plain_matrix = matrix.detach().to(dtype)
+    matrix_gradient = torch.zeros_like(matrix, dtype=torch.float32) if trains and matrix.requires_grad else None
+    most_rows = PIECE_LOGITS.get(device, ACCELERATOR_PIECE_LOGITS) // len(matrix)
+    rows = max(1, most_rows // PIECE_ROWS) * PIECE_ROWS
+
+    results = []
+    state_gradients = []
+    teachers = map(Teacher, *(part.split(rows) for part in teacher))
+    for piece, piece_teacher in zip(states.detach().to(dtype).split(rows), teachers, strict=True):
+        columns = piece_teacher.columns.clamp_min(0)  # token_losses masks those that were -1
+        logits = matmul(piece, plain_matrix.T)  # [piece rows, columns]
+        is_hit = (logits.gather(1, columns[:, :1])[:, 0] >= logits.amax(-1)) & (piece_teacher.columns[:, 0] >= 0)
+        if offsets is not None:
+            logits.add_(offsets.to(dtype))
+        q, draft_logprobs = _softmax(logits, columns)
+
+        # Autograd handles only the teacher's few columns. The way back through the softmax is written out.
+        losses, overlap = token_losses(draft_logprobs.requires_grad_(trains), piece_teacher, config)
+        results.append((losses.detach(), overlap, is_hit))
+        if trains:
+            (columns_gradient,) = torch.autograd.grad(losses.sum(), draft_logprobs)
+            logits_gradient = _log_softmax_backward_(q, columns, columns_gradient)
+            state_gradients.append(matmul(logits_gradient, plain_matrix))
+            if matrix_gradient is not None:
+                matmul(logits_gradient.T, piece, add_to=matrix_gradient)
+
+    losses, overlaps, hits = map(torch.cat, zip(*results, strict=True))
+    loss = losses.sum()
+    if trains:
+        loss = loss + _zero_with_gradient(states, torch.cat(state_gradients))
+    if matrix_gradient is not None:
+        loss = loss + _zero_with_gradient(matrix, matrix_gradient)
+    return loss, overlaps, hits
 
 
 def token_losses(draft_logprobs: Tensor, teacher: Teacher, config: LossConfig) -> tuple[Tensor, Tensor]:
@@ -69,76 +102,10 @@ def token_losses(draft_logprobs: Tensor, teacher: Teacher, config: LossConfig) -
     return loss * draftable[:, 0] * teacher.weights, overlap.detach()
 
 
-class _PiecewiseLoss(torch.autograd.Function):
-    """Finds the gradients of each piece of rows while its logits are at hand, so that none is stored or recomputed."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        matrix: Tensor,
-        teacher: Teacher,
-        config: LossConfig,
-        offsets: Tensor | None,
-        grad_enabled: bool,  # the caller's mode, which autograd hides from this method
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        _, matrix_needs_gradient, *_ = ctx.needs_input_grad
-        states_gradient = torch.zeros_like(states)
-        matrix_gradient = None
-        if grad_enabled and matrix_needs_gradient:
-            matrix_gradient = torch.zeros_like(matrix)
-        device = states.device.type
-        if torch.is_autocast_enabled(device):
-            states, matrix = states.bfloat16(), matrix.bfloat16()
-        total = states.new_zeros((), dtype=torch.float32)
-        overlaps = []
-        hits = []
-
-        most_rows = PIECE_LOGITS.get(device, ACCELERATOR_PIECE_LOGITS) // len(matrix)
-        rows = max(1, most_rows // PIECE_ROWS) * PIECE_ROWS
-        for start in range(0, len(states), rows):
-            piece = slice(start, start + rows)
-            piece_teacher = Teacher(*(part[piece] for part in teacher))
-            columns = piece_teacher.columns.clamp_min(0)  # token_losses masks those that were -1
-            logits = matmul(states[piece], matrix.T)  # [piece rows, columns]
-            hits.append(_first_choices_agree(logits, piece_teacher))
-            if offsets is not None:
-                logits.add_(offsets.to(logits.dtype))
-            q, draft_logprobs = _softmax(logits, columns)
-
-            # Autograd handles only the teacher's few columns. The way back through the softmax is written out.
-            with torch.enable_grad():
-                losses, overlap = token_losses(draft_logprobs.requires_grad_(), piece_teacher, config)
-                (columns_gradient,) = torch.autograd.grad(losses.sum(), draft_logprobs)
-            total += losses.sum()
-            overlaps.append(overlap)
-
-            if grad_enabled:
-                logits_gradient = _log_softmax_backward_(q, columns, columns_gradient)
-                states_gradient[piece] = matmul(logits_gradient, matrix)
-                if matrix_gradient is not None:
-                    matmul(logits_gradient.T, states[piece], add_to=matrix_gradient)
-
-        ctx.gradients = (states_gradient, matrix_gradient)
-        all_overlaps = torch.cat(overlaps)
-        all_hits = torch.cat(hits)
-        ctx.mark_non_differentiable(all_overlaps, all_hits)
-        return total, all_overlaps, all_hits
-
-    @staticmethod
-    def backward(ctx: Any, total_gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        states_gradient, matrix_gradient = ctx.gradients
-        if matrix_gradient is not None:
-            matrix_gradient = matrix_gradient * total_gradient
-        # There is one result for each argument of forward.
-        return states_gradient * total_gradient, matrix_gradient, None, None, None, None
-
-
-def _first_choices_agree(logits: Tensor, teacher: Teacher) -> Tensor:
-    """For each row, whether the teacher's likeliest token has the draft's highest logit."""
-    likeliest = teacher.columns[:, 0]  # [rows]
-    its_logit = logits.gather(1, likeliest.clamp_min(0)[:, None])[:, 0]
-    return (its_logit >= logits.amax(-1)) & (likeliest >= 0)
+def _zero_with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """A term that is 0, and whose gradient with respect to `tensor` is `gradient`."""
+    product = tensor.float().flatten().dot(gradient.float().flatten())
+    return product - product.detach()
 
 
 def _softmax(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

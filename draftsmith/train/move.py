@@ -4,7 +4,6 @@ A head reads its model only through `fc`. So its own model reads the target's an
 `fc` that gives the same states from the target's features. The head keeps its width, embedding and output matrix.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftsmith.data.shards import Entry
 from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
 from draftsmith.heads.eagle3 import Eagle3
@@ -29,6 +29,7 @@ from draftsmith.target.spec import TargetSpec
 from draftsmith.target.target import Target
 from draftsmith.target.vision.spans import without_images
 from draftsmith.terminal import log
+from draftsmith.train.batches import grouped, signals_of
 from draftsmith.train.dataset import TrainingData
 
 #: The regression reads at most this many positions for each channel of the target, a piece at a time.
@@ -51,11 +52,10 @@ class Move:
     def find(cls, name: str, target: ModelSource, model: ModelSource | None = None) -> "Move | None":
         """None if the head `name` fits the target as it is. `model` is its own, where that is given."""
         folder = find_head(name)
-        trusted = target.settings.trust_remote_code
         model = model or _own_model(folder, target)
         if model is None:
             return None
-        head = load_head(folder, model.spec, trusted)
+        head = load_head(folder, model.spec, target.settings.trust_remote_code)
         if type(head) is not Eagle3:
             raise UserError(
                 f"The head in {folder} was made for {model.name} ({model.spec.shape}), and only an eagle3 head can "
@@ -109,9 +109,28 @@ class Move:
         width, inputs = moved.fc.weight.shape
         device = data.device if data.device.type == "cuda" else "cpu"  # not every accelerator has the decompositions
         gram, cross = torch.zeros(inputs, inputs, device=device), torch.zeros(inputs, width, device=device)
-        scale, count = None, 0
-        for piece in self._pieces(model, moved, data):
-            features, states, in_answer = (part.to(device) for part in piece)
+        backend = model.data_backend()
+        columns = data.tap_columns(moved.taps)
+
+        def positions_of(entry: Entry) -> int:
+            return min(entry.length - 1, model.spec.context)
+
+        def read(entry: Entry) -> tuple[Tensor, Tensor, Tensor]:
+            """For each position: the target's features, the state that the head is used to, and if it is an answer."""
+            (document,) = data.features.fetch([entry])
+            length = positions_of(entry)
+            # A token that only the target has stands in as the last one.
+            text = [min(token, model.spec.vocab_size - 1) for token in document.tokens[:length]]
+            text = text if backend.vision_tower else without_images(text)
+            own_features = StaticRunner(backend, self.head.taps, [length]).prefill([text]).features
+            states = self.head.fuse(own_features.to(data.device, torch.float32))
+            features = signals_of(document).features[:length, columns].flatten(1).float()  # [positions, taps * width]
+            return features, states, torch.tensor(document.loss_mask[:length])
+
+        sample = next(grouped(data.training, positions_of, POSITIONS_PER_CHANNEL * moved.target.hidden_size))
+        scale = None
+        for piece in grouped(sample, positions_of, PIECE_POSITIONS):
+            features, states, in_answer = (torch.cat(parts).to(device) for parts in zip(*map(read, piece), strict=True))
             if scale is None:
                 scale = 1 / channel_rms(features[in_answer] if in_answer.any() else features)
             features = features * scale
@@ -120,33 +139,9 @@ class Move:
             features = features * weights
             add_product(gram, features, features)
             add_product(cross, features, states * weights)
-            count += len(features)
         assert scale is not None
+        count = sum(map(positions_of, sample))
         return {"fc.weight": regress(gram / count, cross / count, RIDGE * inputs / count).T, "input_scale": scale}
-
-    def _pieces(self, model: Target, moved: Eagle3, data: TrainingData) -> Iterator[tuple[Tensor, ...]]:
-        """For each position: the target's features, the state that the head is used to, and if it is in an answer."""
-        backend = model.data_backend()
-        columns = data.tap_columns(moved.taps)
-        piece: list[tuple[Tensor, Tensor, Tensor]] = []
-        left = POSITIONS_PER_CHANNEL * moved.target.hidden_size
-        for entry in data.training:
-            (document,) = data.features.fetch([entry])
-            assert document.signals is not None
-            # A token that only the target has stands in as the last one.
-            text = [min(token, model.spec.vocab_size - 1) for token in document.tokens[:-1][: model.spec.context]]
-            text = text if backend.vision_tower else without_images(text)
-            own_features = StaticRunner(backend, self.head.taps, [len(text)]).prefill([text]).features
-            states = self.head.fuse(own_features.to(data.device, torch.float32))
-            features = document.signals.features[: len(text), columns].flatten(1).float()  # [positions, taps * width]
-            piece.append((features, states, torch.tensor(document.loss_mask[: len(text)])))
-            left -= len(text)
-            is_last = left <= 0 or entry is data.training[-1]
-            if is_last or sum(len(part[0]) for part in piece) >= PIECE_POSITIONS:
-                yield tuple(map(torch.cat, zip(*piece, strict=True)))
-                piece = []
-            if is_last:
-                return
 
 
 def _own_model(folder: Path, target: ModelSource) -> ModelSource | None:

@@ -1,6 +1,6 @@
 """Training-time test: a head takes the same steps as in drafting, for all positions of a pack at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,8 @@ from draftsmith.train.losses import Teacher, output_loss
 from draftsmith.train.softmax import Softmax
 
 
-def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
-    """Each level with the head's states for it, `[drafts, state width]`.
+def unroll(head: Head, batch: Batch) -> list[Tensor]:
+    """For each level, the head's states, `[drafts, state width]`.
 
     Deeper steps read the document's true tokens (teacher forcing), and the head's own carry from the step before.
     """
@@ -24,6 +24,7 @@ def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
     all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths, batch.starts)
     summary = head.remember(batch.features.float(), batch.roots, all_rows)
     carry: Carry = ()
+    states = []
     for depth, level in enumerate(batch.levels):
         positions, starts = batch.positions[level.rows], batch.starts[level.rows]
         context = PackedContext(memory, positions, batch.lengths, level.counts, starts)
@@ -33,11 +34,8 @@ def unroll(head: Head, batch: Batch) -> Iterator[tuple[Level, Tensor]]:
         else:
             carry = tuple(part.index_select(0, level.kept) for part in carry)
         state, carry = head.step(carry, tokens, depth, context)
-        yield level, state
-
-
-def unrolled_states(head: Head, batch: Batch) -> list[Tensor]:
-    return [state for _, state in unroll(head, batch)]
+        states.append(state)
+    return states
 
 
 class Objective(nn.Module):
@@ -48,31 +46,23 @@ class Objective(nn.Module):
         self.head = head
         self.config = config
         #: A compiled function may take its place.
-        self.states_of: Callable[[Head, Batch], list[Tensor]] = unrolled_states
+        self.states_of: Callable[[Head, Batch], list[Tensor]] = unroll
         if any(linear.bias is not None for linear in readouts_of(head)):
             raise UserError("A head's readout must have no bias. Build it with bias=False.")
 
     def forward(self, batch: Batch, softmax: Softmax | None = None) -> tuple[Tensor, Tensor]:
         """The loss and its tallies. With `softmax`, logits are made for its tokens and not the whole draft vocabulary.
 
-        Nothing is averaged, so both results can be added up over packs and processes. The loss is a scalar: the sum
-        over all drafts and depths, each times its depth's weight. The tallies are `[3, depths]`, and unpack as
-        `weights, drafts, hits`:
-
-        - `weights`: the summed weight of a depth's drafts. The mean loss is `loss / weights.sum()`.
-        - `drafts`: how many were trained at that depth.
-        - `hits`: how many of them put the teacher's likeliest token first. The accuracy is `hits / drafts`.
-
-        A draft of weight 0 adds nothing to any of them.
+        Nothing is averaged, so both can be added up over packs and processes. The loss is the weighted sum over all
+        drafts and depths. The tallies `[3, depths]` are each depth's summed weight, its number of drafts, and how many
+        of those put the teacher's likeliest token first. A draft of weight 0 adds to none of them.
         """
         column_of_token = self._column_of_token(softmax)
         offsets = softmax.offsets if softmax else None
         matrices: dict[tuple[nn.Linear, ...], Tensor] = {}  # built once for all depths that share a readout
         total = batch.teacher_logprobs.new_zeros(())
         tallies = []
-        survival = torch.ones_like(
-            batch.teacher_logprobs[:, 0]
-        )  # the chance that a draft's earlier tokens are accepted
+        survival = total.new_ones(len(batch.roots))  # the chance that a draft's earlier tokens are accepted
         for depth, (level, state) in enumerate(zip(batch.levels, self.states_of(self.head, batch), strict=True)):
             readout = tuple(self.head.readout(depth))
             if readout not in matrices:
@@ -87,10 +77,9 @@ class Objective(nn.Module):
             if self.head.shortlist:
                 # The first map must rank the right token high by itself, or the others never get to choose it.
                 first = readout[0].weight.shape[1]
-                shortlist_loss, _, _ = output_loss(
-                    state[:, :first], matrices[readout][:, :first], teacher, self.config, offsets
-                )
-                loss = (loss + shortlist_loss) / 2
+                first_matrix = matrices[readout][:, :first]
+                first_loss, _, _ = output_loss(state[:, :first], first_matrix, teacher, self.config, offsets)
+                loss = (loss + first_loss) / 2
             if self.config.features:
                 loss = loss + self.config.features * (weights * _feature_loss(state, batch.final[teacher_rows])).sum()
             confidence = self.head.confidence(state)
@@ -129,9 +118,7 @@ def _output_matrix(readout: tuple[nn.Linear, ...], softmax: Softmax | None) -> T
     parts: list[Tensor] = [linear.weight for linear in readout]
     if softmax:
         parts = [part.index_select(0, softmax.rows) for part in parts]
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat([part.float() for part in parts], dim=1)
+    return parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts], dim=1)
 
 
 def _feature_loss(state: Tensor, final: Tensor) -> Tensor:

@@ -53,19 +53,20 @@ def orthogonalise(matrix: Tensor, precision: str) -> Tensor:
     x = x.mT if tall else x  # [blocks, short, long]
     x = x / _norms(x)
     x = x.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
-    in_integers = precision == "int16"
+    multiply = _integer_matmuls if precision == "int16" else torch.bmm
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
 
     for iteration in range(NEWTON_SCHULZ_ITERATIONS):
-        gram = _integer_matmuls(x, x.mT) if in_integers else x @ x.mT  # [blocks, short, short]
+        gram = multiply(x, x.mT)  # [blocks, short, short]
         if iteration == 0:
             # The Gram matrix's norm bounds the largest singular value more tightly than x's, so fewer iterations do.
             squared_bound = _norms(gram)
             x /= squared_bound.sqrt()
             gram /= squared_bound
-        x = _newton_schulz_step(x, gram, in_integers)
-
-    x = x.mT if tall else x
-    return x.flatten(0, 1)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        x = multiply(polynomial, x)  # (a I + b G + c G G) X
+    return (x.mT if tall else x).flatten(0, 1)
 
 
 def _norms(blocks: Tensor) -> Tensor:
@@ -74,14 +75,6 @@ def _norms(blocks: Tensor) -> Tensor:
 
 def _integer_matmuls(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([integer_matmul(*factors) for factors in zip(left, right, strict=True)])
-
-
-def _newton_schulz_step(x: Tensor, gram: Tensor, in_integers: bool) -> Tensor:
-    """(a I + b G + c G G) X, where G is X's Gram matrix."""
-    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
-    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    polynomial.diagonal(dim1=1, dim2=2).add_(a)
-    return _integer_matmuls(polynomial, x) if in_integers else polynomial @ x
 
 
 class Muon(torch.optim.Optimizer):
@@ -96,15 +89,22 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            updates = self._orthogonalised([whole(self._nesterov(parameter)) for parameter in parameters])
-            for parameter, update in zip(parameters, updates, strict=True):
-                # An orthogonal block has a root mean square of 1 / sqrt(its longer side).
-                rows, columns = parameter.shape
-                step_size = group["lr"] * ADAMW_UPDATE_RMS * max(block_rows(rows), columns) ** 0.5
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.sub_(placed_like(update, parameter), alpha=step_size)
+        (group,) = self.param_groups
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        updates = [whole(self._nesterov(parameter)) for parameter in parameters]
+        # All processes hold the same updates, so each works on its share and sends that to the others.
+        processes = distributed.get_world_size() if distributed.is_initialized() else 1
+        rank = distributed.get_rank() if processes > 1 else 0
+        for update in updates[rank::processes]:
+            update.copy_(orthogonalise(update, self.precision))
+        for index, (parameter, update) in enumerate(zip(parameters, updates, strict=True)):
+            if processes > 1:
+                distributed.broadcast(update, src=index % processes)
+            # An orthogonal block has a root mean square of 1 / sqrt(its longer side).
+            rows, columns = parameter.shape
+            step_size = group["lr"] * ADAMW_UPDATE_RMS * max(block_rows(rows), columns) ** 0.5
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.sub_(placed_like(update, parameter), alpha=step_size)
 
     def _nesterov(self, parameter: Any) -> Tensor:
         """It takes the gradient's place, which spares memory."""
@@ -113,17 +113,6 @@ class Muon(torch.optim.Optimizer):
             state["momentum"] = torch.zeros_like(parameter)
         state["momentum"].lerp_(parameter.grad, 1 - MUON_MOMENTUM)
         return parameter.grad.lerp_(state["momentum"], MUON_MOMENTUM)
-
-    def _orthogonalised(self, matrices: list[Tensor]) -> list[Tensor]:
-        """In place. All processes hold the same matrices, so each works on its share and sends that to the others."""
-        processes = distributed.get_world_size() if distributed.is_initialized() else 1
-        rank = distributed.get_rank() if processes > 1 else 0
-        for matrix in matrices[rank::processes]:
-            matrix.copy_(orthogonalise(matrix, self.precision))
-        if processes > 1:
-            for index, matrix in enumerate(matrices):
-                distributed.broadcast(matrix, src=index % processes)
-        return matrices
 
 
 def build_optimizers(head: Head, config: ResolvedTrainConfig) -> list[torch.optim.Optimizer]:
@@ -137,9 +126,5 @@ def build_optimizers(head: Head, config: ResolvedTrainConfig) -> list[torch.opti
         # Norm scales and biases do not decay.
         {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizers: list[torch.optim.Optimizer] = [
-        torch.optim.AdamW(groups, config.lr, betas=ADAMW_BETAS, fused=not config.fsdp)
-    ]
-    if muon_matrices:
-        optimizers.append(Muon(muon_matrices, config.lr, config.weight_decay, config.precision))
-    return optimizers
+    adamw = torch.optim.AdamW(groups, config.lr, betas=ADAMW_BETAS, fused=not config.fsdp)
+    return [adamw, Muon(muon_matrices, config.lr, config.weight_decay, config.precision)] if muon_matrices else [adamw]

@@ -17,13 +17,12 @@ MULTIPLE = 64
 class Softmax(NamedTuple):
     """The tokens that one step's softmax covers."""
 
+    #: Their rows in the output matrix.
     rows: Tensor
-    """Their rows in the output matrix."""
+    #: Added to their logits: -log of the chance of being chosen, which keeps the denominator unbiased. -inf pads.
     offsets: Tensor
-    """Added to their logits: -log of the chance of being chosen, which keeps the softmax's denominator unbiased.
-    Padding has -inf."""
+    #: The first so many were bound to be chosen, and only they can be taught. The others are a sample.
     certain: int
-    """The first so many were bound to be chosen, and only they can be taught. The others are a sample."""
 
 
 class SoftmaxSampler:

@@ -12,6 +12,7 @@ from draftsmith.heads.base import MAX_DEPTH, FitSample, Head, require_count
 from draftsmith.heads.folder import build_head, head_class, load_head
 from draftsmith.heads.recipe import preferred_taps, resolve_options
 from draftsmith.target.spec import TargetSpec
+from draftsmith.train.batches import grouped, signals_of
 from draftsmith.train.config import TrainConfig
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.move import Move
@@ -90,28 +91,19 @@ def _sample_answers(data: TrainingData, taps: tuple[int, ...]) -> Iterator[FitSa
     Prompts are left out, as the features of a document's first token are far larger than all others.
     """
     width = data.store.spec.hidden_size
-    entries: list[Entry] = []
-    positions = 0
-    for count, entry in enumerate(data.training, start=1):
-        entries.append(entry)
-        positions += entry.supervised_tokens
-        is_enough = count >= LEAST_SAMPLED_DOCUMENTS and positions >= POSITIONS_PER_CHANNEL * width
-        is_last = is_enough or count == len(data.training)
-        if is_last or sum(entry.length for entry in entries) * width >= PIECE_VALUES:
-            yield _answers_in(entries, data, taps)
-            entries = []
-        if is_last:
-            return
+    enough = next(grouped(data.training, lambda entry: entry.supervised_tokens, POSITIONS_PER_CHANNEL * width))
+    sample = data.training[: max(len(enough), LEAST_SAMPLED_DOCUMENTS)]
+    for entries in grouped(sample, lambda entry: entry.length * width, PIECE_VALUES):
+        yield _answers_in(entries, data, taps)
 
 
 def _answers_in(entries: list[Entry], data: TrainingData, taps: tuple[int, ...]) -> FitSample:
     pieces = []
     tokens: list[int] = []
     for document in data.features.fetch(entries):
-        assert document.signals is not None
         in_answer = document.loss_mask[:-1]  # the last token has no features
         positions = list(itertools.compress(itertools.count(), in_answer))
-        features = document.signals.features
+        features = signals_of(document).features
         pieces.append(to_device(features.index_select(0, index_for(features, positions)), data.device))
         tokens += itertools.compress(document.tokens, in_answer)
     features = torch.cat(pieces)  # [positions, layers, width]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import signal
 import threading
 import time
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftsmith import terminal
+from draftsmith.errors import UserError
 from draftsmith.heads.base import Head
 from draftsmith.intervals import with_interval
 from draftsmith.layout import RunFolder
@@ -24,7 +26,7 @@ from draftsmith.train.best_head import SCORE, BestHead, saved_head
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.config import TrackConfig
 from draftsmith.train.dataset import TrainingData
-from draftsmith.train.learner import Learner, State, StepInput, read_figures
+from draftsmith.train.learner import Learner, State, StepInput
 from draftsmith.train.move import Move
 from draftsmith.train.plan import Progress, TrainingPlan
 from draftsmith.train.start import initialise_from_data
@@ -61,13 +63,11 @@ class Trainer:
     def __init__(
         self, start: Start, data: TrainingData, plan: TrainingPlan, folder: RunFolder, settings: dict[str, Any]
     ) -> None:
-        # Setting up is training time too.
-        self._started = time.monotonic()
-        self._earlier_seconds = start.progress.seconds
-        self._saved_at_seconds = start.progress.seconds
+        # When the run would have begun, had it never stopped. Setting up is training time too.
+        self._began = time.monotonic() - start.progress.seconds
+        self._saved_at_seconds = self._read_at_seconds = start.progress.seconds
         #: For each step whose figures are not read yet, those, and the rest of its line in `metrics.jsonl`.
-        self._unread: dict[int, tuple[Tensor, dict[str, Any]]] = {}
-        self._read_at_seconds = start.progress.seconds
+        self._unread: list[tuple[Tensor, dict[str, Any]]] = []
         self.data = data
         self.plan = plan
         self.folder = folder
@@ -79,11 +79,10 @@ class Trainer:
 
         head = start.head.to(data.device).train()
         head.attach(data.frozen)
-        if start.move:
-            with out_of_memory_advice("start"):
+        with out_of_memory_advice("start"):
+            if start.move:
                 start.move.fit(head, data)
-        elif not start.state and not plan.config.init_from and not head.ships_with_target:
-            with out_of_memory_advice("start"):
+            elif not start.state and not plan.config.init_from and not head.ships_with_target:
                 initialise_from_data(head, data, plan.config.fitted_start)
         if distributed.is_initialized() and data.store.is_streamed:  # Each process has fitted its own rows.
             for tensor in head.state_dict().values():
@@ -128,7 +127,7 @@ class Trainer:
     def _loop(self, listeners: list[StepCallback]) -> None:
         """Train until the batches or the schedule end."""
         progress = self.progress
-        inputs = self._step_inputs(self._batches())
+        inputs = self._step_inputs()
         held_out_note = ""
         with _deferred_signals() as interrupted, terminal.progress("train", progress.share) as show, closing(inputs):
             for step_input in inputs:
@@ -136,7 +135,8 @@ class Trainer:
                 evaluations_due = int(progress.share * self.plan.config.evaluations + 1e-9)
                 evaluates = evaluations_due > progress.evaluations
                 saves = stops or self._save_is_due()
-                if not (evaluates or saves or self._read_is_due()):
+                reads = self.data.device.type == "cpu" or progress.seconds - self._read_at_seconds > READ_SECONDS
+                if not (evaluates or saves or reads):
                     continue
                 lines = self._read()
                 if evaluates:
@@ -157,32 +157,21 @@ class Trainer:
                 if progress.share >= 1:
                     return
 
-    def _step_inputs(self, batches: Iterator[Shares]) -> Generator[StepInput, None, None]:
+    def _step_inputs(self) -> Generator[StepInput, None, None]:
         """An accelerator must not wait for the disk or a server, so the next batch is fetched during a step."""
         if self.data.device.type == "cpu" or self.data.features.runs_target:
-            yield from map(self.learner.fetch, batches)
+            yield from map(self.learner.fetch, self._batches())
         else:
-            yield from prefetched(batches, self.learner.fetch)
+            yield from prefetched(self._batches(), self.learner.fetch)
 
     def _step(self, step_input: StepInput, interrupted: threading.Event) -> bool:
         """One optimizer step. Returns whether to stop."""
         progress, config = self.progress, self.plan.config
         learning_rate = self.plan.schedule.learning_rate(progress, config.lr, config.warmup)
         figures = self.learner.step(step_input, progress.step, learning_rate)
-        stops = self._advance(step_input.global_documents, interrupted.is_set())
-        epoch = progress.documents / self.data.training_documents
-        self._unread[progress.step] = (
-            figures,
-            {"lr": learning_rate, "seconds": round(progress.seconds, 2), "epoch": epoch},
-        )
-        return stops
 
-    def _advance(self, documents: int, interrupted: bool) -> bool:
-        """Count a step, and return whether to stop. All processes adopt one clock, and all stop if one was told to."""
-        progress = self.progress
-        clock = torch.tensor(
-            [self._earlier_seconds + time.monotonic() - self._started, interrupted], dtype=torch.float64
-        )
+        # All processes adopt one clock, and all stop if one was told to.
+        clock = torch.tensor([time.monotonic() - self._began, interrupted.is_set()], dtype=torch.float64)
         if self._hosts:
             distributed.all_reduce(clock, distributed.ReduceOp.MAX, self._hosts)
         seconds, stops = clock.tolist()
@@ -190,19 +179,28 @@ class Trainer:
             progress.setup_seconds = seconds
         progress.seconds = seconds
         progress.step += 1
-        progress.documents += documents
+        progress.documents += step_input.global_documents
         progress.share = self.plan.schedule.share_done(progress, self.data.epoch_documents)
+
+        epoch = progress.documents / self.data.training_documents
+        line = {"step": progress.step, "lr": learning_rate, "seconds": round(seconds, 2), "epoch": epoch}
+        self._unread.append((figures, line))
         return bool(stops)
 
-    def _read_is_due(self) -> bool:
-        return self.data.device.type == "cpu" or self.progress.seconds - self._read_at_seconds > READ_SECONDS
-
     def _read(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl` that are new."""
-        unread, self._unread = self._unread, {}
+        """The lines of `metrics.jsonl` that are new, by one wait for the device."""
+        figures, lines = zip(*self._unread, strict=True)
+        self._unread = []
         self._read_at_seconds = self.progress.seconds
-        lines = read_figures({step: figures for step, (figures, _) in unread.items()})
-        return [line | unread[line["step"]][1] for line in lines]
+        for line, (loss, norm, *accuracy) in zip(lines, torch.stack(figures).tolist(), strict=True):
+            if not math.isfinite(norm + loss):
+                raise UserError(
+                    f"The loss is not finite at step {line['step']}. The last checkpoint is untouched. "
+                    "Train in another output_dir with a lower train.lr, or with train.precision=float32."
+                )
+            # The accuracy is by depth: how often the head's top token was the teacher's.
+            line.update(loss=loss, accuracy=accuracy, gradient_norm=norm)
+        return list(lines)
 
     def _notify(self, listeners: list[StepCallback], lines: list[dict[str, Any]]) -> None:
         try:

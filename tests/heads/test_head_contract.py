@@ -12,6 +12,8 @@ from unrolled import document_of, training_logits
 import draftsmith
 from draftsmith.heads import attention
 from draftsmith.heads.folder import load_head, save_head
+from draftsmith.train.batches import Collator
+from draftsmith.train.objective import unroll
 
 every_head = pytest.mark.parametrize("name", [*HEADS, "gated_head.GatedHead"])
 
@@ -53,6 +55,21 @@ def test_packing_and_chunking_change_nothing(target, name, monkeypatch):
     packed = training_logits(head, [first, second])
     for (row, depth), logits in alone.items():
         torch.testing.assert_close(packed[row + 13, depth], logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_pieces_and_recomputed_scores_give_the_same_gradients(target, name, monkeypatch):
+    head = make_head(target, name)
+    batch = Collator(list(head.taps), 3, torch.device("cpu")).pack([document_of(target, 30)])
+
+    def gradients():
+        loss = sum(state.sin().sum() for state in unroll(head, batch))
+        return torch.autograd.grad(loss, list(head.parameters()), materialize_grads=True)
+
+    whole = gradients()
+    monkeypatch.setattr(attention, "CPU_PIECE_ROWS", 8)
+    monkeypatch.setattr(attention, "KEPT_SCORES", 0)
+    torch.testing.assert_close(gradients(), whole, atol=1e-3, rtol=1e-3)
 
 
 @every_head

@@ -43,6 +43,12 @@ def test_survival_weighs_a_draft_by_the_overlap_of_the_one_before(target):
     assert weights.tolist() == pytest.approx([26, 25 - missed.item()], abs=1e-4) and weights[1] > 0.01
 
 
+def test_a_share_above_one_takes_no_more_room_than_all_positions():
+    collator = Collator([0], 2, CPU, anchor_share=50, depth_keep=2)
+    collator.fix_shape([[Entry(0, 0, 200, 196, "")]])
+    assert collator.shape == [199, 196, 196]
+
+
 def test_one_graph_serves_all_batches_that_fit_and_a_larger_one_runs_without(target, monkeypatch):
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))

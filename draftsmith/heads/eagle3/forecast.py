@@ -17,9 +17,9 @@ EAGLE-3.1's `norm_output` helps later steps as much, but not every engine runs i
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.eagle3.induction import TOKEN_VALUE_GAIN, coded_channels, token_head_count
+from draftsmith.heads.eagle3.induction import TOKEN_VALUE_GAIN, KeyHeads, coded_channels
 from draftsmith.heads.eagle3.regression import STATE_RMS, Moments, regress
-from draftsmith.heads.layers import AttentionProjections, LayerShape
+from draftsmith.heads.layers import LayerShape
 
 LEAST_RIDGE = 0.05  # It is more where there are few samples for each input.
 RANDOM_SHARE = 0.3  # of the random weights stays, so that the MLP sees more than the forecast
@@ -33,7 +33,7 @@ FORECAST_CONFIDENCE = 0.75
 
 
 def fit_forecast(
-    fc: nn.Linear, attention: AttentionProjections, shape: LayerShape, moments: Moments, erases: bool
+    fc: nn.Linear, token_heads: KeyHeads, induction_heads: KeyHeads, shape: LayerShape, moments: Moments, erases: bool
 ) -> bool:
     """Follows `fit_induction_heads`. Returns whether the sample sufficed."""
     width = shape.hidden_size
@@ -50,9 +50,9 @@ def fit_forecast(
 
     # The covariance of a step's output: the forecast, the codes and the copies.
     covariance.diagonal()[:coded] += STATE_RMS**2
-    covariance += COPY_VARIANCE_SHARE * _copy_covariance(attention, shape, moments)
+    covariance += COPY_VARIANCE_SHARE * _copy_covariance(induction_heads, moments)
     erased_size = float(covariance.diagonal().mean().sqrt()) if erases else 0.0
-    _carry_token_and_erase(fc.weight, attention, shape, from_token, covariance, erased_size)
+    _carry_token_and_erase(fc.weight, token_heads, from_token, covariance, erased_size)
     return True
 
 
@@ -74,24 +74,17 @@ def _regress_next_state(moments: Moments) -> tuple[Tensor, Tensor]:
     return weights * scale, covariance * scale**2
 
 
-def _copy_covariance(attention: AttentionProjections, shape: LayerShape, moments: Moments) -> Tensor:
+def _copy_covariance(heads: KeyHeads, moments: Moments) -> Tensor:
     """Of what the induction heads write, if each attends to one token."""
     embedded = moments.product("token", "token")
-    first_row = token_head_count(shape) * shape.head_dim
-    values = attention.v_proj.weight[first_row:, : shape.hidden_size].to(embedded)  # [value rows, width]
-    by_query_head = attention.o_proj.weight[:, first_row * shape.group :].unflatten(
-        1, (-1, shape.group, shape.head_dim)
-    )
-    writes = by_query_head.sum(2).flatten(1).to(embedded)  # [width, value rows]
+    values = heads.values[:, : len(embedded)].to(embedded)  # [value rows, width]
+    writes = heads.outputs.sum(2).flatten(1).to(embedded)  # [width, value rows]
     return writes @ (values @ embedded @ values.T) @ writes.T
 
 
-def _carry_token_and_erase(
-    fc: Tensor, attention: AttentionProjections, shape: LayerShape, from_token: Tensor, covariance: Tensor, size: float
-) -> None:
+def _carry_token_and_erase(fc: Tensor, heads: KeyHeads, from_token: Tensor, covariance: Tensor, size: float) -> None:
     """The token heads' values are narrower than the state, so they work on its main directions."""
-    token_heads = token_head_count(shape)
-    value_rows = token_heads * shape.head_dim
+    value_rows = len(heads.values)
     main = torch.linalg.eigh(covariance).eigenvectors[:, -value_rows:]
     # A rotation gives each value a like share of the strong directions and the weak.
     directions = main @ nn.init.orthogonal_(torch.empty(main.shape[1], value_rows)).to(main)  # [width, value rows]
@@ -101,7 +94,5 @@ def _carry_token_and_erase(
 
     values = torch.cat([directions.T @ from_token, -size * directions.T], dim=1)  # of [embedding; state]
     gain = TOKEN_VALUE_GAIN / values.norm(dim=1).mean()
-    attention.v_proj.weight[:value_rows] = values * gain
-    # Each query head of a group writes its part of the same values.
-    writes = (directions / gain).unflatten(1, (token_heads, 1, shape.head_dim)).expand(-1, -1, shape.group, -1)
-    attention.o_proj.weight[:, : value_rows * shape.group] = writes.flatten(1) / shape.group
+    heads.values.copy_(values * gain)
+    heads.write_along(directions / gain)

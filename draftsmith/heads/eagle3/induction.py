@@ -52,9 +52,30 @@ CODE_MIXTURE = 4
 SHARED_DIRECTIONS = 2
 
 
-def token_head_count(shape: LayerShape) -> int:
-    """How many key heads, from the first, are token heads."""
-    return round(shape.num_kv_heads * 2 / 3)
+class KeyHeads(NamedTuple):
+    """Views of attention's weights for some key heads, and for the query heads of their groups."""
+
+    queries: Tensor  # [key heads, group, head size, 2 * width]
+    keys: Tensor  # [key heads, head size, 2 * width]
+    values: Tensor  # [value rows, 2 * width], with a head's size of rows for each
+    outputs: Tensor  # [width, key heads, group, head size]
+
+    def write_along(self, directions: Tensor) -> None:
+        """Each value goes to its column of `directions`, `[width, value rows]`. A group's query heads share that."""
+        width, count, group, size = self.outputs.shape
+        self.outputs.copy_(directions.reshape(width, count, 1, size) / group)
+
+
+def split_heads(attention: AttentionProjections, shape: LayerShape) -> tuple[KeyHeads, KeyHeads]:
+    """The token heads and the induction heads."""
+    count = round(shape.num_kv_heads * 2 / 3)
+    by_head = (shape.num_kv_heads, shape.group, shape.head_dim)
+    queries = attention.q_proj.weight.unflatten(0, by_head).tensor_split([count])
+    keys = attention.k_proj.weight.unflatten(0, (-1, shape.head_dim)).tensor_split([count])
+    values = attention.v_proj.weight.tensor_split([count * shape.head_dim])
+    outputs = attention.o_proj.weight.unflatten(1, by_head).tensor_split([count], dim=1)
+    token_heads, induction_heads = map(KeyHeads, queries, keys, values, outputs)
+    return token_heads, induction_heads
 
 
 def coded_channels(shape: LayerShape) -> int:
@@ -62,33 +83,23 @@ def coded_channels(shape: LayerShape) -> int:
     return shape.head_dim // 8 * 8
 
 
-def start_token_heads(attention: AttentionProjections, shape: LayerShape) -> None:
+def start_token_heads(heads: KeyHeads) -> None:
     """Give the token heads queries that equal their keys, so that each row scores highest on itself."""
-    count = token_head_count(shape)
-    width = shape.hidden_size
-    key_rows = count * shape.head_dim
-    keys = torch.randn(count, 1, shape.head_dim, 2 * width) * (2 * width) ** -0.5
-    queries = keys.expand(-1, shape.group, -1, -1)  # [key heads, group, head size, 2 * width]
-    attention.q_proj.weight[: key_rows * shape.group] = queries.flatten(0, 2)
-    attention.k_proj.weight[:key_rows] = keys.flatten(0, 2)
+    value_rows, inputs = heads.values.shape
+    heads.keys.copy_(torch.randn(heads.keys.shape) * inputs**-0.5)
+    heads.queries.copy_(heads.keys[:, None])
     # Values read the embedding, and nothing of the state.
-    attention.v_proj.weight[:key_rows] = 0
-    attention.v_proj.weight[:key_rows, :width] = nn.init.orthogonal_(torch.empty(key_rows, width), TOKEN_VALUE_GAIN)
+    from_embedding = nn.init.orthogonal_(torch.empty(value_rows, inputs // 2), TOKEN_VALUE_GAIN)
+    heads.values.copy_(F.pad(from_embedding, (0, inputs // 2)))
 
 
 def fit_induction_heads(
-    fc: nn.Linear,
-    attention: AttentionProjections,
-    shape: LayerShape,
-    moments: Moments,
-    frozen: SharedEmbeddings,
-    vocabulary: Tensor,
+    fc: nn.Linear, heads: KeyHeads, shape: LayerShape, moments: Moments, frozen: SharedEmbeddings, vocabulary: Tensor
 ) -> None:
     """Fit the induction heads to a sample. If that or the head is too small for the circuit, they stay random."""
     width = shape.hidden_size
-    value_rows = (shape.num_kv_heads - token_head_count(shape)) * shape.head_dim
     code_size = coded_channels(shape) // 2
-    has_room = 0 < CODE_MIXTURE * code_size <= width and 0 < value_rows <= width - SHARED_DIRECTIONS
+    has_room = 0 < CODE_MIXTURE * code_size <= width and 0 < len(heads.values) <= width - SHARED_DIRECTIONS
     if not has_room or moments.count < width:
         return
 
@@ -97,24 +108,20 @@ def fit_induction_heads(
         return
 
     _write_codes_to_state(fc, codes, moments.early)
-    _match_codes(attention, shape, codes)
+    _match_codes(heads, shape, codes)
     tokens = vocabulary[:: max(1, len(vocabulary) // (COPIED_TOKENS_PER_CHANNEL * width))]
     embeddings = normed_rows(frozen.embedding, tokens).to(codes.from_early.device)
     output_rows = normed_rows(frozen.unembedding, tokens).to(codes.from_early.device)
-    _copy_to_logits(attention, shape, embeddings, output_rows)
+    _copy_to_logits(heads, embeddings, output_rows)
 
 
 class Codes(NamedTuple):
     """Linear maps, each `[code size, inputs]`, that give codes of tokens with unit variance."""
 
-    #: A token's code, from its embedding.
-    from_embedding: Tensor
-    #: The same code, from the token's earliest tap.
-    from_early: Tensor
-    #: A token's short code, from its earliest tap.
-    short_from_early: Tensor
-    #: The short code of the token before, from all taps.
-    previous_from_all: Tensor
+    from_embedding: Tensor  # a token's code, from its embedding
+    from_early: Tensor  # the same code, from the token's earliest tap
+    short_from_early: Tensor  # a token's short code, from its earliest tap
+    previous_from_all: Tensor  # the short code of the token before, from all taps
 
 
 def _fit_codes(moments: Moments, size: int) -> Codes:
@@ -169,12 +176,11 @@ def _write_codes_to_state(fc: nn.Linear, codes: Codes, early: slice) -> None:
     fc.weight[len(from_early) : end] = codes.previous_from_all * STATE_RMS
 
 
-def _match_codes(attention: AttentionProjections, shape: LayerShape, codes: Codes) -> None:
+def _match_codes(heads: KeyHeads, shape: LayerShape, codes: Codes) -> None:
     """The query-key circuit: a row attends to the rows whose state holds its own token."""
     width = shape.hidden_size
-    first_row = token_head_count(shape) * shape.head_dim
-    attention.q_proj.weight[first_row * shape.group :] *= RANDOM_SHARE
-    attention.k_proj.weight[first_row:] *= RANDOM_SHARE
+    heads.queries.mul_(RANDOM_SHARE)
+    heads.keys.mul_(RANDOM_SHARE)
 
     # Maps `[code size, 2 * width]` from `[embedding; state]` to each code.
     size = len(codes.from_embedding)
@@ -184,51 +190,35 @@ def _match_codes(attention: AttentionProjections, shape: LayerShape, codes: Code
 
     # The last pairs of a head's channels rotate slowest, so codes there match at any distance.
     slowest = range((shape.head_dim - size) // 2, shape.head_dim // 2)
-    _match(attention, shape, slowest, query=code_of_embedding, key=code_of_state, score=MATCH_SCORE)
+    _match(heads, slowest, query=code_of_embedding, key=code_of_state, score=MATCH_SCORE)
     if shape.rope_theta >= SLOW_ROPE_THETA:
         next_slowest = range(slowest.start - size // 4, slowest.start)
-        _match(
-            attention, shape, next_slowest, query=short_code_of_state, key=short_code_before, score=EARLIER_MATCH_SCORE
-        )
+        _match(heads, next_slowest, query=short_code_of_state, key=short_code_before, score=EARLIER_MATCH_SCORE)
 
 
-def _match(
-    attention: AttentionProjections, shape: LayerShape, pairs: range, query: Tensor, key: Tensor, score: float
-) -> None:
-    """Put two codes in the same rotary `pairs` of every induction head, so that equal ones add `score`."""
-    size = shape.head_dim
+def _match(heads: KeyHeads, pairs: range, query: Tensor, key: Tensor, score: float) -> None:
+    """Put two codes in the same rotary `pairs` of every head, so that equal ones add `score`."""
+    size = heads.keys.shape[1]
     channels = torch.arange(size).view(2, -1)[:, pairs].flatten()  # pair i is channels i and i + size / 2
     # Equal codes of unit variance have their length as their product, and attention divides it by sqrt(size).
     gain = (score * size**0.5 / len(key)) ** 0.5
-    first = token_head_count(shape)
-    query_weights = attention.q_proj.weight.view(shape.num_heads, size, -1)  # [heads, head size, 2 * width]
-    key_weights = attention.k_proj.weight.view(shape.num_kv_heads, size, -1)
-    query_weights[first * shape.group :, channels] = gain * query.to(query_weights)
-    key_weights[first:, channels] = gain * key.to(key_weights)
+    heads.queries[:, :, channels] = gain * query.to(heads.queries)
+    heads.keys[:, channels] = gain * key.to(heads.keys)
 
 
-def _copy_to_logits(
-    attention: AttentionProjections, shape: LayerShape, embeddings: Tensor, output_rows: Tensor
-) -> None:
+def _copy_to_logits(heads: KeyHeads, embeddings: Tensor, output_rows: Tensor) -> None:
     """The output-value circuit: attending to a row raises the logit of its token.
 
     The values are narrower than the state, so they carry only the main directions of the token's output row.
     """
-    width = shape.hidden_size
-    first_row = token_head_count(shape) * shape.head_dim
-    count = shape.num_kv_heads - token_head_count(shape)
-    value_rows = count * shape.head_dim
-
+    width, value_rows = embeddings.shape[1], len(heads.values)
     ascending = torch.linalg.eigh(output_rows.T @ output_rows).eigenvectors
     directions = ascending[:, -SHARED_DIRECTIONS - value_rows : -SHARED_DIRECTIONS]  # [width, value rows]
     directions = directions[:, torch.randperm(value_rows)]  # so that no head has only the weak ones
     values = output_rows @ directions
     to_values = regress(embeddings.T @ embeddings / len(values), embeddings.T @ values / len(values))
-    attention.v_proj.weight[first_row:] = F.pad(to_values.T, (0, width))
+    heads.values.copy_(F.pad(to_values.T, (0, width)))
 
-    # Each query head of a group writes its part of the same values.
-    writes = directions.view(width, count, 1, shape.head_dim).expand(-1, -1, shape.group, -1)
-    writes = writes.flatten(1) / shape.group  # [width, query heads * head size]
     carried_share = max(1e-6, float(values.square().sum() / output_rows.square().sum()))
     gain = min(MAX_COPY_GAIN, COPY_STRENGTH / width**0.5 / carried_share)
-    attention.o_proj.weight[:, first_row * shape.group :] = writes * gain
+    heads.write_along(directions * gain)

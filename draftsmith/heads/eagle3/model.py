@@ -20,7 +20,7 @@ from draftsmith.heads.base import (
 )
 from draftsmith.heads.context import Context
 from draftsmith.heads.eagle3.forecast import FORECAST_CONFIDENCE, fit_forecast
-from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA, fit_induction_heads, start_token_heads
+from draftsmith.heads.eagle3.induction import SLOW_ROPE_THETA, fit_induction_heads, split_heads, start_token_heads
 from draftsmith.heads.eagle3.regression import Moments, normed_rows
 from draftsmith.heads.layers import DecoderHead, DecoderLayer, LayerShape, channel_rms, layer_list, starting_norm_gain
 from draftsmith.heads.subclass import departure_from
@@ -123,7 +123,8 @@ class Eagle3(DecoderHead):
         super().initialise(features, final)
         self.input_scale.copy_(1 / channel_rms(self._normed(features)))
         self.norm.weight.fill_(starting_norm_gain(self.lm_head.weight))
-        start_token_heads(self.layers[0].self_attn, self.shape)
+        token_heads, _ = split_heads(self.layers[0].self_attn, self.shape)
+        start_token_heads(token_heads)
 
     def fit_start_in_pieces(self, pieces: Iterable[FitSample]) -> None:
         moments = Moments(self.taps, self.target.hidden_size)
@@ -131,11 +132,11 @@ class Eagle3(DecoderHead):
             moments.add(self.fc_inputs(features), normed_rows(self.frozen.embedding, tokens), final)
         if not moments.finite:
             return
-        attention = self.layers[0].self_attn
-        fit_induction_heads(self.fc, attention, self.shape, moments, self.frozen, self.vocabulary)
+        token_heads, induction_heads = split_heads(self.layers[0].self_attn, self.shape)
+        fit_induction_heads(self.fc, induction_heads, self.shape, moments, self.frozen, self.vocabulary)
         # Where the residual is the normed state, it has size 1 at every step, and erasing it would lose the forecast.
         erases = not self.builtin_options["norm_before_residual"] and not self.norm_output
-        if fit_forecast(self.fc, attention, self.shape, moments, erases):
+        if fit_forecast(self.fc, token_heads, induction_heads, self.shape, moments, erases):
             self.norm.weight.mul_(FORECAST_CONFIDENCE)
 
     def _normed(self, features: Tensor) -> Tensor:
