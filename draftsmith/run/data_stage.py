@@ -46,7 +46,8 @@ class DataSummary:
 
     @classmethod
     def of(cls, store: Store) -> "DataSummary":
-        return cls(store.folder, **store.counts(), rows_cut=len(store.cut_entries), **vars(store.report))
+        cut_rows = {entry.row for entry in store.cut_entries}
+        return cls(store.folder, **store.counts(), rows_cut=len(cut_rows), **vars(store.report))
 
 
 def plan_data_job(

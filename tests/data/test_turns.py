@@ -18,6 +18,7 @@ from draftsmith.data.shards import write_shard
 from draftsmith.data.store import Store
 from draftsmith.engine.engine import Engine
 from draftsmith.intervals import interval
+from draftsmith.run.data_stage import DataSummary
 from draftsmith.train import best_head
 from draftsmith.train.best_head import training_notes
 
@@ -97,7 +98,7 @@ def test_a_deadline_keeps_the_turns_that_are_finished(target, tmp_path):
     (documents,) = builder.rows(iter(rows), lambda: any(len(row.documents) == 2 for row in builder._under_way.values()))
     Store.create(tmp_path, target.spec, target.frozen, {}, ())
     write_shard(tmp_path, documents, {}, 0, 1.0)
-    assert len(Store(tmp_path).cut_entries) == 2
+    assert len(Store(tmp_path).cut_entries) == 2 and DataSummary.of(Store(tmp_path)).rows_cut == 1
 
 
 @pytest.mark.parametrize(("rows", "tokens", "held_out"), [(160, 100, 20), (800, 500, 32), (800, 50, 82)])

@@ -19,7 +19,7 @@ from draftsmith.target.messages import SYSTEM_ROLES, Message, NotText, images_of
 from draftsmith.target.vision.image import BadImage
 
 NO_PROMPT = "no prompt"
-#: Fields that change the prompt in a way that draftsmith cannot follow, as `add_generation_prompt` does when it is off.
+#: Fields that change the prompt in a way that draftsmith cannot follow. So does `add_generation_prompt: false`.
 UNSUPPORTED_FIELDS = ("continue_final_message", "cachedcontent", "cached_content", "previous_response_id")
 #: A data set's own columns may have these names, so they count only in a request.
 UNSUPPORTED_IN_REQUESTS = ("chat_template", "suffix", "truncate_prompt_tokens", "prompt_embeds")
