@@ -1,7 +1,7 @@
 """Moving tensors between the host and an accelerator without leaving either idle."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 import numpy as np
@@ -52,11 +52,11 @@ def start_download(tensor: Tensor) -> Callable[[], Tensor]:
     on_host = tensor.to(CPU, non_blocking=True)
     arrived = torch.cuda.current_stream(tensor.device).record_event()
 
-    def on_arrival() -> Tensor:
+    def wait() -> Tensor:
         arrived.synchronize()
         return on_host
 
-    return on_arrival
+    return wait
 
 
 def pinned_for(tensor: Tensor, device: torch.device) -> Tensor:
@@ -113,6 +113,6 @@ class Background:
 
     def wait(self) -> None:
         if running := self._running:
-            wait([running])  # After Ctrl-C here, the next call still waits for it.
+            running.exception()  # This waits. After Ctrl-C here, the next call waits again.
             self._running = None
             running.result()
