@@ -104,6 +104,8 @@ class TrainConfig:
     """Fit a new head's starting weights to the data, if it can."""
     freeze_output: bool | None = None
     """Do not train the output matrix. By default, the amount of data decides."""
+    output_lr_factor: float = 1.0
+    """A trained output matrix's share of the learning rate. A head may bring another default."""
     init_from: str | None = None
     """A trained head to start from: a folder or a hub id. That of another model with the same tokenizer is moved."""
     proxy: str | None = "auto"
@@ -118,12 +120,14 @@ class TrainConfig:
     def __post_init__(self) -> None:
         counts = ("max_steps", "save_every", "evaluations", "batch_tokens", "accumulation", "softmax_size", "lora_rank")
         require_at_least(1, _keyed("train", self, *counts))
-        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup", "feature_noise"))
+        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup", "feature_noise", "output_lr_factor"))
         require_at_least(0.001, _keyed("train", self, "max_epochs", "clip", "anchor_share", "depth_keep"))
         require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16", "int16"])
         require_at_most(MOST_ACCUMULATION, _keyed("train", self, "accumulation"))
-        require_at_most(MOST_FACTOR, _keyed("train", self, "weight_decay", "feature_noise", "lora_rank"))
+        require_at_most(
+            MOST_FACTOR, _keyed("train", self, "weight_decay", "feature_noise", "lora_rank", "output_lr_factor")
+        )
         if self.lora_rank and not self.init_from:
             raise UserError("train.lora_rank adapts a trained head. Name one with train.init_from=<head folder>.")
 

@@ -20,7 +20,7 @@ from draftsmith.train.batches import Shares, signals_of
 from draftsmith.train.compiled import CompiledStates
 from draftsmith.train.dataset import TrainingData
 from draftsmith.train.objective import Objective
-from draftsmith.train.optimizers import build_optimizers, placed_like, whole
+from draftsmith.train.optimizers import build_optimizers, output_matrices, placed_like, whole
 from draftsmith.train.plan import TrainingPlan
 from draftsmith.train.precision import computing_in
 from draftsmith.train.softmax import Softmax, SoftmaxSampler
@@ -66,7 +66,7 @@ class Learner:
             head.load_state_dict({name: tensor for name, tensor in state.items() if ":" not in name})
         self._unsharded_head = copy_head(head) if config.fsdp else head
 
-        outputs = {head.readout(depth)[0].weight for depth in range(head.trained_depth)}
+        outputs = output_matrices(head)
         if config.freeze_output:
             for output in outputs:
                 output.requires_grad_(False)
@@ -133,7 +133,7 @@ class Learner:
 
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group.get("lr_factor", 1)
             optimizer.step()
             optimizer.zero_grad()
         return torch.cat([torch.stack([totals[0] / total_weight, norm]), hits / rows.clamp_min(1)])

@@ -115,16 +115,23 @@ class Muon(torch.optim.Optimizer):
         return parameter.grad.lerp_(state["momentum"], MUON_MOMENTUM)
 
 
+def output_matrices(head: Head) -> list[Tensor]:
+    """Those that start as the target's."""
+    return list(dict.fromkeys(head.readout(depth)[0].weight for depth in range(head.trained_depth)))
+
+
 def build_optimizers(head: Head, config: ResolvedTrainConfig) -> list[torch.optim.Optimizer]:
     """AdamW, and after it Muon if that is chosen and has a matrix to train."""
     weights: list[Tensor] = [linear.weight for linear in hidden_linears(head).values() if config.optimizer == "muon"]
     muon_matrices = [weight for weight in weights if weight.requires_grad and min(weight.shape) > 1]
-    taken = {id(matrix) for matrix in muon_matrices}
+    outputs = [matrix for matrix in output_matrices(head) if matrix.requires_grad]
+    taken = {id(matrix) for matrix in (*muon_matrices, *outputs)}
     others = [parameter for parameter in head.parameters() if parameter.requires_grad and id(parameter) not in taken]
     groups = [
         {"params": [parameter for parameter in others if parameter.ndim > 1], "weight_decay": config.weight_decay},
         # Norm scales and biases do not decay.
         {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": outputs, "weight_decay": config.weight_decay, "lr_factor": config.output_lr_factor},
     ]
     adamw = torch.optim.AdamW(groups, config.lr, betas=ADAMW_BETAS, fused=not config.fsdp)
     return [adamw, Muon(muon_matrices, config.lr, config.weight_decay, config.precision)] if muon_matrices else [adamw]
