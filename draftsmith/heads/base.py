@@ -152,7 +152,7 @@ class HeadRecipe:
 
     @classmethod
     def shape_for_data(cls, target: TargetSpec, supervised_tokens: int | None) -> dict[str, Any]:
-        """The sizes of `auto_shape` that are smaller for this little data. None is plenty."""
+        """The sizes of `auto_shape` that differ for this much data. None is plenty."""
         return {}
 
     @classmethod

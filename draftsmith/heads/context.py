@@ -32,14 +32,21 @@ class PackedContext(Context):
     """For training. Documents of `lengths` positions lie end to end in memory, and `rows` of the rows are in each.
 
     `starts` says the same as a tensor, for the fused kernel: where in memory each row's document starts.
+    The head sees each row `skips` positions further on, which changes no mask.
     """
 
     def __init__(
-        self, memory: Memory, positions: Tensor, lengths: list[int], rows: list[int], starts: Tensor | None = None
+        self,
+        memory: Memory,
+        positions: Tensor,
+        lengths: list[int],
+        rows: list[int],
+        starts: Tensor | None = None,
+        skips: Tensor | int = 0,
     ) -> None:
         self.starts = starts
         self.memory = memory
-        self.positions = positions
+        self.positions = positions + skips
         self.pack = Pack(positions, lengths, rows)
 
     def store(self, layer: int, keys_values: Tensor) -> None:
@@ -48,7 +55,7 @@ class PackedContext(Context):
     def attend(self, layer: int, queries: Tensor, own: Tensor | None, mask: SlotMask | None = None) -> Tensor:
         memory = self.memory[layer]
         if self.starts is not None and (kernel := flex.kernel_for(queries, memory)):
-            return flex.attend_pack(kernel, queries, memory, self.starts, self.positions, own, mask)
+            return flex.attend_pack(kernel, queries, memory, self.starts, self.pack.positions, own, mask)
         return attend_by_document(queries, memory, self.pack, own, mask)
 
 

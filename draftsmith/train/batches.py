@@ -23,6 +23,9 @@ from draftsmith.transfers import pinned_for, to_device
 Shares = list[list[Entry]]
 #: A fixed shape has room for this share of the batches.
 FITTING_SHARE = 0.97
+#: This share of the documents skips positions. Once or twice so many tokens, the question, stay beside the answer.
+SKIPPING_SHARE = 0.75
+QUESTION_TOKENS = 40
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Batch:
 
     lengths: list[int]  # [documents]: the rows of each
     positions: Tensor  # [rows]: each row's position in its document
+    skips: Tensor  # [rows]: how much further on the head sees it
     starts: Tensor  # [rows]: the row at which its document starts
     roots: Tensor  # [rows]: the token after that position, which the teacher there predicts
     features: Tensor  # [rows, taps, width]: the head's input
@@ -101,6 +105,7 @@ class Collator:
     depth_keep: float = 1.0  # of the drafts go one depth further, which makes deep training cheap
     noise: float = 0.0  # the size of the uniform noise on the head's input
     final_column: int = -1  # the index of the final state in the documents' features
+    position_skip: int = 0  # the most positions that a document skips
     multiple: int = 1  # the rows, and each level's drafts, are padded to a multiple of this
     shape: list[int] | None = None  # the rows and each level's drafts of every batch that fits in so many
 
@@ -142,12 +147,14 @@ class Collator:
             features = features + self.noise * joined(pinned_for(2 * draw - 1, self.device) for draw in draws)
 
         positions = torch.cat([torch.arange(length) for length in lengths])
+        skips = torch.cat(list(map(self._draw_skips, documents, rngs)))
         roots = torch.tensor([token for document in documents for token in document.tokens[1:]])
         lengths.append(padding)
         document_of_row = torch.repeat_interleave(torch.tensor(lengths))
         return Batch(
             lengths=lengths,
             positions=self._send(F.pad(positions, (0, padding))),
+            skips=self._send(F.pad(skips, (0, padding))),
             starts=self._send(torch.tensor([0, *lengths]).cumsum(0)[document_of_row]),
             roots=self._send(F.pad(roots, (0, padding))),
             features=features,
@@ -174,6 +181,13 @@ class Collator:
         supervised = torch.tensor(supervised_depths(document.loss_mask))  # [rows]
         draws = torch.rand(len(supervised), 1, generator=rng)  # [rows, 1]
         return torch.minimum(supervised, (draws < self._chances).sum(1))
+
+    def _draw_skips(self, document: Document, rng: torch.Generator) -> Tensor:
+        """`[rows]`: a gap before the last question, so that short prompts teach long distances (arXiv 2309.10400)."""
+        chance, size, place = torch.rand(3, generator=rng).tolist()
+        gap = int(size * self.position_skip) if chance < SKIPPING_SHARE else 0
+        first_moved = document.last_answer.start - int(QUESTION_TOKENS * (1 + place))
+        return gap * (torch.arange(len(document.tokens) - 1) >= first_moved)
 
     def _levels(
         self, depths: Tensor, sizes: list[int], document_of_row: Tensor, documents: int, weight: float

@@ -98,6 +98,8 @@ class TrainConfig:
     """The share of drafts that go one step further."""
     feature_noise: float = 0.0
     """The size of uniform noise on the input features."""
+    position_skip: int = 0
+    """The most positions that training skips inside a prompt, to teach long distances. `eagle3` has 2,048."""
     softmax_size: int | None = None
     """Frequent tokens in the sampled softmax. By default 32,000, or on a CPU 1,024."""
     fitted_start: bool = True
@@ -105,7 +107,7 @@ class TrainConfig:
     freeze_output: bool | None = None
     """Do not train the output matrix. By default, the amount of data decides."""
     output_lr_factor: float = 1.0
-    """A trained output matrix's share of the learning rate. A head may bring another default."""
+    """A trained output matrix's share of the learning rate. `eagle3` has 0.1."""
     init_from: str | None = None
     """A trained head to start from: a folder or a hub id. That of another model with the same tokenizer is moved."""
     proxy: str | None = "auto"
@@ -120,7 +122,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         counts = ("max_steps", "save_every", "evaluations", "batch_tokens", "accumulation", "softmax_size", "lora_rank")
         require_at_least(1, _keyed("train", self, *counts))
-        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup", "feature_noise", "output_lr_factor"))
+        require_at_least(0, _keyed("train", self, "lr", "weight_decay", "warmup", "feature_noise"))
+        require_at_least(0, _keyed("train", self, "output_lr_factor", "position_skip"))
         require_at_least(0.001, _keyed("train", self, "max_epochs", "clip", "anchor_share", "depth_keep"))
         require_choice("train.optimizer", self.optimizer, ["auto", "muon", "adamw"])
         require_choice("train.precision", self.precision, ["auto", "float32", "bfloat16", "int16"])

@@ -75,6 +75,7 @@ class Learner:
             self._sampler = SoftmaxSampler(head.vocabulary, data.ranked_tokens, config.softmax_size)
 
         self.collator = data.collator(head, config.anchor_share, config.depth_keep, config.feature_noise)
+        self.collator.position_skip = min(config.position_skip, head.target.context // 2)
         if self.device.type == "cpu" and config.precision == "bfloat16":
             self.collator.multiple = CPU_MULTIPLE
         self._bare_objective = Objective(head, config.loss)

@@ -21,13 +21,13 @@ def unroll(head: Head, batch: Batch) -> list[Tensor]:
     Deeper steps read the document's true tokens (teacher forcing), and the head's own carry from the step before.
     """
     memory: Memory = {}
-    all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths, batch.starts)
+    all_rows = PackedContext(memory, batch.positions, batch.lengths, batch.lengths, batch.starts, batch.skips)
     summary = head.remember(batch.features.float(), batch.roots, all_rows)
     carry: Carry = ()
     states = []
     for depth, level in enumerate(batch.levels):
-        positions, starts = batch.positions[level.rows], batch.starts[level.rows]
-        context = PackedContext(memory, positions, batch.lengths, level.counts, starts)
+        positions, starts, skips = (part[level.rows] for part in (batch.positions, batch.starts, batch.skips))
+        context = PackedContext(memory, positions, batch.lengths, level.counts, starts, skips)
         tokens = batch.roots[_rows_ahead(batch, level, depth)]
         if depth == 0:
             carry = head.begin(summary.index_select(0, level.rows), tokens, context)

@@ -36,8 +36,8 @@ def new_head(
     head_type = head_class(options["_target_"])
     frozen = head_type.freezes_output(supervised_tokens) if config.freeze_output is None else config.freeze_output
     resolved = resolve_options(options, target, supervised_tokens, frozen, config.fitted_start)
-    if options.get("shape") == "auto" and (smaller := head_type.shape_for_data(target, supervised_tokens)):
-        resolved["shape"] = (resolved["shape"] or {}) | smaller
+    if options.get("shape") == "auto" and (sizes := head_type.shape_for_data(target, supervised_tokens)):
+        resolved["shape"] = (resolved["shape"] or {}) | sizes
     if options.get("taps") is None and (taps := preferred_taps(head_type, target, stored_layers)):
         resolved["taps"] = taps
     return build_head(target, resolved)

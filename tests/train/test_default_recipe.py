@@ -34,6 +34,12 @@ def test_the_forecast_names_a_budget_that_is_too_small():
     assert pace.forecast(6000, 768).endswith("1,000 training steps.")
 
 
+def test_a_small_head_gets_its_whole_mlp_with_plenty_of_data(target):
+    spec = replace(target.spec, intermediate_size=128)
+    sizes = [new_head(AUTO, spec, TrainConfig(), tokens).shape.intermediate_size for tokens in (2_000_000, 3_000_000)]
+    assert sizes == [64, 128]
+
+
 def test_a_wide_head_suits_its_data_and_its_store(target):
     spec = replace(target.spec, hidden_size=2048, intermediate_size=8192, num_layers=24)
     with torch.device("meta"):

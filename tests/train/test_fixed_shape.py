@@ -1,6 +1,7 @@
 """Batches of one shape, and the graph that is compiled for them."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from draftsmith.heads import flex
 from draftsmith.train.batches import Collator
 from draftsmith.train.compiled import CompiledStates
 from draftsmith.train.config import LossConfig
-from draftsmith.train.objective import Objective
+from draftsmith.train.objective import Objective, unroll
 
 CPU = torch.device("cpu")
 
@@ -22,6 +23,29 @@ CPU = torch.device("cpu")
 def loss_and_gradients(objective, batch):
     loss, tallies = objective(batch)
     return loss, tallies, torch.autograd.grad(loss, list(objective.parameters()), materialize_grads=True)
+
+
+def answer_after(target, prompt, length, seed=0):
+    return replace(document_of(target, length, seed), loss_mask=[False] * prompt + [True] * (length - prompt))
+
+
+def test_positions_are_skipped_inside_the_prompt_and_no_row_sees_ahead_for_it(target):
+    head = make_head(target, "eagle3")
+    document = answer_after(target, 100, 110)
+    collator = Collator(list(head.taps), 2, CPU, position_skip=300)
+    batches = [collator.pack([document], str(seed)) for seed in range(20)]
+    gaps = [int(batch.skips[-1]) for batch in batches]
+    assert min(gaps) == 0 and 200 < max(gaps) < 300
+    for batch, gap in zip(batches, gaps, strict=True):
+        assert not batch.skips[:20].any() and (batch.skips[60:] == gap).all()
+
+    batch = batches[gaps.index(max(gaps))]
+    states, _ = unroll(head, batch)
+    unskipped, _ = unroll(head, replace(batch, skips=0 * batch.skips))
+    assert not torch.allclose(states, unskipped, atol=1e-3)
+    # Attention tells only distances, and its mask no skips.
+    all_moved, _ = unroll(head, replace(batch, skips=0 * batch.skips + 300))
+    torch.testing.assert_close(all_moved, unskipped, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dspark", "hydra"])
@@ -54,14 +78,14 @@ def test_one_graph_serves_all_batches_that_fit_and_a_larger_one_runs_without(tar
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     monkeypatch.setattr(flex, "flex_attention", dense_flex_attention)
     head = make_head(target, "eagle3")
-    collator = Collator(list(head.taps), 2, CPU, depth_keep=0.5, multiple=flex.BLOCK)
+    collator = Collator(list(head.taps), 2, CPU, depth_keep=0.5, multiple=flex.BLOCK, position_skip=300)
     collator.fix_shape([[Entry(0, 0, 200, 196, "")], [Entry(1, 0, 150, 146, "")]])
     assert collator.shape == [256, 256, 128]
 
     plain, fused = Objective(head, LossConfig()), Objective(head, LossConfig())
     fused.states_of = compiled = CompiledStates(collator.shape)
     for lengths, fits in (([90, 100], True), ([20], True), ([40, 9, 70], True), ([200, 100], False)):
-        batch = collator.pack([document_of(target, length, seed) for seed, length in enumerate(lengths)])
+        batch = collator.pack([answer_after(target, length // 2, length, seed) for seed, length in enumerate(lengths)])
         assert compiled.fits(batch) == fits
         results = [loss_and_gradients(objective, batch) for objective in (plain, fused)]
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)

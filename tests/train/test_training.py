@@ -219,6 +219,14 @@ def test_warm_start_and_lora_keep_the_vocabulary(on_store, tmp_path, cli):
     )
 
 
+def test_a_trained_output_matrix_takes_its_share_of_the_rate(on_store, trained, tmp_path, cli):
+    words = ["train.optimizer=adamw", "train.lr=0.01", "train.warmup=0", "train.weight_decay=0", "train.max_steps=1"]
+    cli("train", *on_store, *words, "train.freeze_output=false", f"output_dir={tmp_path}")
+    head = load_head(tmp_path)
+    start = Store(trained / "data").frozen().unembedding[head.vocabulary]
+    assert (head.lm_head.weight - start).abs().max().item() == pytest.approx(0.001, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("setting", "frozen"), [("seed=0", True), ("train.freeze_output=false", False), ("head=medusa", False)]
 )

@@ -8,6 +8,8 @@ train:
   optimizer: adamw
   fitted_start: false
   freeze_output: false
+  output_lr_factor: 1.0
+  position_skip: 0
   depth_keep: 1.0
   loss:
     temperature: 1.0

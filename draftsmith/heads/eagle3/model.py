@@ -27,10 +27,9 @@ from draftsmith.heads.subclass import departure_from
 from draftsmith.kernel.stack import LayerParts, Sizes
 from draftsmith.target.spec import TargetSpec
 
-# With fewer supervised tokens, the output matrix stays frozen, and a wide target's MLP is narrowed. Both are estimates:
-# on SmolLM2-135M the larger head only draws level at 300,000 tokens, and it has not been measured beyond.
-TOKENS_TO_TRAIN_OUTPUT = 3_000_000
-TOKENS_FOR_WHOLE_MLP = 1_000_000
+#: With fewer supervised tokens, the output matrix stays frozen and the MLP is narrow. On SmolLM2-135M neither repays
+#: its time at one million, and together they do at three.
+TOKENS_FOR_WHOLE_HEAD = 3_000_000
 
 
 class FirstLayer(DecoderLayer):
@@ -51,7 +50,12 @@ class FirstLayer(DecoderLayer):
 class Eagle3(DecoderHead):
     """The defaults are the variant that vLLM, SGLang and llama.cpp all run alike."""
 
-    default_settings: ClassVar[dict[str, Any]] = {"head.vocab_size": "auto", "head.shape": "auto"}
+    default_settings: ClassVar[dict[str, Any]] = {
+        "head.vocab_size": "auto",
+        "head.shape": "auto",
+        "train.output_lr_factor": 0.1,
+        "train.position_skip": 2048,
+    }
     fitted_lr_factor = 0.5
 
     @records_options
@@ -96,7 +100,7 @@ class Eagle3(DecoderHead):
 
     @classmethod
     def freezes_output(cls, supervised_tokens: int | None) -> bool:
-        return supervised_tokens is not None and supervised_tokens < TOKENS_TO_TRAIN_OUTPUT
+        return supervised_tokens is not None and supervised_tokens < TOKENS_FOR_WHOLE_HEAD
 
     @classmethod
     def auto_shape(cls, target: TargetSpec, fitted_start: bool) -> dict[str, Any]:
@@ -107,10 +111,11 @@ class Eagle3(DecoderHead):
 
     @classmethod
     def shape_for_data(cls, target: TargetSpec, supervised_tokens: int | None) -> dict[str, Any]:
-        """A wide target's MLP is half of a head's cost, and little data cannot fill it."""
-        if target.hidden_size < SMALL_WIDTH or supervised_tokens is None or supervised_tokens >= TOKENS_FOR_WHOLE_MLP:
-            return {}
-        return {"intermediate_size": min(target.hidden_size, target.intermediate_size)}
+        """A wide target's MLP is half of a head's cost, and little data cannot fill it. A small one's is halved."""
+        is_small = target.hidden_size < SMALL_WIDTH
+        if supervised_tokens is None or supervised_tokens >= TOKENS_FOR_WHOLE_HEAD:
+            return {"intermediate_size": target.intermediate_size} if is_small else {}
+        return {} if is_small else {"intermediate_size": min(target.hidden_size, target.intermediate_size)}
 
     @classmethod
     def best_taps(cls, target: TargetSpec) -> list[int] | None:
