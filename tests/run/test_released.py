@@ -22,6 +22,7 @@ from draftsmith.data.store import Store
 from draftsmith.files import read_json, read_lines
 from draftsmith.heads.folder import load_head
 from draftsmith.spec import tuning
+from draftsmith.train.config import TrainConfig
 
 RELEASED = Path(__file__).parents[1] / "released"
 TRAINING = [
@@ -186,13 +187,13 @@ def test_every_key_keeps_its_default():
         ("medusa", {"vocab_size": "auto"}, {}),
         ("hydra", {"vocab_size": "auto"}, {}),
         ("eagle", {"shape": "auto"}, {"feature_noise": 0.1, "loss.features": 1.0, "loss.soft": 0.1}),
-        ("eagle3", {"vocab_size": "auto", "shape": "auto"}, {}),
+        ("eagle3", {"vocab_size": "auto", "shape": "auto"}, {"output_lr_factor": 0.1, "position_skip": 2048}),
         ("dflash", {"shape": "auto"}, {"anchor_share": 0.5, "loss.features": 5.0}),
         ("dspark", {"shape": "auto"}, {"anchor_share": 0.5, "loss.features": 5.0, "loss.soft": 0, "loss.lk_hybrid": 1}),
     ],
 )
 def test_every_head_keeps_its_class_and_recipe(head, options, training):
-    config, plain = load_config([f"head={head}"]), dict(flatten(dataclasses.asdict(load_config([]).train)))
+    config, plain = load_config([f"head={head}"]), dict(flatten(dataclasses.asdict(TrainConfig())))
     module, _, name = config.head.pop("_target_").rpartition(".")
     assert (module, name.lower(), config.head) == (f"draftsmith.heads.{head}", head, options)
     assert dict(flatten(dataclasses.asdict(config.train))) == plain | training
