@@ -183,10 +183,11 @@ class Collator:
         return torch.minimum(supervised, (draws < self._chances).sum(1))
 
     def _draw_skips(self, document: Document, rng: torch.Generator) -> Tensor:
-        """`[rows]`: a gap before the last question, so that short prompts teach long distances (arXiv 2309.10400)."""
+        """`[rows]`: a gap before the last question, so that short prompts teach long distances, as in PoSE."""
         chance, size, place = torch.rand(3, generator=rng).tolist()
         gap = int(size * self.position_skip) if chance < SKIPPING_SHARE else 0
-        first_moved = document.last_answer.start - int(QUESTION_TOKENS * (1 + place))
+        prompt, _ = document.last_turn
+        first_moved = len(prompt) - int(QUESTION_TOKENS * (1 + place))
         return gap * (torch.arange(len(document.tokens) - 1) >= first_moved)
 
     def _levels(
