@@ -111,9 +111,10 @@ def exported(head, engine, model_dir, folder):
 
 
 def test_a_subclass_has_its_parents_recipe_under_its_own(target):
-    assert default_settings(OwnRecipe) == Eagle3.default_settings | {"train.loss.hard": 0.5}
-    # It sets one option of the head itself, and does not take the other.
-    assert default_settings(OwnDefaults).keys() == {"train.output_lr_factor", "train.position_skip"}
+    head = {"head.vocab_size": "auto", "head.shape": "auto"}
+    training = {"train.output_lr_factor": 0.1, "train.position_skip": 2048}
+    assert default_settings(OwnRecipe) == head | training | {"train.loss.hard": 0.5}
+    assert default_settings(OwnDefaults) == training  # it sets one option itself, and does not take the other
     assert default_settings(PlainDSpark)["train.loss.lk_hybrid"] == 1.0
     assert OwnRecipe.freezes_output(1000) and not OwnRecipe.freezes_output(None)
     options = {"_target_": f"{__name__}.OwnRecipe", "shape": "auto"}
