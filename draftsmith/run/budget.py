@@ -10,6 +10,7 @@ from draftsmith.heads.base import Head, readouts_of
 from draftsmith.target.config import SLOW_DEVICES
 from draftsmith.target.spec import TargetSpec
 from draftsmith.timing import best_seconds
+from draftsmith.train.batches import draft_chances
 from draftsmith.train.checkpoints import Checkpoint
 from draftsmith.train.config import ResolvedTrainConfig
 from draftsmith.train.plan import Progress
@@ -134,7 +135,7 @@ def flops_per_token(target: TargetSpec) -> float:
 
 def drafts_per_token(head: Head, config: ResolvedTrainConfig) -> float:
     """How many predictions training makes for each supervised token."""
-    return sum(config.anchor_share * config.depth_keep**depth for depth in range(head.trained_depth))
+    return float(draft_chances(config.anchor_share, config.depth_keep, head.trained_depth).sum())
 
 
 def _training_flops(head: Head, config: ResolvedTrainConfig) -> float:

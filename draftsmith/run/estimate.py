@@ -25,6 +25,7 @@ from draftsmith.target.source import ModelSource, read_config
 from draftsmith.target.spec import TargetSpec
 from draftsmith.target.weights import LARGE_MATRIX
 from draftsmith.train.config import ResolvedTrainConfig
+from draftsmith.train.optimizers import output_matrices
 from draftsmith.train.plan import resolve_training
 
 FLOAT32_BYTES = 4
@@ -129,8 +130,8 @@ def count_parameters(module: torch.nn.Module) -> int:
 
 
 def _trained_parameters(head: Head, train: ResolvedTrainConfig) -> int:
-    outputs = {head.readout(depth)[0] for depth in range(head.trained_depth)} if train.freeze_output else set()
-    return count_parameters(head) - sum(map(count_parameters, outputs))
+    frozen = output_matrices(head) if train.freeze_output else []
+    return count_parameters(head) - sum(matrix.numel() for matrix in frozen)
 
 
 def _shared_bytes(spec: TargetSpec, config: PreTrainedConfig, settings: TargetConfig, dtype: torch.dtype) -> int:

@@ -90,12 +90,16 @@ def supervised_depths(loss_mask: list[bool]) -> list[int]:
     return depths[::-1]
 
 
+def draft_chances(anchor_share: float, depth_keep: float, depth: int) -> Tensor:
+    """`[depth]`: the probability that a draft is trained there, if its labels so far are supervised."""
+    return (anchor_share * depth_keep ** torch.arange(depth)).clamp_max(1)
+
+
 @dataclass
 class Collator:
     """Turns documents that have their signals into a `Batch`, and draws how deep each position's draft is trained.
 
-    A draft is trained at depth d with probability `anchor_share * depth_keep**d`, if its labels so far are supervised.
-    One that is trained at some depth is trained at all depths before it.
+    A draft that is trained at some depth is trained at all depths before it.
     """
 
     taps: list[int]  # the indices of the head's layers among those in the documents' features
@@ -111,8 +115,7 @@ class Collator:
 
     @property
     def _chances(self) -> Tensor:
-        """`[depth]`: the probability that a draft is trained there."""
-        return (self.anchor_share * self.depth_keep ** torch.arange(self.depth)).clamp_max(1)
+        return draft_chances(self.anchor_share, self.depth_keep, self.depth)
 
     def fix_shape(self, packs: list[list[Entry]]) -> None:
         """Choose the `shape` that nearly all packs like these fit in."""
