@@ -103,7 +103,9 @@ def library() -> ctypes.CDLL | None:
     try:
         kernel = ctypes.CDLL(str(build()))
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Running without the CPU kernel, which needs a C++ compiler (%s).", first_line(error))
+        complaint = re.search(r".*error.*", getattr(error, "stderr", ""))  # A compiler's first lines are only context.
+        cause = complaint[0] if complaint else first_line(error)
+        log.warning("Running without the CPU kernel, which needs a working C++17 compiler in CXX or c++ (%s).", cause)
         return None
     for name, arguments in re.findall(r'extern "C" \w+ (\w+)\((.*?)\)', _code_of(SOURCE), re.DOTALL):
         declared = _declared(arguments.split(","), SCALARS, pointer=ctypes.c_void_p)

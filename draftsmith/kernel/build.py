@@ -64,7 +64,8 @@ def _compile(command: list[str]) -> Path:
     # Several processes may build at once, and none may load a file that is half written.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         output = Path(scratch, built.name)
-        subprocess.run([command[0], str(SOURCE), *command[1:], "-o", str(output)], capture_output=True, check=True)
+        compiling = [command[0], str(SOURCE), *command[1:], "-o", str(output)]
+        subprocess.run(compiling, capture_output=True, check=True, errors="replace")
         output.replace(built)
     return built
 

@@ -33,10 +33,10 @@ def listed_heads(names: list[str]) -> list[Path]:
 
 def with_first_head(workspace: Workspace) -> Workspace:
     """With no head of its own to compare, the first of the list takes that place, and names the target."""
-    names = workspace.settings.config.eval.compared
+    names = workspace.config.eval.compared
     # `drafter.head=null` sets the run's own head aside.
     has_own = workspace.own_head() and not workspace.settings.is_set("drafter.head")
-    if not names or workspace.settings.config.drafter.head or has_own:
+    if not names or workspace.config.drafter.head or has_own:
         return workspace
     given = workspace.settings.overrides | {"drafter.head": listed_heads(names)[0]}
     return Workspace(load_settings(from_python(given)), workspace.model, workspace.tokenizer)
@@ -44,7 +44,7 @@ def with_first_head(workspace: Workspace) -> Workspace:
 
 def open_heads(workspace: Workspace, first: NamedDrafters) -> dict[str, NamedDrafters]:
     """`first`, and the same drafters with each other head, by names that tell them apart."""
-    config = workspace.settings.config
+    config = workspace.config
     if not config.eval.compared:
         return {"": first}
     assert first.head_folder
@@ -69,7 +69,7 @@ def names_of(paths: list[Path]) -> list[str]:
 
 def tuned_alike(workspace: Workspace, drafters: dict[str, NamedDrafters]) -> dict[str, DrafterWeights]:
     """On the same prompts and one timing of the target. Timed apart, noise would give the heads other tree sizes."""
-    config = workspace.settings.config
+    config = workspace.config
     heads = {name: DrafterWeights(workspace.target, named) for name, named in drafters.items()}
     if len(heads) == 1 or "auto" not in (config.eval.nodes or [config.tree.nodes]):
         return heads

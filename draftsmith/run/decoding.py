@@ -37,7 +37,7 @@ def open_llm(workspace: Workspace) -> LLM:
 
 
 def tune(workspace: Workspace) -> tuner.Tuning:
-    config = workspace.settings.config
+    config = workspace.config
     folder = workspace.folder
     drafters = open_drafters(workspace)
     if not drafters.names:
@@ -58,7 +58,7 @@ def tune(workspace: Workspace) -> tuner.Tuning:
 
 def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: Iterable[Any] | None) -> list[Question]:
     """Refuse whatever would stop an evaluation of these drafters. Returns its questions."""
-    config = workspace.settings.config
+    config = workspace.config
     questions = read_questions(config.eval, workspace.source.chat, workspace.source.spec, prompts)
     check_drafters(config.eval, drafter_names)
     check_outputs(workspace.folder, answer_labels=[])
@@ -69,7 +69,7 @@ def check_evaluation(workspace: Workspace, drafter_names: list[str], prompts: It
 
 def check_evaluation_after_training(workspace: Workspace) -> None:
     """Check what tuning and evaluation will need, so that a mistake does not wait for the end of training."""
-    config = workspace.settings.config
+    config = workspace.config
     if config.drafter.head:
         raise UserError(
             "run evaluates the head that it trains. Use eval for another, or train.init_from to go on from one."
@@ -94,7 +94,7 @@ def check_evaluation_after_training(workspace: Workspace) -> None:
 
 def evaluate(workspace: Workspace, prompts: Iterable[Any] | None = None) -> Results:
     workspace = comparing.with_first_head(workspace)
-    config = workspace.settings.config
+    config = workspace.config
     if not workspace.settings.is_set("eval.max_new_tokens") and Reasoning(workspace.source.chat).is_on:
         config = replace(config, eval=replace(config.eval, max_new_tokens=THINKING_FACTOR * config.eval.max_new_tokens))
     drafters = open_drafters(workspace)
@@ -142,7 +142,7 @@ def _send_to_wandb(workspace: Workspace, results: Results) -> None:
     config = results.config.model_dump(include={"eval", "tree", "drafter", "seed"})
     config["eval"] = without(config["eval"], *ENGINE_SETTINGS)
     used = config | {"environment": results.environment.model_dump()}
-    tracker = start_wandb(workspace.settings.config.track, workspace.folder.root, used)
+    tracker = start_wandb(workspace.config.track, workspace.folder.root, used)
     records: dict[str, Record] = {entry.name: entry for entry in results.results}
     records |= {f"chain/{entry.drafted} drafted": entry for entry in results.chain}
     for advice in results.engine_advice:

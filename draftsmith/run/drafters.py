@@ -23,7 +23,7 @@ from draftsmith.terminal import log
 def named_drafters(workspace: Workspace) -> NamedDrafters:
     """The drafters in the settings. That is quick, and comes before the target's weights are loaded."""
     head = workspace.chosen_head()
-    named = replace(workspace.settings.config.drafter, head=str(head) if head else None)
+    named = replace(workspace.config.drafter, head=str(head) if head else None)
     source = workspace.source
     drafters = NamedDrafters.open(named, source.settings, source.spec, source.chat)
     drafters.tunings.insert(0, workspace.folder.tuning)
@@ -33,7 +33,7 @@ def named_drafters(workspace: Workspace) -> NamedDrafters:
 def open_drafters(workspace: Workspace) -> NamedDrafters:
     """Those, and the run's small model, for tuning and evaluation to compare."""
     drafters = named_drafters(workspace)
-    config = workspace.settings.config.eval
+    config = workspace.config.eval
     if config.mixes:
         wanted = any("model" in mix for mix in config.mixes)
     else:
@@ -120,6 +120,6 @@ def _settings_of_best(workspace: Workspace, results: Results) -> Values:
         settings["drafter.model"] = results.draft_model if "model" in best.mix else None
     if "lookup" not in best.mix:
         settings["drafter.lookup"] = False
-    if workspace.settings.config.eval.nodes:
+    if workspace.config.eval.nodes:
         settings["tree.nodes"] = "auto" if best.paced else best.nodes
     return settings

@@ -60,7 +60,7 @@ def plan_measurement(config: Config, head: Head | None) -> EnginePlan | None:
 def export_head(workspace: Workspace, plan: EnginePlan, head_folder: Path) -> None:
     """Write what the engine is to load. It stays, as the advised command names it."""
     integration, head = plan.integration, plan.exports[HEAD]
-    plan.dtype = dtype = workspace.settings.config.export.dtype
+    plan.dtype = dtype = workspace.config.export.dtype
     plan.exports[HEAD] = replace(head, path=_write_once(workspace, integration, dtype, head_folder))
     # `auto` quantises wherever the head bears it, so only a precision that was asked for leaves something to gain.
     if plan.config.levers and dtype in FLOAT_DTYPES and Q8_0 in integration.dtypes:
@@ -134,6 +134,6 @@ def _write_once(workspace: Workspace, integration: ServerIntegration, dtype: str
     folder = workspace.folder.export(MEASURED) / f"{integration.format}-{dtype}-{content}"
     if not all((folder / file).exists() for file in integration.files):
         head, _, target = open_for_export(workspace)
-        config = replace(workspace.settings.config.export, format=integration.format, dtype=dtype)
+        config = replace(workspace.config.export, format=integration.format, dtype=dtype)
         exporter.write_head(head, target, config, folder)
     return integration.head_path(folder.resolve())

@@ -64,7 +64,7 @@ class Learning:
 
     def __init__(self, workspace: Workspace, recording: Recording, live: LiveHead, given: Path | None) -> None:
         """`given` is the user's own head."""
-        config, source = workspace.settings.config, workspace.source
+        config, source = workspace.config, workspace.source
         self.settings = within(workspace.overrides, "target", "head", "train", "tree", "seed")
         self.batch_tokens = resolve_training(config.train, source.device, source.spec).batch_tokens
         self.recording = recording

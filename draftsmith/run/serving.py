@@ -35,7 +35,7 @@ from draftsmith.terminal import log
 @contextmanager
 def open_server(workspace: Workspace) -> Iterator[ApiServer]:
     """On the way out, the port and the recording's folder are freed."""
-    config = workspace.settings.config
+    config = workspace.config
     options = config.serve
     with ExitStack() as stack:
         # Everything that is quick to check comes before the target's weights.
@@ -91,7 +91,7 @@ def _reload(workspace: Workspace, live: LiveHead, learning: Learning | None) -> 
 
 def _with_learned_head(workspace: Workspace, drafters: NamedDrafters) -> NamedDrafters:
     """A server goes on with what it had learned, unless it has been given another head since."""
-    config = workspace.settings.config
+    config = workspace.config
     if not hasattr(signal, "SIGSTOP"):
         raise UserError("serve.learn needs Linux or macOS, where training can be paused. Leave it out.")
     check_rule(config.tree.rule, ["head"])
@@ -117,7 +117,7 @@ def _with_vision_tower(options: ServeConfig, llm: LLM) -> ServeConfig:
 
 
 def _plan_recording(workspace: Workspace, drafters: NamedDrafters) -> RecordingPlan | None:
-    config = workspace.settings.config
+    config = workspace.config
     if not config.serve.record:
         return None
     data = replace(workspace.resolve_data(config), features="stored")

@@ -118,7 +118,7 @@ class CpuTreeBuilder:
             raise errors.pop()
         return DraftTree(tokens, parents, scores, sources)
 
-    def remember(
+    def recycle(
         self, batch: DraftBatch, trees: DraftTree[np.ndarray], accepted: Flags, ids: Tensor, logprobs: Tensor
     ) -> None:
         """`RecycledLogits.remember`. The last three have a row for each node."""
@@ -126,7 +126,7 @@ class CpuTreeBuilder:
         is_node = trees.tokens != PADDING
         nodes = map(integers, (is_node.sum(1), trees.tokens[is_node], trees.parents[is_node]))
         top = (ids.data_ptr(), logprobs.data_ptr(), ids.shape[1])
-        self.kernel.draftsmith_remember(ctypes.byref(self.growth), *nodes, accepted.tobytes(), *top)
+        self.kernel.draftsmith_recycle(ctypes.byref(self.growth), *nodes, accepted.tobytes(), *top)
 
     def _describe(self, batch: DraftBatch) -> None:
         growth = self.growth

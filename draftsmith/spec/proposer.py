@@ -164,7 +164,7 @@ class Proposer:
         if self.examples:
             self.examples.add(trees, tokens.cpu(), logprobs.cpu())
         if self.recycled and self.cpu_builder:
-            self.cpu_builder.remember(batch, trees, accepted, tokens.cpu(), logprobs.cpu())
+            self.cpu_builder.recycle(batch, trees, accepted, tokens.cpu(), logprobs.cpu())
         elif self.recycled:
             rows = is_node.cumsum().reshape(is_node.shape) - 1  # Padding repeats the node before it.
             parts = np.stack([trees.tokens, trees.parents, rows, accepted[rows] & is_node])

@@ -68,8 +68,8 @@ extern "C" void draftsmith_grow(const Growth* growth, Expand expand, Int threads
 }
 
 // `remember` for each sequence of `growth`. The arrays after `sizes` have the nodes of one tree after those of another.
-extern "C" void draftsmith_remember(const Growth* growth, const Int* sizes, const Int* tokens, const Int* parents,
-                                    const bool* accepted, const Int* ids, const float* logprobs, Int count) {
+extern "C" void draftsmith_recycle(const Growth* growth, const Int* sizes, const Int* tokens, const Int* parents,
+                                   const bool* accepted, const Int* ids, const float* logprobs, Int count) {
     for (Int sequence = 0, at = 0; sequence < growth->sequences; at += sizes[sequence++]) {
         remember(*growth, sequence, tokens + at, parents + at, accepted + at, sizes[sequence], ids + at * count,
                  logprobs + at * count, count);

@@ -62,7 +62,7 @@ static void remember(const Growth& growth, Int sequence, const Int* tokens, cons
 }
 
 // For a `node` of the running sequence `index`.
-static void recycle(const Recycled& memory, Int index, const VerifiedNode& node, Evidence& evidence) {
+static void offer_recycled(const Recycled& memory, Int index, const VerifiedNode& node, Evidence& evidence) {
     for (Offer offer : {SAME_TOKEN, SAME_POSITION, POSITION_BEFORE}) {
         auto rank = [&](const VerifiedNode& old) {
             const Int same_position = old.position == node.position - (offer == POSITION_BEFORE);

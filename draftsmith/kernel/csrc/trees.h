@@ -167,7 +167,7 @@ class TreeGrower {
                 look_up(growth.lookup, tree.text, suffix, node.evidence);
                 if (growth.recycled.nodes) {
                     const VerifiedNode wanted = {node.token, suffix[1], growth.lengths[index] + node.depth};
-                    recycle(growth.recycled, growth.indices[index], wanted, node.evidence);
+                    offer_recycled(growth.recycled, growth.indices[index], wanted, node.evidence);
                 }
             }
         }
