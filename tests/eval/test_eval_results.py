@@ -47,6 +47,19 @@ def test_released_results_open_whole_and_report(tmp_path, capsys):
     assert "5 (1.7)" in row
 
 
+@pytest.mark.parametrize("width", [40, 80, 120])
+def test_a_narrow_terminal_loses_no_cell(width, monkeypatch, capsys):
+    monkeypatch.setattr("draftsmith.eval.report.render.PIPED_WIDTH", width)
+    results = results_with()
+    metrics = results.best.categories["code"]
+    results.best.tasks = {f"summarisation{number}": metrics for number in range(10)}
+    print_report(report_of({"": results}, for_page=False))
+    speeds, tasks, *_ = capsys.readouterr().out.split("\n\n")
+    assert all(word in speeds for word in ("head+lookup,", "transformers", "2.00x (1.80-2.20)", "12/12"))
+    assert all(word in tasks for word in ("head+lookup,", *results.best.tasks))
+    assert max(map(len, tasks.splitlines()[1:])) <= width
+
+
 def test_the_tree_is_drawn_with_each_node_inside_its_parent(tmp_path):
     content = released()
     words = ["root", "a", "b", "a1", "a2", "b1 and much more"]

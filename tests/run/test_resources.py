@@ -1,5 +1,7 @@
 """Disk and memory: what is chosen from them, and what happens when they run out."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from conftest import SMALL_DATA
@@ -13,6 +15,7 @@ from draftsmith.data.store import Store
 from draftsmith.engine import limits
 from draftsmith.engine.engine import Engine
 from draftsmith.run import estimate
+from draftsmith.run.budget import drafts_per_token
 from draftsmith.target.source import ModelSource
 from draftsmith.train.learner import Learner
 
@@ -102,3 +105,8 @@ def test_an_adapter_whose_names_fit_no_layer_is_refused(model_dir, tmp_path, cli
     save_file({name.replace(".layers.", ".language_model.layers."): one for name, one in load_file(path).items()}, path)
     words = [f"target.name={model_dir}", f"target.adapter={path.parent}", f"output_dir={tmp_path / 'run'}"]
     assert "adapter" in cli("data", *words, *SMALL_DATA, status=2).err
+
+
+def test_a_share_above_one_trains_no_depth_twice():
+    config = SimpleNamespace(anchor_share=2.0, depth_keep=0.5)
+    assert drafts_per_token(SimpleNamespace(trained_depth=3), config) == 1 + 1 + 0.5

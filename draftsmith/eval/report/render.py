@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jinja2
@@ -90,13 +91,23 @@ def print_report(report: Report) -> None:
     width = None if sys.stdout.isatty() else PIPED_WIDTH
     output = Console(markup=False, highlight=False, emoji=False, width=width)
     for table in filter(lambda table: table.caption, report.tables):
-        first, *others = titles = [title for title in table.rows[0] if title not in PAGE_ONLY_COLUMNS]
-        columns = [Column(textwrap.fill(title, TITLE_WIDTH), justify="right", no_wrap=True) for title in others]
-        shown = Table(first, *columns, box=None, pad_edge=False, header_style="bold")
-        for row in table.rows:
-            shown.add_row(*(printable(str(row[title])) for title in titles))
+        titles = [title for title in table.rows[0] if title not in PAGE_ONLY_COLUMNS]
+        cells = [titles, *([str(row[title]) for title in titles] for row in table.rows)]
+        # rich would cut cells, or whole columns, from a table that is too wide. Transposed, most tables fit.
+        layouts = [_terminal_table(cells, output), _terminal_table(list(zip(*cells, strict=True)), output)]
         output.print(printable(table.caption), soft_wrap=True)
-        output.print(shown)
+        output.print(min(layouts, key=lambda layout: max(layout.width or 0, output.width)), crop=False)
         output.print()
     for line in [report.verdict, "", *report.notes[:MAX_NOTES]]:
         output.print(printable(line), soft_wrap=True)
+
+
+def _terminal_table(cells: Sequence[Sequence[str]], output: Console) -> Table:
+    """As wide as its cells need. The first row has the titles."""
+    first, *others = (printable(title).strip() for title in cells[0])
+    columns = [Column(textwrap.fill(title, TITLE_WIDTH, break_long_words=False), justify="right") for title in others]
+    table = Table(first, *columns, box=None, pad_edge=False)
+    for row in cells[1:]:
+        table.add_row(*(printable(cell).strip() for cell in row))
+    table.width = output.measure(table, options=output.options.update_width(sys.maxsize)).maximum
+    return table
