@@ -20,8 +20,10 @@ WEIGHT_DECAY = 0.3
 LABEL_SHARPNESS = 3.0
 #: Fewer examples than this leave the mixture as it is.
 LEAST_EXAMPLES = 200
-#: The last examples, which are of other answers than the first, decide whether the fit is kept.
-HELD_OUT_SHARE = 0.15
+#: The examples are cut into blocks, as neighbours repeat one another, and some decide whether the fit is kept.
+#: Those are spread over the answers, so that an odd answer cannot decide alone.
+BLOCKS = 42
+HELD_OUT_EVERY = 7
 
 
 class Examples(NamedTuple):
@@ -59,7 +61,9 @@ def fit_correction(rounds: list[Examples]) -> Correction | None:
         return None
     evidence, labels = _stacked(rounds)
     depths = torch.cat([one.depths for one in rounds])
-    first_held_out = int(count * (1 - HELD_OUT_SHARE))
+    numbers = torch.arange(count)
+    is_held_out = (numbers * BLOCKS // count) % HELD_OUT_EVERY == 0
+    training, held_out = numbers[~is_held_out], numbers[is_held_out]
     scorer = Scorer(None, CPU)
     generator = torch.Generator().manual_seed(0)
 
@@ -85,13 +89,14 @@ def fit_correction(rounds: list[Examples]) -> Correction | None:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        loss_of(fitted, torch.randint(first_held_out, (BATCH,), generator=generator), drop_networks(BATCH)).backward()
+        batch = training[torch.randint(len(training), (BATCH,), generator=generator)]
+        loss_of(fitted, batch, drop_networks(BATCH)).backward()
         optimizer.step()
         schedule.step()
 
     fitted = Correction(*(part.detach() for part in fitted))
-    held_out = (torch.arange(first_held_out, count), drop_networks(count - first_held_out))
-    return fitted if loss_of(fitted, *held_out) < loss_of(unchanged, *held_out) else None
+    kept = drop_networks(len(held_out))
+    return fitted if loss_of(fitted, held_out, kept) < loss_of(unchanged, held_out, kept) else None
 
 
 def _stacked(rounds: list[Examples]) -> tuple[Evidence, Tensor]:

@@ -14,7 +14,7 @@ from draftsmith.spec.drafters.model import SHARPNESS, ModelDrafter
 from draftsmith.spec.drafters.model_cpu import KernelModel
 from draftsmith.spec.proposer import Proposer
 from draftsmith.spec.scorer import OFFERS, Evidence, Scorer
-from draftsmith.spec.scorer_fit import LEAST_EXAMPLES, ExampleCollector, Examples, fit_correction
+from draftsmith.spec.scorer_fit import BLOCKS, LEAST_EXAMPLES, ExampleCollector, Examples, fit_correction
 
 CPU = torch.device("cpu")
 PROMPT = [5, 9, 13, 5, 9, 21, 40, 7]
@@ -120,14 +120,28 @@ def test_a_fit_learns_that_the_heads_second_choice_is_right():
     assert fit_correction(examples[: LEAST_EXAMPLES - 1]) is None
 
 
-def test_a_fit_that_fails_on_held_out_examples_is_dropped():
-    def examples(count, right):
-        evidence = Evidence.zeros((count,), 2)
-        evidence.tokens[:] = torch.tensor([0, 1])
-        evidence.probabilities[:, :, 0] = torch.tensor([0.7, 0.2])
-        evidence.matches[:, 0] = 1
-        return Examples(evidence, torch.zeros(count, 1), torch.full((count, 1), right), torch.zeros(count, 1))
+def examples_of(probabilities, right):
+    """The head offers the tokens 0, 1, ... with `probabilities`, and the target takes `right`."""
+    count, candidates = probabilities.shape
+    evidence = Evidence.zeros((count,), candidates)
+    evidence.tokens[:] = torch.arange(candidates)
+    evidence.probabilities[:, :, 0] = probabilities
+    evidence.matches[:, 0] = 1
+    return Examples(evidence, torch.zeros(count, 1), right[:, None], torch.zeros(count, 1))
 
-    assert fit_correction([examples(850, right=1), examples(150, right=0)]) is None
-    probabilities, _ = Scorer(fit_correction([examples(1000, right=1)]), CPU)(examples(1, 1).evidence, depth=0)
-    assert probabilities[0, 1] > 0.9
+
+@pytest.mark.parametrize("odd", [0, 3, 6])
+def test_one_odd_answer_does_not_keep_a_good_fit_out(odd):
+    offers = torch.tensor([0.7, 0.2]).expand(150, 2)
+    answers = [examples_of(offers, torch.full((150,), int(number != odd))) for number in range(7)]
+    probabilities, _ = Scorer(fit_correction(answers), CPU)(answers[0].evidence, depth=0)
+    assert probabilities[0, 1] > 0.7
+
+
+def test_a_fit_that_fails_on_held_out_examples_is_dropped():
+    """This head's probabilities are right already, so a fit can only learn the repeated examples by heart."""
+    generator = torch.Generator().manual_seed(0)
+    probabilities = torch.randn(BLOCKS, 4, generator=generator).softmax(1)
+    right = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+    examples = examples_of(probabilities[:, :3].repeat_interleave(10, 0), right.repeat_interleave(10))
+    assert fit_correction([examples]) is None
