@@ -28,7 +28,7 @@ SAMPLING = [
 MISTAKES = [
     {"max_tokens": 10**6},
     {"temperature": -1},
-    {"logprobs": 5},
+    {"logprobs": 500},
     {"logit_bias": {"99999999": 1}},
     {"messages": "text", "prompt": None},
     {"messages": [{"role": "user", "content": "word " * 20_000}], "prompt": None},
